@@ -1,0 +1,59 @@
+"""Mixture-of-Experts token dispatch over every NVLink and NIC.
+
+Exports load on first use, so that planning and the command line never pay for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nimble_moe.config import Config
+    from nimble_moe.errors import NimbleError
+    from nimble_moe.exchange.all_to_all import all_to_all, all_to_all_single, install, uninstall
+    from nimble_moe.exchange.dispatcher import Dispatcher, Routed
+    from nimble_moe.monitor.metrics import metrics
+    from nimble_moe.planning.planner import Plan, Planner
+    from nimble_moe.topology import Topology
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Config": "config",
+    "Dispatcher": "exchange.dispatcher",
+    "NimbleError": "errors",
+    "Plan": "planning.planner",
+    "Planner": "planning.planner",
+    "Routed": "exchange.dispatcher",
+    "Topology": "topology",
+    "all_to_all": "exchange.all_to_all",
+    "all_to_all_single": "exchange.all_to_all",
+    "install": "exchange.all_to_all",
+    "metrics": "monitor.metrics",
+    "uninstall": "exchange.all_to_all",
+}
+
+__all__ = [
+    "Config",
+    "Dispatcher",
+    "NimbleError",
+    "Plan",
+    "Planner",
+    "Routed",
+    "Topology",
+    "all_to_all",
+    "all_to_all_single",
+    "install",
+    "metrics",
+    "uninstall",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nimble_moe' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"nimble_moe.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,105 @@
+"""Every setting, in one frozen dataclass.
+
+A field that the caller leaves out takes the environment variable NIMBLE_<FIELD>, and then its
+default. So `Config(mode="exact")` still honours NIMBLE_TOPOLOGY.
+"""
+
+import os
+from dataclasses import dataclass, field, fields
+from functools import lru_cache
+from typing import Any
+
+from nimble_moe.errors import NimbleError, unknown
+
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
+_BOOLEANS |= {"0": False, "false": False, "no": False, "off": False}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
+
+
+def parse_setting(origin: str, text: str, kind: type) -> Any:
+    """The value of a setting that was written as text in `origin`, a variable or a flag."""
+    try:
+        return _BOOLEANS[text.lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        raise NimbleError(f"{origin} is {text!r}. Set it to {_KINDS[kind]}.") from None
+
+
+def _setting(name: str, default: Any, help: str, **limits: Any) -> Any:
+    variable = f"NIMBLE_{name.upper()}"
+
+    def initial() -> Any:
+        text = os.environ.get(variable, "").strip()
+        return parse_setting(variable, text, type(default)) if text else default
+
+    metadata = {"default": default, "variable": variable, "help": help, **limits}
+    return field(default_factory=initial, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Config:
+    """How tokens travel. All ranks of a group must agree on it."""
+
+    mode: str = _setting(
+        "mode",
+        "dedup",
+        "dedup sends a token once per node and GPU; exact sends every copy, as stock does",
+        choices=("dedup", "exact"),
+    )
+    topology: str = _setting("topology", "", "a preset or the path of a topology file")
+    routes: str = _setting(
+        "routes",
+        "planned",
+        "planned splits traffic anew each step; the others are fixed policies",
+        choices=("planned", "direct", "source_rail", "destination_rail"),
+    )
+    rounds: int = _setting("rounds", 0, "pipelined rounds; 0 lets the cost model choose", most=1024)
+    min_bytes: int = _setting(
+        "min_bytes", 64 << 10, "stay direct while no link would carry more bytes than this"
+    )
+    hysteresis: float = _setting(
+        "hysteresis", 0.02, "the gain below which routes do not change", most=1
+    )
+    relay_memory: int = _setting(
+        "relay_memory", 512 << 20, "most bytes of round buffers on any rank", least=1
+    )
+    fp8: bool = _setting("fp8", False, "dispatch tokens as fp8 with per-block scales")
+    kernels: str = _setting(
+        "kernels",
+        "auto",
+        "auto takes Triton for CUDA tensors or under TRITON_INTERPRET=1, otherwise torch",
+        choices=("auto", "triton", "torch"),
+    )
+    debug: bool = _setting("debug", False, "check every call across ranks, at a host sync each")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.topology, os.PathLike):
+            object.__setattr__(self, "topology", os.fspath(self.topology))
+        for setting in fields(self):
+            _check(setting.name, getattr(self, setting.name), **setting.metadata)
+        if self.fp8 and self.mode == "exact":
+            raise NimbleError("fp8 changes tokens, so it cannot be exact. Use mode='dedup'.")
+
+
+def _check(name: str, value: Any, default: Any, **rules: Any) -> None:
+    kind = type(default)
+    if type(value) is not kind and (kind, type(value)) != (float, int):
+        raise NimbleError(f"Config.{name} is {value!r}. Set it to {_KINDS[kind]}.")
+    if "choices" in rules and value not in rules["choices"]:
+        raise unknown(name, value, rules["choices"])
+    least, most = rules.get("least", 0), rules.get("most", 1 << 62)
+    if kind in (int, float) and not least <= value <= most:
+        allowed = f"between {least} and {most}" if "most" in rules else f"{least} or more"
+        raise NimbleError(f"Config.{name} is {value!r}. It must be {allowed}.")
+
+
+_VARIABLES = tuple(setting.metadata["variable"] for setting in fields(Config))
+
+
+@lru_cache(maxsize=1)
+def _config_while(environment: tuple[str | None, ...]) -> Config:
+    return Config()
+
+
+def default_config() -> Config:
+    """`Config()`, cheap enough for every call: it is rebuilt only when the environment changes."""
+    return _config_while(tuple(map(os.environ.get, _VARIABLES)))

@@ -1,0 +1,19 @@
+"""The one error that nimble-moe raises for bad input."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class NimbleError(ValueError, RuntimeError):
+    """Bad input. The message names the cause and the fix.
+
+    It is a RuntimeError too, because that is what callers of torch.distributed already catch.
+    """
+
+
+def unknown(what: str, given: object, known: Iterable[str]) -> NimbleError:
+    """The error for a name that is not among `known`, with the nearest one suggested."""
+    names = list(known)
+    nearest = get_close_matches(str(given), names, n=1)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Use one of: {', '.join(names)}."
+    return NimbleError(f"Unknown {what} {given!r}. {hint}")

@@ -1,0 +1,105 @@
+"""One step's counts in, its schedule out: plan, price, and keep within the memory cap."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nimble_moe.config import Config
+from nimble_moe.planning.layout import lay_out
+from nimble_moe.planning.pipeline import MOST_ROUNDS, Costs, choose_pipeline
+from nimble_moe.planning.planner import Plan, Planner
+from nimble_moe.planning.schedule import Schedule, cut
+from nimble_moe.topology import Topology
+
+_NEGLIGIBLE_BUFFERS = 16 << 20  # bytes that are not worth another round
+
+
+class Scheduler:
+    """Everything between a group's counts and its schedule. It sees nothing of any one rank."""
+
+    def __init__(
+        self, topology: Topology, ranks: Sequence[int] | None, config: Config, costs: Costs
+    ) -> None:
+        self.planner = Planner(topology, ranks, config)
+        self.fabric, self.config, self.costs = self.planner.fabric, config, costs
+        # Fixed routes or rounds are an order. Otherwise the cost model has the last word.
+        self._ordered = config.routes != "planned" or config.rounds > 0
+
+    def for_bytes(self, units: np.ndarray, unit_bytes: int) -> Schedule | None:
+        """The schedule for `units[s, d]` of plain data, or None if one direct round is better."""
+        traffic = units * unit_bytes
+        if self.config.routes == "direct":
+            return None
+        direct = self.planner.direct(traffic)
+        plan = self._plan(direct, traffic)
+        if plan.direct:
+            return None
+        ends = np.stack([np.zeros_like(units), units], axis=2)
+        schedule = self._fit(plan, ends, unit_bytes, self.config.relay_memory, waves=False)
+        fits = schedule.buffer_rows * unit_bytes <= self.config.relay_memory
+        seconds = self.seconds(schedule, unit_bytes) + self.overhead(direct)
+        pays = self._ordered or seconds < direct.seconds + self.costs.round_seconds
+        return schedule if fits and pays else None
+
+    def for_tokens(self, ends: np.ndarray, row_bytes: int, copies: int) -> Schedule:
+        """The schedule for tokens counted per block, as `cut` takes them.
+
+        `copies` is the number of rows that a stock dispatch would send. Its send and receive
+        buffers hold that many each, and ours stay under half of the two.
+        """
+        size = self.fabric.size
+        totals = ends[:, :, -1] * row_bytes
+        traffic = (totals[:, :size], totals[:, size:]) if totals.shape[1] > size else (totals,)
+        direct = self.planner.direct(*traffic)
+        plan = self._plan(direct, *traffic)
+        modest = max(_NEGLIGIBLE_BUFFERS, int(0.8 * copies * row_bytes / size))
+        budget = min(self.config.relay_memory, modest)
+        schedule = self._fit(plan, ends, row_bytes, budget, waves=True)
+        if plan.direct or self._ordered:
+            return schedule
+        plain = self._fit(direct, ends, row_bytes, budget, waves=True)
+
+        def worse(one: Schedule) -> tuple[int, float]:
+            excess = max(one.buffer_rows * row_bytes - self.config.relay_memory, 0)
+            return excess, self.seconds(one, row_bytes)
+
+        return min(plain, schedule, key=worse)
+
+    def seconds(self, schedule: Schedule, row_bytes: int) -> float:
+        """The predicted time of a schedule: links, launches and copies."""
+        copied = schedule.rows.sum(axis=(0, 1)).max() * row_bytes
+        return schedule.pipeline.seconds + copied / self.costs.copy_rate
+
+    def overhead(self, plan: Plan) -> float:
+        """The predicted time to gather the counts of such a plan and to make it."""
+        return self.costs.gather_seconds + self.costs.plan_seconds(len(plan.routes.use_link))
+
+    def _plan(self, direct: Plan, *traffic: np.ndarray) -> Plan:
+        """Plan, unless that takes longer than even halving the transfer would save."""
+        hopeless = direct.seconds < 2 * self.overhead(direct)
+        return direct if hopeless and not self._ordered else self.planner.plan(*traffic)
+
+    def _fit(
+        self, plan: Plan, ends: np.ndarray, row_bytes: int, budget: int, waves: bool
+    ) -> Schedule:
+        """The quickest schedule whose buffers fit the budget, or the finest that there is."""
+        # Waves get no thinner than one block of one source.
+        finest = 1 / min(MOST_ROUNDS, (ends.shape[2] - 1) * len(ends) if waves else MOST_ROUNDS)
+        largest = 1.0
+        while True:
+            pipeline = choose_pipeline(plan, self.costs, waves, self.config.rounds, largest)
+            schedule = cut(plan, pipeline, ends)
+            needed = schedule.buffer_rows * row_bytes
+            if needed <= budget or largest <= finest:
+                return schedule
+            largest = max(min(largest, pipeline.largest_chunk) * 0.97 * budget / needed, finest)
+
+
+def warm_up() -> None:
+    """Compile the planning code, or load it from numba's cache, so that no step waits for it."""
+    topology = Topology.load("paper")
+    config = Config(mode="exact", fp8=False, routes="planned", rounds=3, min_bytes=0)
+    scheduler = Scheduler(topology, None, config, Costs(1.0, 1.0, 1.0))
+    ends = np.zeros((topology.ranks, topology.ranks, 2), np.int64)
+    ends[0, -1, 1] = 8
+    lay_out(scheduler.for_tokens(ends, 1, 8), 0)
