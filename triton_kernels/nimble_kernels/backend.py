@@ -1,0 +1,122 @@
+"""Which implementation runs: Triton or the torch reference. Ranks may differ, since bits do not."""
+
+import atexit
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from nimble_kernels.copy_segments import (
+    GRAINS,
+    SEGMENT,
+    Segments,
+    _copy_segments,
+    copy_segments,
+    copy_segments_reference,
+)
+from nimble_kernels.count_routes import count_routes, count_routes_reference
+from nimble_kernels.fill_runs import fill_runs, fill_runs_reference
+from nimble_kernels.link_routes import link_routes, link_routes_reference
+from nimble_kernels.place_routes import place_routes, place_routes_reference
+from nimble_kernels.reduce_rows import reduce_rows, reduce_rows_reference
+from nimble_kernels.scatter_fp8 import scatter_fp8, scatter_fp8_reference
+from nimble_kernels.scatter_rows import scatter_rows, scatter_rows_reference
+from nimble_kernels.weight_grads import weight_grads, weight_grads_reference
+
+log = logging.getLogger("nimble_moe")
+
+
+class Kernels(NamedTuple):
+    copy_segments: Callable[..., None]
+    count_routes: Callable[..., Tensor]
+    place_routes: Callable[..., Tensor]
+    link_routes: Callable[..., tuple[Tensor, Tensor]]
+    fill_runs: Callable[..., None]
+    scatter_rows: Callable[..., None]
+    scatter_fp8: Callable[..., None]
+    reduce_rows: Callable[..., None]
+    weight_grads: Callable[..., Tensor]
+
+
+TRITON = Kernels(
+    copy_segments,
+    count_routes,
+    place_routes,
+    link_routes,
+    fill_runs,
+    scatter_rows,
+    scatter_fp8,
+    reduce_rows,
+    weight_grads,
+)
+TORCH = Kernels(
+    copy_segments_reference,
+    count_routes_reference,
+    place_routes_reference,
+    link_routes_reference,
+    fill_runs_reference,
+    scatter_rows_reference,
+    scatter_fp8_reference,
+    reduce_rows_reference,
+    weight_grads_reference,
+)
+
+
+@cache
+def choose_kernels(setting: str, device: torch.device) -> Kernels:
+    """The kernels for `setting` ("auto", "triton" or "torch"), with copy_segments compiled.
+
+    If Triton cannot run here, "auto" warns and takes torch, and "triton" raises a RuntimeError.
+    """
+    interpreted = not isinstance(_copy_segments, triton.JITFunction)
+    can_run = interpreted or device.type == "cuda"
+    if setting == "torch" or (setting == "auto" and not can_run):
+        return TORCH
+    if not can_run:
+        raise RuntimeError(
+            f"Triton cannot run on {device.type} tensors. Set TRITON_INTERPRET=1 before Python "
+            "starts, or leave the kernels setting at 'auto'."
+        )
+    return TRITON if interpreted else try_triton(device, strict=setting == "triton")
+
+
+def try_triton(device: torch.device, strict: bool) -> Kernels:
+    """Launching is the one sure test: Triton needs a C compiler, Python's headers and a cache."""
+    ensure_writable_cache()
+    try:
+        for grain in GRAINS:
+            data = torch.zeros(2 * grain, dtype=torch.uint8, device=device)
+            segment = np.array([(0, 0, 0, 0, grain, grain)], SEGMENT)
+            copy_segments(data, data, data, Segments(segment, 1, device), 0)
+    except Exception as error:
+        problem = (
+            f"Triton cannot build its kernels ({type(error).__name__}: {error}). "
+            "Install a C compiler and Python's headers, or name the compiler in CC."
+        )
+        if strict:
+            raise RuntimeError(problem) from error
+        log.warning("nimble-moe: %s Until then, the slower torch path runs.", problem)
+        return TORCH
+    return TRITON
+
+
+def ensure_writable_cache() -> None:
+    """On clusters the home folder is often read-only. Then cache in a temporary folder."""
+    home = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"))
+    folder = Path(os.environ.get("TRITON_CACHE_DIR") or home / ".triton" / "cache")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        os.environ["TRITON_CACHE_DIR"] = spare = tempfile.mkdtemp(prefix="nimble-moe-triton-")
+        atexit.register(shutil.rmtree, spare, ignore_errors=True)
+        log.info("nimble-moe: %s is not writable, so Triton caches in %s.", folder, spare)

@@ -1,0 +1,129 @@
+"""scatter_rows with fp8 in the arena: tokens are quantised as they are packed, restored on landing.
+
+An arena row is H e4m3 codes, then one exponent byte for each block of 128, padded to 16 bytes.
+Scales are powers of two, so scaling rounds nothing. They put a block's largest finite value in
+[128, 256). That leaves the code of 448 free to mean infinity, which e4m3 lacks, so a NaN or an Inf
+arrives as itself and costs its neighbours nothing. Codes are made with integer operations, because
+sm80 has no fp8 conversion.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nimble_kernels.scatter_rows import scatter_part
+from nimble_kernels.tables import RowTree, Step
+
+FP8_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_BLOCK = 128
+
+
+def fp8_row_bytes(hidden: int) -> int:
+    return triton.cdiv(hidden + triton.cdiv(hidden, _BLOCK), 16) * 16
+
+
+@triton.jit
+def _quantise(values):
+    bits = values.to(tl.int32, bitcast=True)
+    size = bits & 0x7FFFFFFF
+    exponent = tl.maximum(tl.max(tl.where(size < 0x7F800000, size, 0), axis=1) >> 23, 8)
+    scaled = tl.abs(values) * ((261 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+    exact = scaled.to(tl.int32, bitcast=True)
+    normal = ((exact + 0x7FFFF + ((exact >> 20) & 1)) >> 20) - (120 << 3)  # to nearest even
+    subnormal = (scaled + 16384.0).to(tl.int32, bitcast=True) - 0x46800000  # in steps of 2^-9
+    code = tl.where(scaled < 0.015625, subnormal, normal)
+    code = tl.where(size == 0x7F800000, 0x7E, code) | ((bits >> 24) & 0x80)
+    return tl.where(size > 0x7F800000, 0x7F, code).to(tl.uint8), exponent.to(tl.uint8)
+
+
+@triton.jit
+def _restore(codes, exponents, LARGEST: tl.constexpr):
+    size = codes.to(tl.int32) & 0x7F
+    values = (size << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    values *= ((exponents.to(tl.int32) - 7) << 23).to(tl.float32, bitcast=True)[:, None]
+    bits = tl.minimum(values, LARGEST).to(tl.int32, bitcast=True)
+    bits = tl.where(size < 0x7E, bits, tl.where(size == 0x7E, 0x7F800000, 0x7FC00000))
+    return (bits | ((codes.to(tl.int32) & 0x80) << 24)).to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["start", "relays", "landings"])
+def _scatter_fp8(
+    tokens, arena, rows, address, entry, slots, start, relays, landings,
+    K: tl.constexpr, H: tl.constexpr, STRIDE: tl.constexpr, LARGEST: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    tiles: tl.constexpr = (H + BLOCKS * BLOCK - 1) // (BLOCKS * BLOCK)
+    item = start + tl.program_id(0) // tiles
+    blocks = tl.program_id(0) % tiles * BLOCKS + tl.arange(0, BLOCKS)
+    columns = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside, has_block = columns < H, blocks * BLOCK < H
+    at = tl.load(address + item).to(tl.int64)
+    mine = slots + tl.load(entry + item).to(tl.int64) * K
+    if item < relays:
+        token = tl.load(tokens + at * H + columns, mask=inside, other=0.0)
+        codes, exponents = _quantise(token.to(tl.float32))
+    else:
+        codes = tl.load(arena + at * STRIDE + columns, mask=inside, other=0)
+        exponents = tl.load(arena + at * STRIDE + H + blocks, mask=has_block, other=8)
+    if item < landings:
+        for k in tl.static_range(K):
+            slot = tl.load(mine + k).to(tl.int64)
+            tl.store(arena + slot * STRIDE + columns, codes, mask=inside & (slot >= 0))
+            tl.store(arena + slot * STRIDE + H + blocks, exponents, mask=has_block & (slot >= 0))
+    else:
+        row = _restore(codes, exponents, LARGEST).to(rows.dtype.element_ty)
+        for k in tl.static_range(K):
+            slot = tl.load(mine + k).to(tl.int64)
+            tl.store(rows + slot * H + columns, row, mask=inside & (slot >= 0))
+
+
+def scatter_fp8(tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step: Step) -> None:
+    """As scatter_rows, with a uint8 arena [A, fp8_row_bytes(H)]."""
+    if step.start == step.stop:
+        return
+    hidden, blocks = tokens.shape[1], 8
+    grid = ((step.stop - step.start) * triton.cdiv(hidden, blocks * _BLOCK),)
+    _scatter_fp8[grid](
+        tokens, arena, rows, *tree, *step[:3],
+        K=tree.slots.shape[1], H=hidden, STRIDE=arena.shape[1],
+        LARGEST=torch.finfo(rows.dtype).max, BLOCK=_BLOCK, BLOCKS=blocks, num_warps=2,
+    )  # fmt: skip
+
+
+def _scales(exponents: Tensor, hidden: int) -> Tensor:
+    scales = ((exponents.int() - 7) << 23).view(torch.float32)
+    return scales.repeat_interleave(_BLOCK, dim=1)[:, :hidden]
+
+
+def quantise(tokens: Tensor) -> Tensor:
+    """Tokens [T, H] as arena rows."""
+    values, hidden = tokens.float(), tokens.shape[1]
+    sizes = torch.nn.functional.pad(values.abs().nan_to_num(0, 0), (0, -hidden % _BLOCK))
+    exponents = (sizes.unflatten(1, (-1, _BLOCK)).amax(2).view(torch.int32) >> 23).clamp(min=8)
+    codes = (values / _scales(exponents, hidden)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    packed = torch.cat([codes.view(torch.uint8), exponents.to(torch.uint8)], dim=1)
+    return torch.nn.functional.pad(packed, (0, fp8_row_bytes(hidden) - packed.shape[1]))
+
+
+def restore(packed: Tensor, hidden: int, dtype: torch.dtype) -> Tensor:
+    """Arena rows as tokens."""
+    codes = packed[:, :hidden].view(torch.float8_e4m3fn).float()
+    values = codes * _scales(packed[:, hidden : hidden + triton.cdiv(hidden, _BLOCK)], hidden)
+    largest = torch.finfo(dtype).max
+    return torch.where(codes.abs() == 448, codes * torch.inf, values.clamp(-largest, largest)).to(
+        dtype
+    )
+
+
+def scatter_fp8_reference(
+    tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step: Step
+) -> None:
+    for items, source, target in step.parts(tokens, arena, rows):
+        held = source[tree.address[items]]
+        if source is tokens:
+            held = quantise(held)
+        if target is rows:
+            held = restore(held, rows.shape[1], rows.dtype)
+        in_order = torch.arange(len(held), device=held.device)
+        scatter_part(held, in_order, target, tree.slots[tree.entry[items]])

@@ -1,0 +1,63 @@
+"""Pack, fan out and land tokens: each row is read once and written to all of its copies."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nimble_kernels.tables import RowTree, Step, as_bytes, rows_in_cache
+
+
+@triton.jit(do_not_specialize=["start", "relays", "landings"])
+def _scatter_rows(
+    tokens, arena, rows, address, entry, slots, start, relays, landings,
+    K: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    tiles: tl.constexpr = (WIDTH + TILE - 1) // TILE
+    item = start + tl.program_id(0) // tiles
+    columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    inside = columns < WIDTH
+    source = tl.where(item < relays, tokens, arena)
+    target = tl.where(item < landings, arena, rows)
+    mine = slots + tl.load(entry + item).to(tl.int64) * K
+    row = tl.load(source + tl.load(address + item).to(tl.int64) * WIDTH + columns, mask=inside)
+    for k in tl.static_range(K):
+        slot = tl.load(mine + k).to(tl.int64)
+        tl.store(target + slot * WIDTH + columns, row, mask=inside & (slot >= 0))
+
+
+def _as_words(tensor: Tensor, words: tuple[torch.dtype, ...]) -> Tensor:
+    """Rows of any dtype, as rows of the first of `words` that divides them."""
+    row_bytes = tensor.shape[1] * tensor.element_size()
+    word = next(word for word in words if row_bytes % word.itemsize == 0)
+    return as_bytes(tensor).view(word).view(len(tensor), row_bytes // word.itemsize)
+
+
+def scatter_rows(tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step: Step) -> None:
+    """Copy each of the step's rows to its slots. Tokens [T, H], arena [A, H], rows [R, H]."""
+    if step.start == step.stop:
+        return
+    words = [_as_words(each, (torch.int32, torch.int8)) for each in (tokens, arena, rows)]
+    width = words[0].shape[1]
+    tile = min(triton.next_power_of_2(width), 1024)
+    grid = ((step.stop - step.start) * triton.cdiv(width, tile),)
+    _scatter_rows[grid](*words, *tree, *step[:3], K=tree.slots.shape[1], WIDTH=width, TILE=tile)
+
+
+def scatter_part(source: Tensor, address: Tensor, target: Tensor, slots: Tensor) -> None:
+    """target[slots[i, k]] = source[address[i]], for the slots that are in use."""
+    source, target = (
+        _as_words(each, (torch.int64, torch.int16, torch.int8)) for each in (source, target)
+    )
+    item, k = (slots >= 0).nonzero(as_tuple=True)
+    chunk = rows_in_cache(source.shape[1] * source.element_size())
+    reads, writes = address[item].split(chunk), slots[item, k].long().split(chunk)
+    for read, write in zip(reads, writes, strict=True):
+        target.index_copy_(0, write, source.index_select(0, read))
+
+
+def scatter_rows_reference(
+    tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step: Step
+) -> None:
+    for items, source, target in step.parts(tokens, arena, rows):
+        scatter_part(source, tree.address[items], target, tree.slots[tree.entry[items]])

@@ -1,0 +1,89 @@
+"""The tables that tell kernels what to move, and how they reach the device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class RowTree(NamedTuple):
+    """Rows and their copies. Work item i is the row `address[i]`, with copies `slots[entry[i]]`."""
+
+    address: Tensor  # [items] int32
+    entry: Tensor  # [items] int32
+    slots: Tensor  # [entries, K] int32, -1 where there is no copy
+
+
+class Step(NamedTuple):
+    """The work items of one launch. Their place in it says which tensors their rows are in.
+
+    start .. relays       a token, with copies in the arena
+    relays .. landings    an arena row, with copies in the arena
+    landings .. stop      an arena row, with copies among the experts' rows
+    """
+
+    start: int
+    relays: int
+    landings: int
+    stop: int
+
+    def parts(
+        self, tokens: Tensor, arena: Tensor, rows: Tensor
+    ) -> list[tuple[slice, Tensor, Tensor]]:
+        """(items, the tensor with their rows, the tensor with their copies), for each kind."""
+        kinds = ((tokens, arena), (arena, arena), (arena, rows))
+        return [(slice(self[i], self[i + 1]), *kinds[i]) for i in range(3) if self[i] < self[i + 1]]
+
+
+def stack_records(dtype: np.dtype, parts: Sequence[tuple]) -> np.ndarray:
+    """A table of `dtype` from parts that each give its columns, as arrays or as constants."""
+    shapes = [np.broadcast(*columns) for columns in parts]
+    table, at = np.empty((len(dtype), sum(shape.size for shape in shapes)), dtype[0]), 0
+    for columns, shape in zip(parts, shapes, strict=True):
+        part = table[:, at : at + shape.size].reshape(len(dtype), *shape.shape)
+        for i, column in enumerate(columns):
+            part[i] = column
+        at += shape.size
+    return table.T.copy().view(dtype)[:, 0]
+
+
+def upload(table: np.ndarray, device: torch.device) -> Tensor:
+    """A host table on the device, without a sync. torch keeps pinned memory until it is read."""
+    host = torch.from_numpy(np.ascontiguousarray(table))
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous and on a 16-byte boundary. Another alignment would compile another kernel."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The memory of a contiguous tensor, flat. Its strides may be anything where a size is 1."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def rows_in_cache(row_bytes: int) -> int:
+    """How many rows a reference takes at a time, to keep its temporaries small."""
+    return max((1 << 19) // row_bytes, 1)
+
+
+def first_tiles(lengths: np.ndarray, tile: int) -> np.ndarray:
+    """For stretches cut into tiles, the number of each one's first tile, and then their count."""
+    return np.append(0, (-(-lengths // tile)).cumsum())
+
+
+@triton.jit
+def find_stretch(table, low, high, tile, WIDTH: tl.constexpr):
+    """The last of the table's rows low..high whose first column is at most `tile`."""
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(table + middle * WIDTH) <= tile
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    return low
