@@ -27,6 +27,8 @@ class Layout:
     rounds: list[Round | None]  # None where no rank of the group sends anything
     leaves_from: np.ndarray  # [hops]: the arena row of a hop that this rank sends
     arrives_at: np.ndarray  # [hops]: the arena row of a hop that it receives
+    direct: bool  # no flow of any rank is off its first route
+    relayed_rows: tuple[int, int]  # what this rank sends for others: forward, and transposed
 
 
 def lay_out(schedule: Schedule, rank: int) -> Layout:
@@ -41,7 +43,11 @@ def lay_out(schedule: Schedule, rank: int) -> Layout:
         Round(starts[t % ring], sends[t], starts[2], receives[t]) if in_use[t] else None
         for t in range(schedule.rounds)
     ]
-    return Layout(starts[-1], rounds, places[0], places[1])
+    moves = schedule.hops[schedule.hops["sender"] != schedule.hops["receiver"]]
+    out = moves["rows"] @ ((moves["sender"] == rank) & (moves["source"] != rank))
+    back = moves["rows"] @ ((moves["receiver"] == rank) & (moves["target"] != rank))
+    relayed = (int(out), int(back))
+    return Layout(starts[-1], rounds, places[0], places[1], schedule.plan.direct, relayed)
 
 
 @compiled

@@ -182,7 +182,10 @@ def _cut(
                     hi = stop
                 elif by_block:
                     hi, aim = lo, ends[source, target, lo] + owed[route]
-                    while hi < stop and ends[source, target, hi] + ends[source, target, hi + 1] < 2 * aim:
+                    while (
+                        hi < stop
+                        and ends[source, target, hi] + ends[source, target, hi + 1] < 2 * aim
+                    ):
                         hi += 1
                 else:
                     hi = min(stop, lo + max(0, int(owed[route] + 0.5)))

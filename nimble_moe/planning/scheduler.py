@@ -1,6 +1,7 @@
 """One step's counts in, its schedule out: plan, price, and keep within the memory cap."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -95,6 +96,7 @@ class Scheduler:
             largest = max(min(largest, pipeline.largest_chunk) * 0.97 * budget / needed, finest)
 
 
+@cache
 def warm_up() -> None:
     """Compile the planning code, or load it from numba's cache, so that no step waits for it."""
     topology = Topology.load("paper")

@@ -39,9 +39,7 @@ def _price(busy: float, steepness: int) -> float:
 
 
 @compiled
-def balance(
-    routes: Routes, start: np.ndarray, demand: np.ndarray, rates: np.ndarray
-) -> np.ndarray:
+def balance(routes: Routes, start: np.ndarray, demand: np.ndarray, rates: np.ndarray) -> np.ndarray:
     """Each route's share of its flow, improved from the shares `start`."""
     first_route, first_use, use_link = routes.first_route, routes.first_use, routes.use_link
     before, after, use_flow = routes.before, routes.after, routes.use_flow

@@ -60,6 +60,19 @@ class Topology:
         """From the contents of a topology file."""
         return cls(**reader.parse(document))
 
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of a topology file that loads as this topology."""
+        document: dict[str, Any] = {
+            "version": reader.FORMAT_VERSION,
+            "nodes": self.nodes,
+            "gpus_per_node": self.gpus_per_node,
+        }
+        if self.nvlink_rate:
+            document["nvlink"] = {"kind": self.nvlink_kind, "bandwidth": f"{self.nvlink_rate} B/s"}
+        if self.nic_rate:
+            document["nics"] = {"per_node": self.nics_per_node, "bandwidth": f"{self.nic_rate} B/s"}
+        return document | {"links": {name: f"{rate} B/s" for name, rate in self.overrides}}
+
     @property
     def ranks(self) -> int:
         return self.nodes * self.gpus_per_node
@@ -83,7 +96,7 @@ class Topology:
             return ()
         node, a, b = self.node_of(sender), self.gpu_of(sender), self.gpu_of(receiver)
         if node != self.node_of(receiver):
-            return self._nic(sender, "out"), self._nic(receiver, "in")
+            return self.nic(sender, "out"), self.nic(receiver, "in")
         if self.nvlink_kind == "switch":
             return self._port(node, a, "out"), self._port(node, b, "in")
         rate = self._rates.get(f"node{node}.gpu{min(a, b)}-gpu{max(a, b)}", self.nvlink_rate)
@@ -116,7 +129,8 @@ class Topology:
         name = f"node{node}.gpu{gpu}"
         return Link(f"{name} {way}", self._rates.get(name, self.nvlink_rate), network=False)
 
-    def _nic(self, rank: int, way: str) -> Link:
+    def nic(self, rank: int, way: str) -> Link:
+        """The rank's way "out" to the network, or "in" from it."""
         node, rail = f"node{self.node_of(rank)}", self.rail_of(rank)
         count = self.nics_per_node
         nics = [f"nic{nic}" for nic in range(count) if nic * self.rails // count == rail]

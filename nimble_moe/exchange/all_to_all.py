@@ -1,0 +1,154 @@
+"""The drop-in for torch.distributed.all_to_all_single, and its differentiable form."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nimble_moe.config import Config
+from nimble_moe.exchange import splits
+from nimble_moe.exchange.agreement import Agreement, all_to_all_numbers
+from nimble_moe.exchange.channel import channel_for, transport_for
+from nimble_moe.exchange.splits import SplitSizes
+from nimble_moe.exchange.streams import capturing
+from nimble_moe.exchange.transfer import Relayed, Transfer
+from nimble_moe.exchange.transport import stock_all_to_all_single
+from nimble_moe.monitor.metrics import totals
+
+# Flows are cut at multiples of this, or of what divides them all. Rows would be too coarse: with
+# equal splits, one row is often a peer's whole message.
+_UNIT_BYTES = 512
+
+
+def all_to_all_single(
+    output: Tensor,
+    input: Tensor,
+    output_split_sizes: SplitSizes = None,
+    input_split_sizes: SplitSizes = None,
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+    *,
+    config: Config | None = None,
+) -> dist.Work | None:
+    """torch.distributed.all_to_all_single, over every link: same arguments, bytes and order."""
+    outsider = group == dist.GroupMember.NON_GROUP_MEMBER
+    if torch.compiler.is_compiling() or outsider or capturing(input):
+        return stock_all_to_all_single(
+            output, input, output_split_sizes, input_split_sizes, group, async_op
+        )
+    transfer, _ = _prepare(
+        lambda: output, input, output_split_sizes, input_split_sizes, group, config
+    )
+    return transfer.run(output, input, async_op)
+
+
+def all_to_all(
+    input: Tensor,
+    output_split_sizes: SplitSizes = None,
+    input_split_sizes: SplitSizes = None,
+    group: dist.ProcessGroup | None = None,
+    *,
+    config: Config | None = None,
+) -> Tensor:
+    """The differentiable form, which returns its output. Backward reuses the schedule."""
+
+    def allocate() -> Tensor:
+        rows = splits.whole_numbers(output_split_sizes, "output")
+        return input.new_empty(sum(rows) if rows else len(input), *input.shape[1:])
+
+    transfer, output = _prepare(
+        allocate, input, output_split_sizes, input_split_sizes, group, config, differentiable=True
+    )
+    return _AllToAll.apply(input, transfer, lambda: output, False)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        transfer: Transfer,
+        allocate: Callable[[], Tensor],
+        transposed: bool,
+    ) -> Tensor:
+        ctx.transfer, ctx.shape, ctx.transposed = transfer, input.shape, transposed
+        output = allocate()
+        transfer.run(output, input, transposed=transposed)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        allocate = partial(grads[0].new_empty, ctx.shape)
+        return (
+            _AllToAll.apply(grads[0], ctx.transfer, allocate, not ctx.transposed),
+            None,
+            None,
+            None,
+        )
+
+
+def _prepare(
+    get_output: Callable[[], Tensor],
+    input: Tensor,
+    output_split_sizes: SplitSizes,
+    input_split_sizes: SplitSizes,
+    group: dist.ProcessGroup | None,
+    config: Config | None,
+    differentiable: bool = False,
+) -> tuple[Transfer, Tensor]:
+    """Check the call and, unless the group has gone quiet, gather its counts and plan it."""
+    transport = transport_for(group)
+    agreement = Agreement(transport, "an all-to-all", transport.device_for(input))
+    gather, numbers = True, np.zeros(all_to_all_numbers(transport.size), np.int64)
+    with agreement.checking() as facts:
+        channel = channel_for(transport, config)
+        gather = (channel.probe.is_due() or channel.config.debug) and not capturing(input)
+        sent = splits.side_of(input, input_split_sizes, transport.size, "input")
+        output = get_output()
+        received = splits.side_of(output, output_split_sizes, transport.size, "output")
+        splits.check_pair(output, input)
+        if gather:
+            channel.kernels(input.device)  # compiles now, and fails on all ranks if it must
+            needs_grad = differentiable and input.requires_grad and torch.is_grad_enabled()
+            facts |= channel.facts
+            facts |= {"the dtype": str(input.dtype), "needing a gradient": str(needs_grad)}
+            numbers = splits.to_numbers(sent, received)
+    if not gather:
+        agreement.raise_locally()
+        return Transfer(channel, sent.bytes, received.bytes, None), output
+
+    traffic = splits.traffic_from(agreement.gather(numbers), transport.global_ranks)
+    began = time.perf_counter()
+    unit = math.gcd(_UNIT_BYTES, int(np.bitwise_or.reduce(traffic, axis=None)))
+    units = traffic // unit
+    schedule = channel.scheduler(input.device).for_bytes(units, unit)
+    relayed = None if schedule is None else Relayed.of(schedule, transport.rank, units, unit)
+    totals.planning_seconds += time.perf_counter() - began
+    channel.probe.saw(planned=relayed is not None)
+    return Transfer(channel, sent.bytes, received.bytes, relayed), output
+
+
+_replaced: list[Callable[..., Any]] = []
+
+
+def install(config: Config | None = None) -> None:
+    """Route torch.distributed.all_to_all_single through nimble-moe. Call it on every rank.
+
+    Code that ran `from torch.distributed import all_to_all_single` earlier keeps the stock one.
+    """
+    uninstall()
+    _replaced.append(dist.all_to_all_single)
+    routed = update_wrapper(partial(all_to_all_single, config=config), all_to_all_single)
+    dist.all_to_all_single = routed
+
+
+def uninstall() -> None:
+    """Undo `install`. It does nothing if that was not called."""
+    if _replaced:
+        dist.all_to_all_single = _replaced.pop()

@@ -1,0 +1,95 @@
+"""The lists that a rank sorts its tokens into, and every rank's counts of them.
+
+In order, the lists are: one for each expert; one for each target of the planner, which is each GPU
+and then each node; and one for ids that are out of range.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nimble_kernels.count_routes import EXPERT, GPU, NODE, Lists
+from nimble_kernels.tables import stack_records, upload
+from nimble_moe.planning.fabric import Fabric
+from nimble_moe.planning.routes import gateway_nodes
+
+_RANGE = np.dtype([(name, np.int32) for name in ("low", "high", "level", "distinct")])
+_GATHERED_COUNTS = 1 << 17  # over all ranks: half a megabyte
+
+
+@dataclass(frozen=True, eq=False)
+class Sorter:
+    """How one rank counts its tokens. Every rank's record has the same length."""
+
+    lists: Lists
+    experts: int
+    targets: int
+    blocks: int
+
+    @classmethod
+    def of(
+        cls, fabric: Fabric, rank: int, experts: int, dedup: bool, device: torch.device
+    ) -> "Sorter":
+        size, nodes, local = fabric.size, len(fabric.members), experts // fabric.size
+        # Keys fix the order of sums: our own node's GPUs first, then the other nodes in order.
+        order = np.where(fabric.node_of == fabric.node_of[rank], -1, fabric.node_of) * dedup
+        first = np.argsort(np.argsort(order, kind="stable")) * local
+        keys = (first[:, None] + np.arange(local)).ravel()
+        parts = [(keys, keys + 1, EXPERT, False), (first, first + local, GPU, dedup)]
+        targets = size
+        if dedup and 1 < nodes < size:
+            low = np.array([first[ranks[0]] for ranks in fabric.members])
+            span = np.array([len(ranks) * local for ranks in fabric.members])
+            through_gateway = np.isin(np.arange(nodes), gateway_nodes(fabric, rank))
+            parts.append((low, low + span * through_gateway, NODE, True))
+            targets += nodes
+        ranges = stack_records(_RANGE, [*parts, (experts, experts + 1, EXPERT, False)])
+        lists = Lists(
+            upload(keys.astype(np.int32), device),
+            upload(ranges.view(np.int32).reshape(-1, len(_RANGE)), device),
+        )
+        blocks = min(max(_GATHERED_COUNTS // (size * targets), 8), 64)
+        return cls(lists, experts, targets, blocks)
+
+    def record(self, counts: Tensor) -> Tensor:
+        """What the other ranks need of count_routes' result: all totals, and the targets' blocks."""
+        return torch.cat([counts.sum(1, dtype=torch.int32), counts[self.experts : -1].flatten()])
+
+    def blank_record(self) -> Tensor:
+        """What a rank with bad input sends."""
+        length = len(self.lists.ranges) + self.targets * self.blocks
+        return self.lists.keys.new_zeros(length)
+
+    def census(self, records: np.ndarray) -> "Census":
+        lists = len(self.lists.ranges)
+        blocks = records[:, lists:].reshape(len(records), self.targets, self.blocks)
+        ends = np.zeros((len(records), self.targets, self.blocks + 1), np.int64)
+        np.cumsum(blocks, axis=2, out=ends[:, :, 1:])
+        return Census(self.experts, records[:, :lists].astype(np.int64), ends)
+
+
+@dataclass(frozen=True, eq=False)
+class Census:
+    """All ranks' counts for one dispatch."""
+
+    experts: int
+    lengths: np.ndarray  # [sources, lists]
+    ends: np.ndarray  # [sources, targets, blocks + 1]: a target's rows before each block
+
+    @property
+    def out_of_range(self) -> np.ndarray:
+        return self.lengths[:, -1]
+
+    @cached_property
+    def choices(self) -> np.ndarray:
+        """[sources, destinations, local experts]"""
+        size = len(self.lengths)
+        return self.lengths[:, : self.experts].reshape(size, size, -1)
+
+    @cached_property
+    def target_at(self) -> np.ndarray:
+        """[sources, targets]: where a target's list begins, with a source's lists end to end."""
+        return (self.lengths.cumsum(axis=1) - self.lengths)[:, self.experts : -1]

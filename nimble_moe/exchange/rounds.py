@@ -1,0 +1,43 @@
+"""The executor: one launch, one exchange, and again. The same code serves gloo and NCCL.
+
+Step t unpacks what round t - 1 brought, forwards what must go on, and packs round t. Transposed,
+the steps and rounds run from last to first with senders and receivers swapped, which is both
+combine and any backward pass. The calling thread issues every round, so all ranks launch their
+collectives in the same order.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from nimble_kernels.tables import as_bytes
+from nimble_moe.exchange.transport import Transport
+from nimble_moe.monitor.metrics import totals
+from nimble_moe.planning.layout import Layout
+
+
+def run_rounds(
+    transport: Transport,
+    layout: Layout,
+    arena: Tensor,
+    launch: Callable[[int], None],
+    transposed: bool,
+) -> None:
+    """`arena` is [layout.arena_rows, any width], and `launch(t)` runs step t on it."""
+    row_bytes = arena.shape[1] * arena.element_size()
+    rows = as_bytes(arena).view(len(arena), row_bytes)  # gloo rejects some dtypes, such as fp8
+    count = len(layout.rounds)
+    launch(count if transposed else 0)
+    for t in reversed(range(count)) if transposed else range(count):
+        if round := layout.rounds[t]:
+            round = round.transposed() if transposed else round
+            sent = rows.narrow(0, round.send_at, sum(round.send_splits))
+            received = rows.narrow(0, round.receive_at, sum(round.receive_splits))
+            transport.exchange(received, sent, round.receive_splits, round.send_splits)
+            totals.rounds += 1
+            totals.bytes_sent += sent.numel()
+        launch(t if transposed else t + 1)
+    totals.exchanges += 1
+    totals.relayed_exchanges += not layout.direct
+    totals.bytes_relayed += layout.relayed_rows[transposed] * row_bytes
+    totals.peak_buffer_bytes = max(totals.peak_buffer_bytes, rows.numel())

@@ -1,0 +1,135 @@
+"""One all-to-all of plain bytes, ready to run on this rank: forward, or transposed for gradients."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nimble_kernels.copy_segments import SEGMENT, Segments
+from nimble_kernels.tables import as_bytes, stack_records
+from nimble_moe.exchange.channel import Channel
+from nimble_moe.exchange.rounds import run_rounds
+from nimble_moe.exchange.streams import Flight
+from nimble_moe.monitor.metrics import totals
+from nimble_moe.planning.layout import Layout, lay_out
+from nimble_moe.planning.schedule import FROM_INPUT, Schedule
+
+
+class FlightWork(dist.Work):
+    """What `async_op=True` returns. Like NCCL's, its wait() holds up the stream, not the host."""
+
+    def __init__(self, flight: Flight, output: Tensor) -> None:
+        super().__init__()
+        self._flight, self._output = flight, output
+
+    def wait(self, timeout: object = None) -> bool:
+        self._flight.wait()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._flight.has_landed()
+
+    def result(self) -> list[Tensor]:
+        return [self._output]
+
+    def get_future(self) -> torch.futures.Future:
+        devices = [self._output.device] if self._output.is_cuda else None
+        future: torch.futures.Future = torch.futures.Future(devices=devices)
+        with self._flight.issue():  # a CUDA future follows the stream on which it is set
+            future.set_result(self.result())
+        return future
+
+
+@dataclass(frozen=True, eq=False)
+class Relayed:
+    """This rank's part in a schedule over units of `unit` bytes."""
+
+    layout: Layout
+    segments: np.ndarray  # of SEGMENT
+    unit: int
+
+    @classmethod
+    def of(cls, schedule: Schedule, rank: int, units: np.ndarray, unit: int) -> "Relayed":
+        layout, hops = lay_out(schedule, rank), schedule.hops
+        sent_at, landed_at = (
+            amounts.cumsum() - amounts for amounts in (units[rank], units[:, rank])
+        )
+        sending = np.flatnonzero(hops["sender"] == rank)
+        landing = np.flatnonzero((hops["receiver"] == rank) & (hops["target"] == rank))
+        out, into = hops[sending], hops[landing]
+        own = out["parent"] == FROM_INPUT
+        read = np.where(
+            own, sent_at[out["target"]] + out["start"], layout.arrives_at[out["parent"]]
+        )
+        write = landed_at[into["source"]] + into["start"]
+        parts = (
+            (out["round"], own, read, 0, layout.leaves_from[sending], out["rows"]),
+            (into["round"] + 1, 0, layout.arrives_at[landing], 1, write, into["rows"]),
+            (0, 1, sent_at[rank], 1, landed_at[rank], units[rank, rank]),
+        )
+        segments = stack_records(SEGMENT, parts)
+        for name in ("read", "write", "bytes"):
+            segments[name] *= unit
+        return cls(layout, segments, unit)
+
+    def transposed_segments(self) -> np.ndarray:
+        swapped = self.segments.copy()
+        swapped[["from_source", "read", "to_target", "write"]] = self.segments[
+            ["to_target", "write", "from_source", "read"]
+        ]
+        return swapped
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    channel: Channel
+    send_bytes: list[int]
+    receive_bytes: list[int]
+    relayed: Relayed | None  # None for one direct round, which needs no buffer
+
+    def run(
+        self, output: Tensor, input: Tensor, async_op: bool = False, transposed: bool = False
+    ) -> dist.Work | None:
+        source = as_bytes(input.detach().resolve_conj().resolve_neg().contiguous())
+        target, flight, work = as_bytes(output.detach()), Flight(output.device), None
+        if _overlap(source, target):
+            source = source.clone()
+        if self.relayed is None:
+            work = self._direct(target, source, async_op, transposed)
+        else:
+            with flight.issue(source, target):
+                self._in_rounds(self.relayed, target, source, transposed)
+        if async_op:
+            return work or FlightWork(flight, output)
+        flight.wait()
+        return None
+
+    def _direct(
+        self, target: Tensor, source: Tensor, async_op: bool, transposed: bool
+    ) -> dist.Work | None:
+        transport, send, receive = self.channel.transport, self.send_bytes, self.receive_bytes
+        if transposed:
+            send, receive = receive, send
+        totals.exchanges += 1
+        totals.rounds += 1
+        totals.bytes_sent += len(source) - send[transport.rank]
+        return transport.exchange(target, source, receive, send, async_op)
+
+    def _in_rounds(
+        self, relayed: Relayed, target: Tensor, source: Tensor, transposed: bool
+    ) -> None:
+        layout, copy = relayed.layout, self.channel.kernels(source.device).copy_segments
+        table = relayed.transposed_segments() if transposed else relayed.segments
+        segments = Segments(table, len(layout.rounds) + 1, source.device)
+        arena = source.new_empty(layout.arena_rows, relayed.unit)
+
+        def launch(step: int) -> None:
+            copy(source, arena.view(-1), target, segments, step)
+
+        run_rounds(self.channel.transport, layout, arena, launch, transposed)
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    return a.data_ptr() < b.data_ptr() + len(b) and b.data_ptr() < a.data_ptr() + len(a)

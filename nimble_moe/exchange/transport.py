@@ -1,0 +1,81 @@
+"""The only two collectives that nimble-moe issues, always on the group that it was given."""
+
+import weakref
+from itertools import accumulate
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+
+from nimble_moe.errors import NimbleError
+
+stock_all_to_all_single = c10d.all_to_all_single  # install() leaves this name alone
+_all_gather = getattr(c10d, "all_gather_single", None) or c10d.all_gather_into_tensor
+_TAG = 0x4E494D  # apart from the job's own sends on the same group
+
+
+class Transport:
+    """One process group. It is held weakly, so that destroying it frees it."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = weakref.ref(group)
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self.global_ranks = dist.get_process_group_ranks(group)
+        pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        self.backends = {device: backend for device, backend in pairs}
+        # gloo's own all-to-all runs each pair half duplex. Its sends and receives do not.
+        self.point_to_point = self.backends.get("cpu") == "gloo"
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        group = self._group()
+        if group is None:
+            raise NimbleError("The process group was destroyed. Build a Dispatcher on the new one.")
+        return group
+
+    def device_for(self, tensor: object = None) -> torch.device:
+        """Where to gather from: beside `tensor` if the group can, so that errors travel too."""
+        if isinstance(tensor, Tensor) and tensor.device.type in self.backends:
+            return tensor.device
+        if "cpu" in self.backends:
+            return torch.device("cpu")
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def gather(self, record: Tensor) -> Tensor:
+        """[size, length]: every rank's flat record."""
+        records = record.new_empty(self.size * len(record))
+        _all_gather(records, record, group=self.group)
+        return records.view(self.size, len(record))
+
+    def exchange(
+        self,
+        received: Tensor,
+        sent: Tensor,
+        receive_splits: list[int],
+        send_splits: list[int],
+        async_op: bool = False,
+    ) -> dist.Work | None:
+        """An uneven all-to-all of contiguous rows. It returns a Work only if it has not finished.
+
+        All ranks enter, even with nothing to move: NCCL needs that.
+        """
+        if not (self.point_to_point and sent.device.type == "cpu"):
+            return stock_all_to_all_single(
+                received, sent, receive_splits, send_splits, self.group, async_op
+            )
+        group, works = self.group, []
+        into, out_of = ([0, *accumulate(splits)] for splits in (receive_splits, send_splits))
+        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        for peer in peers:  # receives first, or a peer's "ready" queues behind our data
+            if receive_splits[peer]:
+                works.append(group.recv([received[into[peer] : into[peer + 1]]], peer, _TAG))
+        for peer in peers:
+            if send_splits[peer]:
+                works.append(group.send([sent[out_of[peer] : out_of[peer + 1]]], peer, _TAG))
+        me = self.rank
+        if send_splits[me]:
+            received[into[me] : into[me + 1]] = sent[out_of[me] : out_of[me + 1]]
+        for work in works:
+            work.wait()
+        return None

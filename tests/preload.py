@@ -1,0 +1,10 @@
+"""Imported once by the server from which test ranks fork."""
+
+import pytest  # noqa: F401
+import torch._dynamo  # noqa: F401  (optimizers and checkpointing import it, slowly)
+
+import nimble_moe.exchange.all_to_all
+import nimble_moe.exchange.dispatcher  # noqa: F401
+from nimble_moe.planning.scheduler import warm_up
+
+warm_up()
