@@ -1,0 +1,127 @@
+"""A topology as virtual links. Bridges live in the current namespace, and each rank has its own.
+
+A mesh NVLink is a veth pair between two ranks. An NVSwitch is a bridge, and so is the network, with
+a veth pair for each port or NIC. Both ends of each pair are shaped, so a link is full duplex. GPUs
+that share a NIC meet on a small bridge in front of it. Addresses come from 198.18.0.0/15, the range
+for benchmarks, and no route leads out.
+"""
+
+from contextlib import suppress
+from itertools import combinations
+from pathlib import Path
+
+from pyroute2 import IPRoute
+
+from nimble_moe.bench.testbed.namespaces import inside, new_network
+from nimble_moe.topology import Topology
+
+NIC = "nic"
+_MTU = 9000
+_SHAPER, _DATA = 0x10000, 0x10001  # HTB does not shape what a filter sends to its own handle
+_BARE_ACKNOWLEDGEMENT = "0x0034/0xffff+2"  # an IP packet of 52 bytes
+_IP = 0x0800
+_TCP = {
+    "tcp_slow_start_after_idle": "0",
+    "tcp_congestion_control": "reno",  # no pacing and no probing: the shaper alone sets the rate
+}
+
+
+def address(rank: int) -> str:
+    return f"198.18.{rank // 250}.{rank % 250 + 1}"
+
+
+def nic_bytes_sent() -> int:
+    """On a rank: what the kernel has counted leaving through its NIC, headers included."""
+    lines = (line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines())
+    return next(int(fields[9]) for fields in lines if fields[0] == NIC)
+
+
+class _Host:
+    """One network namespace, and the netlink socket that configures it."""
+
+    def __init__(self, network: int) -> None:
+        self.network = network
+        with inside(network):
+            self.netlink = IPRoute()
+            self.netlink.link("set", index=1, state="up")  # lo; this also opens the socket here
+            for name, value in _TCP.items():
+                with suppress(OSError):  # tuning only
+                    Path("/proc/sys/net/ipv4", name).write_text(value)
+            with suppress(OSError):
+                Path("/proc/sys/net/ipv6/conf/default/disable_ipv6").write_text("1")
+
+    def index(self, name: str) -> int:
+        return self.netlink.link("get", ifname=name)[0]["index"]
+
+    def bridge(self, name: str) -> int:
+        self.netlink.link("add", ifname=name, kind="bridge", state="up")
+        return self.index(name)
+
+    def raise_end(self, name: str, rate: float | None, bridge: int | None) -> int:
+        index = self.index(name)
+        self.netlink.link("set", index=index, mtu=_MTU, state="up", master=bridge or 0)
+        if rate is not None:
+            self._shape(index, rate)
+        return index
+
+    def _shape(self, index: int, rate: float) -> None:
+        # Two milliseconds of burst ride out late timers. The queue is deep enough to drop nothing.
+        burst = int(_MTU + rate * 0.002)
+        tc = self.netlink.tc
+        tc("add", "htb", index, _SHAPER, default=_DATA & 0xFFFF)
+        limits = {"rate": f"{round(rate * 8)}bit", "burst": burst, "cburst": burst, "quantum": 65536}
+        tc("add-class", "htb", index, _DATA, parent=_SHAPER, **limits)
+        tc("add", "pfifo", index, 0x20000, parent=_DATA, limit=100_000)
+        # Acknowledgements skip the queue, or traffic in both directions would stall behind them.
+        keys = [_BARE_ACKNOWLEDGEMENT]
+        tc("add-filter", "u32", index, parent=_SHAPER, prio=1, protocol=_IP, target=_SHAPER, keys=keys)
+
+
+def wire(topology: Topology) -> list[int]:
+    """Build the links. Returns each rank's network namespace."""
+    hub, ranks = _Host(new_network()), [_Host(new_network()) for _ in range(topology.ranks)]
+
+    def cable(
+        a: _Host, a_name: str, b: _Host, b_name: str, rate: float | None, *bridges: int | None
+    ) -> tuple[int, int]:
+        peer = {"ifname": b_name, "net_ns_fd": b.network}
+        a.netlink.link("add", ifname=a_name, kind="veth", peer=peer)
+        return a.raise_end(a_name, rate, bridges[0]), b.raise_end(b_name, rate, bridges[1])
+
+    def route(rank: int, peer: int, interface: int) -> None:
+        ranks[rank].netlink.route(
+            "add", dst=f"{address(peer)}/32", oif=interface, prefsrc=address(rank), scope="link"
+        )
+
+    network, gpus = hub.bridge("network"), topology.gpus_per_node
+    for node in range(topology.nodes):
+        members = range(node * gpus, (node + 1) * gpus)
+        for rail in sorted({topology.rail_of(rank) for rank in members}):
+            sharing = [rank for rank in members if topology.rail_of(rank) == rail]
+            rate = topology.nic(sharing[0], "out").rate if topology.nodes > 1 else None
+            uplink, name = network, f"rail{sharing[0]}"
+            if len(sharing) > 1:
+                uplink = hub.bridge(name)
+                cable(hub, f"{name}.out", hub, f"{name}.in", rate, uplink, network)
+                rate = None
+            for rank in sharing:
+                nic, _ = cable(ranks[rank], NIC, hub, f"nic{rank}", rate, None, uplink)
+                ranks[rank].netlink.addr("add", index=nic, address=address(rank), prefixlen=16)
+
+        if topology.nvlink_kind == "mesh":
+            for a, b in combinations(members, 2):
+                rate = topology.links(a, b)[0].rate
+                ends = cable(ranks[a], f"nvlink{b}", ranks[b], f"nvlink{a}", rate, None, None)
+                route(a, b, ends[0])
+                route(b, a, ends[1])
+        elif gpus > 1:
+            switch = hub.bridge(f"switch{node}")
+            for rank in members:
+                peers = [peer for peer in members if peer != rank]
+                rate = topology.links(rank, peers[0])[0].rate
+                port, _ = cable(ranks[rank], "nvlink", hub, f"port{rank}", rate, None, switch)
+                for peer in peers:
+                    route(rank, peer, port)
+    for host in (hub, *ranks):
+        host.netlink.close()
+    return [host.network for host in ranks]
