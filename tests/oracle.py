@@ -65,7 +65,8 @@ def expected_rows(batches, experts, rank):
 
 
 def run_experts(routed, gains):
-    return (routed.tokens * gains.repeat_interleave(routed.tokens_per_expert, dim=0)).sin()
+    counts = routed.tokens_per_expert.to(gains.device)
+    return (routed.tokens * gains.repeat_interleave(counts, dim=0)).sin()
 
 
 def run_layer(dispatcher, batch, gains, group=None, weighted=True):

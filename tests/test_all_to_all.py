@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import assert_same_bits, random_topology, run_ranks, topology_file
 
 import nimble_moe
 from nimble_moe import Config
 from nimble_moe.exchange import channel
 from nimble_moe.workloads.traffic import hotspot, one_pair, uniform
+from ranks import assert_same_bits, random_topology, run_ranks, topology_file
 
 DTYPES = (
     torch.bfloat16,
@@ -107,7 +107,8 @@ def random_cases(seed, cases, stride, point_to_point=True):
     ("size", "stride"), [(3, 1), (4, 1), (6, 1), (8, 1), (8, 2), (12, 3), (12, 2)]
 )
 def test_equals_stock_bit_for_bit(size, stride):
-    metrics = run_ranks(size, random_cases, size + stride, 40, stride)
+    cases = 40 if size > 3 else 120  # three ranks can relay only when they share a mesh
+    metrics = run_ranks(size, random_cases, size + stride, cases, stride)
     assert metrics[0]["nimble/relayed_exchanges"] >= 10
     assert sum(each["nimble/bytes_relayed"] for each in metrics) > 0
 

@@ -8,6 +8,13 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+import nimble_moe
+from nimble_moe import Config, Dispatcher
+from nimble_moe.bench.stock import StockDispatcher
+from nimble_moe.exchange.channel import transport_for
+from nimble_moe.workloads.routing import granite
 from oracle import (
     expected_rows,
     make_batches,
@@ -18,13 +25,6 @@ from oracle import (
     run_layer,
 )
 from ranks import assert_same_bits, random_topology, run_ranks, topology_file
-from torch.utils.checkpoint import checkpoint
-
-import nimble_moe
-from nimble_moe import Config, Dispatcher
-from nimble_moe.bench.stock import StockDispatcher
-from nimble_moe.exchange.channel import transport_for
-from nimble_moe.workloads.routing import granite
 
 MODES = ["exact", "dedup"]
 
@@ -68,7 +68,7 @@ def random_cases(gpus, cases, stride=1, point_to_point=True):
 @pytest.mark.parametrize(
     ("nodes", "gpus", "cases"),
     [(1, 1, 16), (1, 2, 16), (1, 5, 16), (1, 8, 16), (2, 1, 16), (4, 1, 16), (2, 2, 16), (3, 3, 16),
-     (2, 4, 32), (4, 2, 16), (2, 6, 4), (2, 7, 4), (4, 4, 4), (4, 8, 2)],
+     (2, 4, 32), (4, 2, 16), (2, 6, 4), (2, 7, 4), (4, 4, 4), (4, 8, 4)],
 )  # fmt: skip
 def test_outputs_and_gradients_match_the_oracle(nodes, gpus, cases):
     metrics = run_ranks(nodes * gpus, random_cases, gpus, cases)

@@ -80,11 +80,11 @@ class Dispatcher:
         self._warm: set[tuple] = set()
 
     def dispatch(self, tokens: Tensor, expert_ids: Tensor, weights: Tensor) -> Routed:
-        """Send tokens [T, H] to the experts [T, K] with weights [T, K]. An id of -1 is no expert."""
+        """Send tokens [T, H] to experts [T, K] with weights [T, K]. An id of -1 is no expert."""
         return self.start_dispatch(tokens, expert_ids, weights).wait()
 
     def combine(self, rows: Tensor, routed: Routed, weighted: bool = False) -> Tensor:
-        """[T, H]: the sum of each token's rows [R, H], first times `routed.weights` if `weighted`."""
+        """[T, H]: the sum of each token's rows [R, H], times `routed.weights` if `weighted`."""
         return self.start_combine(rows, routed, weighted).wait()
 
     def start_dispatch(

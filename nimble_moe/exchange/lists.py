@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nimble_kernels.count_routes import EXPERT, GPU, NODE, Lists
-from nimble_kernels.tables import stack_records, upload
+from nimble_kernels.tables import as_matrix, stack_records, upload
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.routes import gateway_nodes
 
@@ -47,15 +47,12 @@ class Sorter:
             parts.append((low, low + span * through_gateway, NODE, True))
             targets += nodes
         ranges = stack_records(_RANGE, [*parts, (experts, experts + 1, EXPERT, False)])
-        lists = Lists(
-            upload(keys.astype(np.int32), device),
-            upload(ranges.view(np.int32).reshape(-1, len(_RANGE)), device),
-        )
+        lists = Lists(upload(keys.astype(np.int32), device), upload(as_matrix(ranges), device))
         blocks = min(max(_GATHERED_COUNTS // (size * targets), 8), 64)
         return cls(lists, experts, targets, blocks)
 
     def record(self, counts: Tensor) -> Tensor:
-        """What the other ranks need of count_routes' result: all totals, and the targets' blocks."""
+        """What other ranks need of count_routes' result: all totals, and the targets' blocks."""
         return torch.cat([counts.sum(1, dtype=torch.int32), counts[self.experts : -1].flatten()])
 
     def blank_record(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""One all-to-all of plain bytes, ready to run on this rank: forward, or transposed for gradients."""
+"""One all-to-all of plain bytes, ready to run on this rank: forward, or transposed."""
 
 from dataclasses import dataclass
 
@@ -35,7 +35,7 @@ class FlightWork(dist.Work):
         return [self._output]
 
     def get_future(self) -> torch.futures.Future:
-        devices = [self._output.device] if self._output.is_cuda else None
+        devices: list | None = [self._output.device] if self._output.is_cuda else None
         future: torch.futures.Future = torch.futures.Future(devices=devices)
         with self._flight.issue():  # a CUDA future follows the stream on which it is set
             future.set_result(self.result())

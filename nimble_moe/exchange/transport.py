@@ -23,7 +23,7 @@ class Transport:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.global_ranks = dist.get_process_group_ranks(group)
         pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
-        self.backends = {device: backend for device, backend in pairs}
+        self.backends = dict(pairs)
         # gloo's own all-to-all runs each pair half duplex. Its sends and receives do not.
         self.point_to_point = self.backends.get("cpu") == "gloo"
 

@@ -58,7 +58,7 @@ class Fabric:
         return list(dict.fromkeys(paths))
 
     def paths_to_node(self, source: int, node: int) -> list[Path]:
-        """Every way into another node, ending on any of its GPUs. The source's own rail is first."""
+        """Every way into another node, to any of its GPUs. The source's own rail is first."""
         lanes = sorted(self.lanes(self.node_of[source], node), key=lambda lane: lane[0] != source)
         paths = (_distinct((source, self._nearer(source, a), b)) for a, b in lanes)
         return list(dict.fromkeys(paths))

@@ -66,7 +66,7 @@ class Pipeline:
 def choose_pipeline(
     plan: Plan, costs: Costs, waves: bool, rounds: int = 0, largest_chunk: float = 1.0
 ) -> Pipeline:
-    """The quickest pipeline with no chunk above `largest_chunk`, or the one with `rounds` rounds."""
+    """The quickest pipeline with no chunk above `largest_chunk`, or the one of `rounds` rounds."""
     weights, lead, tail, seconds = _search(
         plan.routes,
         plan.shares,

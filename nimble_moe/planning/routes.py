@@ -79,10 +79,5 @@ def build_routes(fabric: Fabric, per_node: bool) -> Routes:
     def columns(rows: list, width: int) -> np.ndarray:
         return np.array(rows, np.int32).reshape(-1, width).T.copy()
 
-    return Routes(
-        np.array(first_route, np.int32),
-        np.array(paths, np.int32),
-        *columns(stages, 2),
-        np.array(first_use, np.int32),
-        *columns(uses, 3),
-    )
+    by_route = (np.array(first_route, np.int32), np.array(paths, np.int32), *columns(stages, 2))
+    return Routes._make((*by_route, np.array(first_use, np.int32), *columns(uses, 3)))

@@ -1,4 +1,4 @@
-"""Link rates as people write them. A bit and a byte differ by one capital, so nothing is guessed."""
+"""Link rates as people write them. Bits and bytes differ by one capital, so nothing is guessed."""
 
 import re
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nimble_kernels.tables import find_stretch, first_tiles, upload
+from nimble_kernels.tables import as_matrix, find_stretch, first_tiles, upload
 
 SEGMENT = np.dtype(
     [(name, np.int64) for name in ("step", "from_source", "read", "to_target", "write", "bytes")]
@@ -27,7 +27,7 @@ class Segments:
     def __init__(self, segments: np.ndarray, steps: int, device: torch.device) -> None:
         segments = segments[segments["bytes"] > 0]
         segments = segments[np.argsort(segments["step"], kind="stable")]
-        self.table = segments.view(np.int64).reshape(-1, len(SEGMENT))
+        self.table = as_matrix(segments)
         self.first = np.searchsorted(segments["step"], np.arange(steps + 1)).tolist()
         self.tiles = first_tiles(segments["bytes"], _TILE_BYTES)
         self.offset_bits = int(np.bitwise_or.reduce(self.table[:, (2, 4, 5)], axis=None))
@@ -43,8 +43,10 @@ class Segments:
     do_not_specialize=["low", "high"], do_not_specialize_on_alignment=["source", "arena", "target"]
 )
 def _copy_segments(
-    source, arena, target, table, low, high, GRAIN: tl.constexpr, TILE: tl.constexpr
-):
+    source: tl.tensor, arena: tl.tensor, target: tl.tensor, table: tl.tensor, low: tl.tensor,
+    high: tl.tensor,
+    GRAIN: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     tile = tl.load(table + low * 6) + tl.program_id(0)
     segment = table + find_stretch(table, low, high, tile, 6) * 6
     read = tl.where(tl.load(segment + 1) != 0, source.to(tl.int64), arena.to(tl.int64))

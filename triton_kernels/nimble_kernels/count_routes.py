@@ -23,14 +23,17 @@ class Lists(NamedTuple):
 
 
 @triton.jit
-def load_keys(expert_ids, keys, places, inside, EXPERTS: tl.constexpr):
+def load_keys(
+    expert_ids: tl.tensor, keys: tl.tensor, places: tl.tensor, inside: tl.tensor,
+    EXPERTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     ids = tl.load(expert_ids + places, mask=inside, other=-1)
     key = tl.load(keys + ids, mask=(ids >= 0) & (ids < EXPERTS), other=EXPERTS)
     return tl.where(ids == -1, EXPERTS + 1, key)
 
 
 @triton.jit
-def load_ranges(ranges, lists, LISTS: tl.constexpr):
+def load_ranges(ranges: tl.tensor, lists: tl.tensor, LISTS: tl.constexpr) -> tuple[tl.tensor, ...]:
     low = tl.load(ranges + lists * 4, mask=lists < LISTS, other=0)
     high = tl.load(ranges + lists * 4 + 1, mask=lists < LISTS, other=0)
     distinct = tl.load(ranges + lists * 4 + 3, mask=lists < LISTS, other=0) != 0
@@ -39,8 +42,10 @@ def load_ranges(ranges, lists, LISTS: tl.constexpr):
 
 @triton.jit
 def count_hits(
-    expert_ids, keys, tokens, inside, low, high, distinct, K: tl.constexpr, EXPERTS: tl.constexpr
-):
+    expert_ids: tl.tensor, keys: tl.tensor, tokens: tl.tensor, inside: tl.tensor, low: tl.tensor,
+    high: tl.tensor, distinct: tl.tensor,
+    K: tl.constexpr, EXPERTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """[tokens, lists]: how many places each token takes in each list."""
     hits = tl.zeros([tokens.shape[0], low.shape[1]], tl.int32)
     for k in tl.static_range(K):
@@ -51,10 +56,10 @@ def count_hits(
 
 @triton.jit(do_not_specialize=["count"])
 def _count_routes(
-    expert_ids, keys, ranges, counts, count,
+    expert_ids: tl.tensor, keys: tl.tensor, ranges: tl.tensor, counts: tl.tensor, count: tl.tensor,
     K: tl.constexpr, EXPERTS: tl.constexpr, LISTS: tl.constexpr, BLOCKS: tl.constexpr,
     LIST_TILE: tl.constexpr, TOKEN_TILE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     block = tl.program_id(0).to(tl.int64)
     lists = tl.program_id(1) * LIST_TILE + tl.arange(0, LIST_TILE)
     low, high, distinct = load_ranges(ranges, lists, LISTS)

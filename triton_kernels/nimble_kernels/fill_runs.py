@@ -1,12 +1,11 @@
 """Expand a few runs, written on the host, into the row-by-row tables that the data kernels read."""
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nimble_kernels.tables import find_stretch, first_tiles, upload
+from nimble_kernels.tables import as_matrix, find_stretch, first_tiles, only_if, upload
 
 RUN = np.dtype([(name, np.int64) for name in ("length", "value", "at", "stride", "index")])
 NO_INDEX = -1
@@ -14,25 +13,28 @@ _TILE = 256
 
 
 @triton.jit(do_not_specialize=["low", "high"])
-def _fill_runs(table, indices, runs, low, high, TILE: tl.constexpr):
+def _fill_runs(
+    table: tl.tensor, indices: tl.tensor, runs: tl.tensor, low: tl.tensor, high: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:  # fmt: skip
     run = runs + find_stretch(runs, low, high, tl.program_id(0), 6) * 6
     i = (tl.program_id(0) - tl.load(run)) * TILE + tl.arange(0, TILE)
     inside = i < tl.load(run + 1)
     index = tl.load(run + 5)
-    offsets = tl.load(indices + index + i, mask=inside & (index >= 0), other=0)
+    offsets = tl.load(indices + index + i, mask=only_if(index >= 0, inside), other=0)
     places = tl.load(run + 3) + i * tl.load(run + 4) + offsets
     tl.store(table + places, (tl.load(run + 2) + i).to(tl.int32), mask=inside)
 
 
 def fill_runs(table: Tensor, indices: Tensor, runs: np.ndarray) -> None:
-    """For each run, and i below its length: table[at + i * stride + indices[index + i]] = value + i.
+    """For each run and i below its length: table[at + i * stride + indices[index + i]] = value + i.
 
     Both tensors are flat int32. A run with NO_INDEX leaves the indices out.
     """
     runs = runs[runs["length"] > 0]
     if len(runs):
         tiles = first_tiles(runs["length"], _TILE)
-        columns = np.column_stack([tiles[:-1], runs.view(np.int64).reshape(-1, len(RUN))])
+        columns = np.column_stack([tiles[:-1], as_matrix(runs)])
         grid = (int(tiles[-1]),)
         _fill_runs[grid](table, indices, upload(columns, table.device), 0, len(runs), TILE=_TILE)
 
@@ -40,7 +42,7 @@ def fill_runs(table: Tensor, indices: Tensor, runs: np.ndarray) -> None:
 def fill_runs_reference(table: Tensor, indices: Tensor, runs: np.ndarray) -> None:
     lengths = runs["length"]
     i = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
-    value, at, stride, index = (np.repeat(runs[name], lengths) for name in RUN.names[1:])
+    value, at, stride, index = np.repeat(as_matrix(runs)[:, 1:], lengths, axis=0).T
     indexed = np.flatnonzero(index != NO_INDEX)
     places = upload(at + i * stride, table.device)
     offsets = indices[upload((index + i)[indexed], table.device)]

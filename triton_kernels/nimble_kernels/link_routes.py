@@ -15,9 +15,10 @@ from nimble_kernels.count_routes import EXPERT, GPU, NODE, Lists, keys_of, load_
 
 @triton.jit(do_not_specialize=["count"])
 def _link_routes(
-    expert_ids, keys, places, parents, choices, count,
+    expert_ids: tl.tensor, keys: tl.tensor, places: tl.tensor, parents: tl.tensor,
+    choices: tl.tensor, count: tl.tensor,
     K: tl.constexpr, EXPERTS: tl.constexpr, WIDE_K: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     tokens = (tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE))[:, None]
     k = tl.arange(0, WIDE_K)[None, :]
     choice, inside, level = tokens * K + k, (tokens < count) & (k < K), count.to(tl.int64) * K

@@ -19,10 +19,11 @@ from nimble_kernels.count_routes import (
 
 @triton.jit(do_not_specialize=["count"])
 def _place_routes(
-    expert_ids, keys, ranges, starts, places, count,
+    expert_ids: tl.tensor, keys: tl.tensor, ranges: tl.tensor, starts: tl.tensor, places: tl.tensor,
+    count: tl.tensor,
     K: tl.constexpr, EXPERTS: tl.constexpr, LISTS: tl.constexpr, BLOCKS: tl.constexpr,
     LIST_TILE: tl.constexpr, TOKEN_TILE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     block = tl.program_id(0).to(tl.int64)
     lists = tl.program_id(1) * LIST_TILE + tl.arange(0, LIST_TILE)
     low, high, distinct = load_ranges(ranges, lists, LISTS)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nimble_kernels.tables import RowTree, Step, rows_in_cache
+from nimble_kernels.tables import RowTree, Step, only_if, rows_in_cache
 
 SUM_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -21,9 +21,10 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 @triton.jit(do_not_specialize=["start", "relays", "landings"])
 def _reduce_rows(
-    tokens, arena, rows, address, entry, slots, start, relays, landings, weights,
+    tokens: tl.tensor, arena: tl.tensor, rows: tl.tensor, address: tl.tensor, entry: tl.tensor,
+    slots: tl.tensor, start: tl.tensor, relays: tl.tensor, landings: tl.tensor, weights: tl.tensor,
     K: tl.constexpr, H: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     tiles: tl.constexpr = (H + TILE - 1) // TILE
     wide: tl.constexpr = tl.float64 if rows.dtype.element_ty == tl.float64 else tl.float32
     item = start + tl.program_id(0) // tiles
@@ -35,7 +36,8 @@ def _reduce_rows(
     total = tl.zeros([TILE], wide)
     for k in tl.static_range(K):  # masks, not branches, so that all the loads are in flight at once
         slot = tl.load(mine + k).to(tl.int64)
-        copy = tl.load(source + slot * H + columns, mask=inside & (slot >= 0), other=0.0).to(wide)
+        used = only_if(slot >= 0, inside)
+        copy = tl.load(source + slot * H + columns, mask=used, other=0.0).to(wide)
         if weights is not None:
             copy *= tl.load(weights + slot, mask=(slot >= 0) & (item >= landings), other=1.0)
         total += copy

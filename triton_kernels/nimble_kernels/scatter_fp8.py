@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nimble_kernels.scatter_rows import scatter_part
-from nimble_kernels.tables import RowTree, Step
+from nimble_kernels.tables import RowTree, Step, only_if
 
 FP8_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _BLOCK = 128
@@ -24,7 +24,7 @@ def fp8_row_bytes(hidden: int) -> int:
 
 
 @triton.jit
-def _quantise(values):
+def _quantise(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     bits = values.to(tl.int32, bitcast=True)
     size = bits & 0x7FFFFFFF
     exponent = tl.maximum(tl.max(tl.where(size < 0x7F800000, size, 0), axis=1) >> 23, 8)
@@ -38,7 +38,7 @@ def _quantise(values):
 
 
 @triton.jit
-def _restore(codes, exponents, LARGEST: tl.constexpr):
+def _restore(codes: tl.tensor, exponents: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
     size = codes.to(tl.int32) & 0x7F
     values = (size << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     values *= ((exponents.to(tl.int32) - 7) << 23).to(tl.float32, bitcast=True)[:, None]
@@ -49,10 +49,11 @@ def _restore(codes, exponents, LARGEST: tl.constexpr):
 
 @triton.jit(do_not_specialize=["start", "relays", "landings"])
 def _scatter_fp8(
-    tokens, arena, rows, address, entry, slots, start, relays, landings,
+    tokens: tl.tensor, arena: tl.tensor, rows: tl.tensor, address: tl.tensor, entry: tl.tensor,
+    slots: tl.tensor, start: tl.tensor, relays: tl.tensor, landings: tl.tensor,
     K: tl.constexpr, H: tl.constexpr, STRIDE: tl.constexpr, LARGEST: tl.constexpr,
     BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     tiles: tl.constexpr = (H + BLOCKS * BLOCK - 1) // (BLOCKS * BLOCK)
     item = start + tl.program_id(0) // tiles
     blocks = tl.program_id(0) % tiles * BLOCKS + tl.arange(0, BLOCKS)
@@ -69,13 +70,14 @@ def _scatter_fp8(
     if item < landings:
         for k in tl.static_range(K):
             slot = tl.load(mine + k).to(tl.int64)
-            tl.store(arena + slot * STRIDE + columns, codes, mask=inside & (slot >= 0))
-            tl.store(arena + slot * STRIDE + H + blocks, exponents, mask=has_block & (slot >= 0))
+            copy = arena + slot * STRIDE
+            tl.store(copy + columns, codes, mask=only_if(slot >= 0, inside))
+            tl.store(copy + H + blocks, exponents, mask=only_if(slot >= 0, has_block))
     else:
         row = _restore(codes, exponents, LARGEST).to(rows.dtype.element_ty)
         for k in tl.static_range(K):
             slot = tl.load(mine + k).to(tl.int64)
-            tl.store(rows + slot * H + columns, row, mask=inside & (slot >= 0))
+            tl.store(rows + slot * H + columns, row, mask=only_if(slot >= 0, inside))
 
 
 def scatter_fp8(tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step: Step) -> None:
@@ -102,7 +104,8 @@ def quantise(tokens: Tensor) -> Tensor:
     sizes = torch.nn.functional.pad(values.abs().nan_to_num(0, 0), (0, -hidden % _BLOCK))
     exponents = (sizes.unflatten(1, (-1, _BLOCK)).amax(2).view(torch.int32) >> 23).clamp(min=8)
     codes = (values / _scales(exponents, hidden)).clamp(-448, 448).to(torch.float8_e4m3fn)
-    packed = torch.cat([codes.view(torch.uint8), exponents.to(torch.uint8)], dim=1)
+    codes = codes.view(torch.uint8).masked_fill(values.isnan(), 0x7F)  # a NaN's sign varies
+    packed = torch.cat([codes, exponents.to(torch.uint8)], dim=1)
     return torch.nn.functional.pad(packed, (0, fp8_row_bytes(hidden) - packed.shape[1]))
 
 
@@ -111,9 +114,8 @@ def restore(packed: Tensor, hidden: int, dtype: torch.dtype) -> Tensor:
     codes = packed[:, :hidden].view(torch.float8_e4m3fn).float()
     values = codes * _scales(packed[:, hidden : hidden + triton.cdiv(hidden, _BLOCK)], hidden)
     largest = torch.finfo(dtype).max
-    return torch.where(codes.abs() == 448, codes * torch.inf, values.clamp(-largest, largest)).to(
-        dtype
-    )
+    values = torch.where(codes.abs() == 448, codes * torch.inf, values.clamp(-largest, largest))
+    return values.to(dtype)
 
 
 def scatter_fp8_reference(

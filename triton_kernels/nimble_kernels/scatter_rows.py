@@ -5,14 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nimble_kernels.tables import RowTree, Step, as_bytes, rows_in_cache
+from nimble_kernels.tables import RowTree, Step, as_bytes, only_if, rows_in_cache
 
 
 @triton.jit(do_not_specialize=["start", "relays", "landings"])
 def _scatter_rows(
-    tokens, arena, rows, address, entry, slots, start, relays, landings,
+    tokens: tl.tensor, arena: tl.tensor, rows: tl.tensor, address: tl.tensor, entry: tl.tensor,
+    slots: tl.tensor, start: tl.tensor, relays: tl.tensor, landings: tl.tensor,
     K: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     tiles: tl.constexpr = (WIDTH + TILE - 1) // TILE
     item = start + tl.program_id(0) // tiles
     columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
@@ -23,7 +24,7 @@ def _scatter_rows(
     row = tl.load(source + tl.load(address + item).to(tl.int64) * WIDTH + columns, mask=inside)
     for k in tl.static_range(K):
         slot = tl.load(mine + k).to(tl.int64)
-        tl.store(target + slot * WIDTH + columns, row, mask=inside & (slot >= 0))
+        tl.store(target + slot * WIDTH + columns, row, mask=only_if(slot >= 0, inside))
 
 
 def _as_words(tensor: Tensor, words: tuple[torch.dtype, ...]) -> Tensor:

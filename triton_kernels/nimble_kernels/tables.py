@@ -42,13 +42,19 @@ class Step(NamedTuple):
 def stack_records(dtype: np.dtype, parts: Sequence[tuple]) -> np.ndarray:
     """A table of `dtype` from parts that each give its columns, as arrays or as constants."""
     shapes = [np.broadcast(*columns) for columns in parts]
-    table, at = np.empty((len(dtype), sum(shape.size for shape in shapes)), dtype[0]), 0
+    table, at = np.empty((len(parts[0]), sum(shape.size for shape in shapes)), dtype[0]), 0
     for columns, shape in zip(parts, shapes, strict=True):
-        part = table[:, at : at + shape.size].reshape(len(dtype), *shape.shape)
+        part = table[:, at : at + shape.size].reshape(len(table), *shape.shape)
         for i, column in enumerate(columns):
             part[i] = column
         at += shape.size
     return table.T.copy().view(dtype)[:, 0]
+
+
+def as_matrix(records: np.ndarray) -> np.ndarray:
+    """[records, columns]: a view of records whose columns have one dtype."""
+    column = records.dtype[0]
+    return records.view(column).reshape(-1, records.itemsize // column.itemsize)
 
 
 def upload(table: np.ndarray, device: torch.device) -> Tensor:
@@ -79,7 +85,16 @@ def first_tiles(lengths: np.ndarray, tile: int) -> np.ndarray:
 
 
 @triton.jit
-def find_stretch(table, low, high, tile, WIDTH: tl.constexpr):
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`mask & condition` for a scalar condition, which Triton's interpreter cannot broadcast."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
+def find_stretch(
+    table: tl.tensor, low: tl.tensor, high: tl.tensor, tile: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The last of the table's rows low..high whose first column is at most `tile`."""
     while high - low > 1:
         middle = (low + high) // 2

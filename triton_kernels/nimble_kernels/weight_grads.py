@@ -10,7 +10,10 @@ from nimble_kernels.tables import rows_in_cache
 
 
 @triton.jit
-def _weight_grads(grads, rows, weights, weight_grads, H: tl.constexpr, TILE: tl.constexpr):
+def _weight_grads(
+    grads: tl.tensor, rows: tl.tensor, weights: tl.tensor, weight_grads: tl.tensor,
+    H: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     weight = tl.load(weights + row)
     dot = tl.zeros([TILE], weights.dtype.element_ty)

@@ -32,7 +32,9 @@ def address(rank: int) -> str:
 
 def nic_bytes_sent() -> int:
     """On a rank: what the kernel has counted leaving through its NIC, headers included."""
-    lines = (line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines())
+    lines = (
+        line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines()
+    )
     return next(int(fields[9]) for fields in lines if fields[0] == NIC)
 
 
@@ -69,12 +71,26 @@ class _Host:
         burst = int(_MTU + rate * 0.002)
         tc = self.netlink.tc
         tc("add", "htb", index, _SHAPER, default=_DATA & 0xFFFF)
-        limits = {"rate": f"{round(rate * 8)}bit", "burst": burst, "cburst": burst, "quantum": 65536}
+        limits = {
+            "rate": f"{round(rate * 8)}bit",
+            "burst": burst,
+            "cburst": burst,
+            "quantum": 65536,
+        }
         tc("add-class", "htb", index, _DATA, parent=_SHAPER, **limits)
         tc("add", "pfifo", index, 0x20000, parent=_DATA, limit=100_000)
         # Acknowledgements skip the queue, or traffic in both directions would stall behind them.
         keys = [_BARE_ACKNOWLEDGEMENT]
-        tc("add-filter", "u32", index, parent=_SHAPER, prio=1, protocol=_IP, target=_SHAPER, keys=keys)
+        tc(
+            "add-filter",
+            "u32",
+            index,
+            parent=_SHAPER,
+            prio=1,
+            protocol=_IP,
+            target=_SHAPER,
+            keys=keys,
+        )
 
 
 def wire(topology: Topology) -> list[int]:

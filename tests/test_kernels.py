@@ -1,0 +1,33 @@
+"""The Triton kernels at work on CPU tensors, through Triton's interpreter."""
+
+import numpy as np
+import torch
+
+import exchange_cases
+import kernel_cases
+from nimble_kernels.scatter_fp8 import quantise, restore
+from ranks import run_ranks
+
+INTERPRETED = {"env": {"TRITON_INTERPRET": "1"}, "fresh": True}
+
+
+def every_kernel():
+    for case in kernel_cases.CASES:
+        kernel_cases.run_case(case, "cpu")
+
+
+def test_each_kernel_equals_its_reference():
+    run_ranks(1, every_kernel, **INTERPRETED)
+
+
+def test_relayed_exchanges_run_wholly_through_triton():
+    relayed = run_ranks(4, exchange_cases.run_cases, "cpu", 1, timeout=250, **INTERPRETED)
+    assert np.sum(relayed, axis=0).all()
+
+
+def test_fp8_scales_each_block_on_its_own():
+    tokens = torch.randn(50, 3, 128, generator=torch.Generator().manual_seed(0))
+    tokens = (tokens * torch.tensor([1e-20, 1, 1e20])[:, None]).flatten(1)
+    error = (restore(quantise(tokens), 384, torch.float32) - tokens).abs()
+    largest = tokens.abs().view(50, 3, 128).amax(2).repeat_interleave(128, dim=1)
+    assert (error <= torch.maximum(tokens.abs() / 16, largest / 2**17)).all()
