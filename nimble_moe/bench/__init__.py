@@ -1,1 +1,12 @@
-"""Measuring: the baselines raced side by side, the shaped testbed, the demo and the GPU check."""
+"""Baselines raced side by side, and the shaped testbed that they race on.
+
+cases      what is raced: traffic and routing, sized for a topology (no torch)
+job        the ranks, their device and their clock
+stock      the direct baseline
+race       the entrants, taking turns on the same steps
+results    a race as figures, a table and JSON (no torch)
+demo       a short race with a real expert layer
+picture    each link's load, in the terminal
+bandwidth  each kernel beside a plain device copy
+testbed    links whose rates the kernel enforces
+"""

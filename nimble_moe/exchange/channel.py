@@ -113,6 +113,11 @@ def transport_for(group: dist.ProcessGroup | None) -> Transport:
     return _transports[group]
 
 
+def forget(transport: Transport) -> None:
+    """Drop what the group has learnt from its traffic. Call it on every rank."""
+    _channels.pop(transport.group, None)
+
+
 def channel_for(transport: Transport, config: Config | None) -> Channel:
     config = default_config() if config is None else config
     if not isinstance(config, Config):

@@ -15,9 +15,9 @@ from nimble_kernels.count_routes import EXPERT, GPU, NODE, Lists
 from nimble_kernels.tables import as_matrix, stack_records, upload
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.routes import gateway_nodes
+from nimble_moe.planning.schedule import block_count
 
 _RANGE = np.dtype([(name, np.int32) for name in ("low", "high", "level", "distinct")])
-_GATHERED_COUNTS = 1 << 17  # over all ranks: half a megabyte
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +48,7 @@ class Sorter:
             targets += nodes
         ranges = stack_records(_RANGE, [*parts, (experts, experts + 1, EXPERT, False)])
         lists = Lists(upload(keys.astype(np.int32), device), upload(as_matrix(ranges), device))
-        blocks = min(max(_GATHERED_COUNTS // (size * targets), 8), 64)
-        return cls(lists, experts, targets, blocks)
+        return cls(lists, experts, targets, block_count(size, targets))
 
     def record(self, counts: Tensor) -> Tensor:
         """What other ranks need of count_routes' result: all totals, and the targets' blocks."""

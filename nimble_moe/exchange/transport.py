@@ -1,8 +1,10 @@
 """The only two collectives that nimble-moe issues, always on the group that it was given."""
 
+import math
 import weakref
 from itertools import accumulate
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -26,6 +28,7 @@ class Transport:
         self.backends = dict(pairs)
         # gloo's own all-to-all runs each pair half duplex. Its sends and receives do not.
         self.point_to_point = self.backends.get("cpu") == "gloo"
+        self.bytes_to = np.zeros(self.size, np.int64)  # all that this rank has sent to each
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -60,6 +63,7 @@ class Transport:
 
         All ranks enter, even with nothing to move: NCCL needs that.
         """
+        self.bytes_to += np.multiply(send_splits, math.prod(sent.shape[1:]) * sent.element_size())
         if not (self.point_to_point and sent.device.type == "cpu"):
             return stock_all_to_all_single(
                 received, sent, receive_splits, send_splits, self.group, async_op

@@ -9,4 +9,5 @@ pipeline   the cost model, which picks the number and sizes of rounds
 schedule   the plan cut into hops, the same on every rank
 scheduler  the whole way for one step, within the memory cap, or "go direct"
 layout     where one rank's hops lie in its buffers
+simulator  the predicted time of a workload, with no ranks at all
 """

@@ -23,7 +23,7 @@ class Plan:
     routes: Routes
     demand: np.ndarray  # [sources, targets] bytes, as float64
     shares: np.ndarray  # [routes]
-    direct: bool  # every flow is on its first route
+    direct: bool  # all traffic is on its flow's first route
 
     @cached_property
     def loads(self) -> np.ndarray:
@@ -78,7 +78,8 @@ class Planner:
         per_node = node_traffic is not None
 
         def split(shares: np.ndarray) -> Plan:
-            return Plan(fabric, routes, demand, shares, np.array_equal(shares, direct.shares))
+            diverted = routes.flow_of[shares != direct.shares]
+            return Plan(fabric, routes, demand, shares, not demand.ravel()[diverted].any())
 
         if self.config.routes != "planned":
             return split(self._policy(per_node, self.config.routes))

@@ -20,6 +20,7 @@ LONGEST_PATH = 4
 
 class Routes(NamedTuple):
     first_route: np.ndarray  # [flows + 1]. A flow's first route is its direct one.
+    flow_of: np.ndarray  # [routes]
     path: np.ndarray  # [routes, LONGEST_PATH] ranks, padded with -1
     # A route's main hop crosses the network, if any does. One hop may precede it, and one follow.
     before: np.ndarray  # [routes] 0 or 1
@@ -31,11 +32,6 @@ class Routes(NamedTuple):
 
     def path_of(self, route: int) -> Path:
         return tuple(rank for rank in self.path[route].tolist() if rank >= 0)
-
-    @property
-    def flow_of(self) -> np.ndarray:
-        """[routes]"""
-        return np.repeat(np.arange(len(self.first_route) - 1), np.diff(self.first_route))
 
 
 def gateway_nodes(fabric: Fabric, source: int) -> list[int]:
@@ -77,7 +73,10 @@ def build_routes(fabric: Fabric, per_node: bool) -> Routes:
             first_route.append(len(paths))
 
     def columns(rows: list, width: int) -> np.ndarray:
-        return np.array(rows, np.int32).reshape(-1, width).T.copy()
+        return np.reshape(rows, (-1, width)).T.copy()
 
-    by_route = (np.array(first_route, np.int32), np.array(paths, np.int32), *columns(stages, 2))
-    return Routes._make((*by_route, np.array(first_use, np.int32), *columns(uses, 3)))
+    flow_of = np.repeat(np.arange(size * targets), np.diff(first_route))
+    by_route = (first_route, flow_of, paths, *columns(stages, 2))
+    return Routes._make(
+        np.array(part, np.int32) for part in (*by_route, first_use, *columns(uses, 3))
+    )

@@ -25,6 +25,7 @@ HOP = np.dtype(
     ]
 )
 FROM_INPUT = -1
+_GATHERED_COUNTS = 1 << 17  # over all ranks: half a megabyte
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,11 @@ class Schedule:
         sent = np.zeros((self.plan.fabric.size,) * 2, np.int64)
         np.add.at(sent, (self.hops["sender"], self.hops["receiver"]), self.hops["rows"])
         return sent
+
+
+def block_count(sources: int, targets: int) -> int:
+    """Into how many blocks each source cuts its tokens. Finer cuts need more counts."""
+    return min(max(_GATHERED_COUNTS // (sources * targets), 8), 64)
 
 
 def cut(plan: Plan, pipeline: Pipeline, ends: np.ndarray) -> Schedule:

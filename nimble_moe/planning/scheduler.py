@@ -48,12 +48,10 @@ class Scheduler:
         `copies` is the number of rows that a stock dispatch would send. Its send and receive
         buffers hold that many each, and ours stay under half of the two.
         """
-        size = self.fabric.size
-        totals = ends[:, :, -1] * row_bytes
-        traffic = (totals[:, :size], totals[:, size:]) if totals.shape[1] > size else (totals,)
+        traffic = traffic_of(ends, row_bytes)
         direct = self.planner.direct(*traffic)
         plan = self._plan(direct, *traffic)
-        modest = max(_NEGLIGIBLE_BUFFERS, int(0.8 * copies * row_bytes / size))
+        modest = max(_NEGLIGIBLE_BUFFERS, int(0.8 * copies * row_bytes / self.fabric.size))
         budget = min(self.config.relay_memory, modest)
         schedule = self._fit(plan, ends, row_bytes, budget, waves=True)
         if plan.direct or self._ordered:
@@ -94,6 +92,12 @@ class Scheduler:
             if needed <= budget or largest <= finest:
                 return schedule
             largest = max(min(largest, pipeline.largest_chunk) * 0.97 * budget / needed, finest)
+
+
+def traffic_of(ends: np.ndarray, row_bytes: int) -> tuple[np.ndarray, ...]:
+    """Counts per block as the planner's arguments: bytes for each rank and, if counted, node."""
+    totals, size = ends[:, :, -1] * row_bytes, len(ends)
+    return (totals[:, :size], totals[:, size:]) if totals.shape[1] > size else (totals,)
 
 
 @cache

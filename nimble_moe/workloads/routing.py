@@ -18,11 +18,18 @@ class Routing(NamedTuple):
         ranks = len(self.expert_ids)
         return np.stack([np.bincount(to[to >= 0], minlength=ranks) for to in self._targets()])
 
-    def distinct(self, group_of_rank: np.ndarray) -> np.ndarray:
-        """[S, G]: how many of rank s's tokens have an expert in each group of ranks."""
-        groups = np.arange(group_of_rank.max() + 1)
-        reached = (np.where(to >= 0, group_of_rank[to], -1) for to in self._targets())
-        return np.stack([(to[:, :, None] == groups).any(1).sum(0) for to in reached])
+    def ends(self, group_of_rank: np.ndarray, blocks: int, distinct: bool) -> np.ndarray:
+        """[S, G, blocks + 1]: rank s's rows for each group of ranks, before each block of tokens.
+
+        If `distinct`, a token is one row however many of its experts are in the group.
+        """
+        groups, ends = np.arange(group_of_rank.max() + 1), []
+        for to in self._targets():
+            hits = np.where(to >= 0, group_of_rank[to], -1)[:, :, None] == groups
+            rows = hits.any(1) if distinct else hits.sum(1)
+            before = np.pad(rows.cumsum(0), ((1, 0), (0, 0)))
+            ends.append(before[np.arange(blocks + 1) * len(to) // blocks].T)
+        return np.ascontiguousarray(ends)
 
     def _targets(self) -> list[np.ndarray]:
         per_rank = self.num_experts // len(self.expert_ids)

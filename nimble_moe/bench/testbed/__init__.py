@@ -6,7 +6,7 @@ kernel enforces. It needs no root and imports no torch.
     launch       the ranks' processes, from start to clean-up
 """
 
-from nimble_moe.bench.testbed.launch import TestbedUnavailable, on_testbed, run, run_on_loopback
+from nimble_moe.bench.testbed.launch import TestbedUnavailable, run, run_on_loopback
 from nimble_moe.bench.testbed.wiring import nic_bytes_sent
 
-__all__ = ["TestbedUnavailable", "nic_bytes_sent", "on_testbed", "run", "run_on_loopback"]
+__all__ = ["TestbedUnavailable", "nic_bytes_sent", "run", "run_on_loopback"]

@@ -22,9 +22,12 @@ from pyroute2 import NetlinkError
 from nimble_moe.bench.testbed import namespaces
 from nimble_moe.bench.testbed.wiring import NIC, address, wire
 from nimble_moe.errors import NimbleError
+from nimble_moe.planning.fabric import Fabric
 from nimble_moe.topology import Topology
+from nimble_moe.topology.rates import format_bytes
 
 _MOST_RANKS = 128
+_SLOWEST, _FASTEST = 1e3, 1e9  # bytes a second
 _GRACE_SECONDS = 3
 
 
@@ -34,14 +37,10 @@ class TestbedUnavailable(NimbleError):
     __test__ = False  # despite its name
 
 
-def on_testbed() -> bool:
-    """Whether this process is a rank on shaped links."""
-    return os.environ.get("NIMBLE_TESTBED") == "shaped"
-
-
 def run(topology: Topology, command: Sequence[str]) -> int:
     """Run `command` once for each GPU of the topology. Returns the first failure's code, or 0."""
     _check(topology, command)
+    _check_rates(topology)
     sys.stdout.flush()
     sys.stderr.flush()
     with _topology_file(topology) as file:
@@ -85,6 +84,15 @@ def _check(topology: Topology, command: Sequence[str]) -> None:
     if not command or not which(command[0]):
         problem = f"There is no program {command[0]!r}" if command else "There is no command"
         raise NimbleError(f"{problem}. Put one after the options, as in: -- python train.py")
+
+
+def _check_rates(topology: Topology) -> None:
+    rates = Fabric(topology).rates
+    for rate in rates[(rates < _SLOWEST) | (rates > _FASTEST)][:1]:
+        raise NimbleError(
+            f"The testbed shapes links of 1 kB/s to 1 GB/s, not {format_bytes(rate)}/s. "
+            f"Keep the proportions with --scale {24e6 / rates.max():.1g}."
+        )
 
 
 @contextmanager

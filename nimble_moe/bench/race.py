@@ -1,0 +1,132 @@
+"""nimble-moe against its baselines. They take turns on the same steps, and must agree on each."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nimble_moe.bench.cases import Case
+from nimble_moe.bench.job import Job, Lap
+from nimble_moe.bench.results import DIRECT, NIMBLE, Links, Race
+from nimble_moe.bench.stock import StockDispatcher, direct_all_to_all
+from nimble_moe.config import Config
+from nimble_moe.exchange.all_to_all import all_to_all
+from nimble_moe.exchange.channel import forget
+from nimble_moe.exchange.dispatcher import Dispatcher
+from nimble_moe.planning.pipeline import CPU_COSTS
+from nimble_moe.planning.simulator import Workload, predict
+from nimble_moe.workloads.routing import Routing
+
+Entrants = dict[str, Config | None]  # None is the stock path
+AnyDispatcher = Dispatcher | StockDispatcher
+Step = Callable[[], list[Tensor]]
+Prepare = Callable[[str, Workload], Step]  # an entrant's step, with its inputs made beforehand
+
+
+def entrants_for(case: Case, source: str) -> Entrants:
+    """The middle two are routing policies on our executor. They are not NCCL or DeepEP."""
+    once = ", once per node" if isinstance(case.workload(0), Routing) else ""
+    return {
+        DIRECT: None,
+        "destination rail": Config("exact", source, "destination_rail", fp8=False),
+        f"source rail{once}": Config("dedup", source, "source_rail", fp8=False),
+        NIMBLE: Config(topology=source, fp8=False),
+    }
+
+
+def run_race(job: Job, name: str, case: Case, steps: int, progress: Callable[[str], None]) -> Race:
+    entrants = entrants_for(case, job.source)
+    forget(job.transport)
+    routed = isinstance(case.workload(0), Routing)
+    prepare = (round_trips if routed else transfers)(job, case, entrants)
+    race = Race(name, case, job.topology, job.links, Config(fp8=False))
+    race.seconds.update({entrant: [] for entrant in entrants})
+    for step in range(-1, steps):  # the first warms up
+        progress(f"{case.title}: " + (f"step {step + 1} of {steps}" if step >= 0 else "warming up"))
+        results = {}
+        for entrant, lap, outputs in take_turns(job, case, entrants, prepare, step):
+            results[entrant] = outputs
+            if step >= 0:
+                race.record(entrant, lap.seconds, lap.nic_bytes)
+        for entrant, (moved, *sums) in results.items():
+            wrong = difference(job, [moved], results[DIRECT][:1]) > 0
+            if wrong or difference(job, sums, results[DIRECT][1:]) > 2**-6:
+                raise AssertionError(f"{case.title}: {entrant} and direct give different results.")
+    return race
+
+
+def take_turns(
+    job: Job, case: Case, entrants: Entrants, prepare: Prepare, step: int
+) -> Iterator[tuple[str, Lap, list[Tensor]]]:
+    """One step of each entrant. Who goes first changes with the step."""
+    workload, names = case.workload(max(step, 0)), list(entrants)
+    for turn in range(len(names)):
+        name = names[(step + turn) % len(names)]
+        lap, results = job.time(prepare(name, workload))
+        if job.links is Links.SIMULATED:
+            seconds = predict(job.topology, CPU_COSTS, entrants[name], workload, case.row_bytes)
+            lap = lap._replace(seconds=seconds)
+        yield name, lap, results
+
+
+def difference(job: Job, got: list[Tensor], want: list[Tensor]) -> float:
+    """The largest difference on any rank, as a share of that tensor's largest value."""
+    worst = 0.0
+    for a, b in zip(got, want, strict=True):
+        if not torch.equal(a, b):
+            error = (a.float() - b.float()).abs().max() / b.float().abs().max()
+            worst = max(worst, error.nan_to_num(torch.inf).item())
+    return float(job.gather(worst).max())
+
+
+def random_tensor(job: Job, *shape: int, dtype: torch.dtype) -> Tensor:
+    """The same for every entrant, and another on every rank."""
+    generator = torch.Generator(job.device).manual_seed(job.rank)
+    return torch.empty(shape, dtype=dtype, device=job.device).uniform_(-1, 1, generator=generator)
+
+
+def dispatchers_for(case: Case, entrants: Entrants) -> dict[str, AnyDispatcher]:
+    routing = case.workload(0)
+    assert isinstance(routing, Routing)
+    return {
+        name: Dispatcher(routing.num_experts, config=config)
+        if config
+        else StockDispatcher(routing.num_experts)
+        for name, config in entrants.items()
+    }
+
+
+def transfers(job: Job, case: Case, entrants: Entrants) -> Prepare:
+    def prepare(name: str, rows: Workload) -> Step:
+        assert not isinstance(rows, Routing)
+        sent, received = rows[job.rank].tolist(), rows[:, job.rank].tolist()
+        input = random_tensor(job, sum(sent), case.row_bytes // 4, dtype=torch.float32)
+        config = entrants[name]
+        send = (
+            partial(all_to_all, config=config)
+            if config
+            else partial(direct_all_to_all, job.transport)
+        )
+        return lambda: [send(input, received, sent)]
+
+    return prepare
+
+
+def round_trips(job: Job, case: Case, entrants: Entrants) -> Prepare:
+    """Dispatch and combine, with no expert between them."""
+    dispatchers: dict = dispatchers_for(case, entrants)
+
+    def prepare(name: str, routing: Workload) -> Step:
+        assert isinstance(routing, Routing)
+        ids = torch.from_numpy(routing.expert_ids[job.rank]).to(job.device)
+        tokens = random_tensor(job, len(ids), case.row_bytes // 2, dtype=torch.bfloat16)
+        weights = random_tensor(job, *ids.shape, dtype=torch.float32)
+
+        def step() -> list[Tensor]:
+            routed = dispatchers[name].dispatch(tokens, ids, weights)
+            return [routed.tokens, dispatchers[name].combine(routed.tokens, routed)]
+
+        return step
+
+    return prepare

@@ -1,0 +1,133 @@
+"""A race as figures. The table is drawn from the JSON, so the two cannot differ."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from nimble_moe.bench.cases import Case, busiest_rank
+from nimble_moe.config import Config
+from nimble_moe.planning.pipeline import GPU_COSTS
+from nimble_moe.planning.simulator import bound, break_even, predict
+from nimble_moe.topology import Topology
+from nimble_moe.topology.rates import format_bytes
+
+FORMAT_VERSION = 1
+DIRECT, NIMBLE = "direct", "nimble-moe"
+_REAL_NIC = 50e9  # 400 Gb/s
+_REAL_NVLINK = {"mesh": 120e9, "switch": 450e9}  # for topologies with no NIC
+
+
+class Links(Enum):
+    """How a figure was got."""
+
+    GPU = "measured on GPUs, over NCCL"
+    TESTBED = "measured on the shaped testbed (CPU, gloo)"
+    CPU = "measured on CPUs, over gloo, on links that were not shaped"
+    SIMULATED = "simulated by the cost model; results were checked over loopback"
+
+
+@dataclass
+class Race:
+    name: str
+    case: Case
+    topology: Topology
+    links: Links
+    config: Config  # nimble-moe's
+    seconds: dict[str, list[float]] = field(default_factory=dict)
+    nic_bytes: dict[str, int] = field(default_factory=dict)
+
+    def record(self, entrant: str, seconds: float, nic_bytes: int) -> None:
+        self.seconds[entrant].append(seconds)
+        self.nic_bytes[entrant] = self.nic_bytes.get(entrant, 0) + nic_bytes
+
+    def to_dict(self) -> dict[str, Any]:
+        medians = {name: float(np.median(seconds)) for name, seconds in self.seconds.items()}
+        workloads = [self.case.workload(step) for step in range(len(self.seconds[NIMBLE]))]
+        row_bytes, on_testbed = self.case.row_bytes, self.links is Links.TESTBED
+        limit = float(np.median([bound(self.topology, each, row_bytes) for each in workloads]))
+        best_static = min(medians.keys() - {NIMBLE}, key=medians.__getitem__)
+        return {
+            "name": self.name,
+            "title": self.case.title,
+            "busiest_rank_bytes": busiest_rank(workloads[0]) * row_bytes,
+            "lp_bound_seconds": limit,
+            "over_direct": medians[DIRECT] / medians[NIMBLE],
+            "best_static": best_static,
+            "over_best_static": medians[best_static] / medians[NIMBLE],
+            "predicted_at_400_gbps": None if self.links is Links.GPU else self._projection(),
+            "entrants": {
+                name: {
+                    "median_seconds": medians[name],
+                    "p99_seconds": float(np.percentile(seconds, 99)),
+                    "over_direct": medians[DIRECT] / medians[name],
+                    "share_of_lp_bound": limit / medians[name],
+                    "nic_bytes": self.nic_bytes[name] // len(seconds) if on_testbed else None,
+                    "seconds": seconds,
+                }
+                for name, seconds in self.seconds.items()
+            },
+        }
+
+    def _projection(self) -> dict[str, float | None]:
+        """The first step on the same cluster with 400 Gb/s NICs, where launches count."""
+        slow, workload, row_bytes = self.topology, self.case.workload(0), self.case.row_bytes
+        if slow.nic_rate:
+            real = slow.scaled(_REAL_NIC / slow.nic_rate)
+        else:
+            real = slow.scaled(_REAL_NVLINK[slow.nvlink_kind] / slow.nvlink_rate)
+        stock, ours = (
+            predict(real, GPU_COSTS, c, workload, row_bytes) for c in (None, self.config)
+        )
+        even = break_even(real, GPU_COSTS, self.config, workload)
+        return {
+            "over_direct": stock / ours,
+            "break_even_bytes": even and even * busiest_rank(workload),
+        }
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:#.3g}".rstrip(".") + " ms"
+
+
+def new_console() -> Console:
+    """Paths and names that users give stay text."""
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def new_table(*headers: str) -> Table:
+    figures = (Column(header, justify="right") for header in headers[1:])
+    return Table(headers[0], *figures, box=box.SIMPLE_HEAD, show_edge=False)
+
+
+def show(console: Console, race: dict[str, Any]) -> None:
+    counted = bool(race["entrants"][DIRECT]["nic_bytes"])
+    table = new_table("", "median", "p99", "ratio", "of bound", *["on NICs"] * counted)
+    for name, entrant in race["entrants"].items():
+        table.add_row(
+            name,
+            format_seconds(entrant["median_seconds"]),
+            format_seconds(entrant["p99_seconds"]),
+            f"{entrant['over_direct']:.2f}x",
+            f"{entrant['share_of_lp_bound']:.0%}",
+            *([format_bytes(entrant["nic_bytes"])] if counted else []),
+            style="bold green" if name == NIMBLE else None,
+        )
+    limit = race["lp_bound_seconds"]
+    ratio = race["entrants"][DIRECT]["median_seconds"] / limit
+    table.add_row("optimum (LP bound)", format_seconds(limit), "", f"{ratio:.2f}x", style="dim")
+    size = format_bytes(race["busiest_rank_bytes"])
+    console.print(f"\n{race['title']}, {size} on the busiest rank", style="bold")
+    console.print(table)
+    console.print(
+        f" {race['over_direct']:.2f}x over direct, "
+        f"{race['over_best_static']:.2f}x over the best static policy"
+    )
+    if predicted := race["predicted_at_400_gbps"]:
+        even = predicted["break_even_bytes"]
+        gain = f"breaks even at {format_bytes(even)}" if even else "no gain at any size"
+        console.print(f" predicted at 400 Gb/s: {predicted['over_direct']:.2f}x; {gain}")

@@ -1,0 +1,38 @@
+"""The `nimble-moe` command. Each subcommand is a module with `add_arguments` and `main`."""
+
+import argparse
+import signal
+import sys
+from importlib import import_module
+
+from nimble_moe import __version__
+from nimble_moe.errors import NimbleError
+
+_COMMANDS = {
+    "demo": "watch a real model's token traffic go faster, with the same results",
+    "bench": "race nimble-moe against its baselines",
+    "testbed": "run any command as ranks on shaped links",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(
+        "nimble-moe", description="Mixture-of-Experts token dispatch over every NVLink and NIC."
+    )
+    parser.add_argument("--version", action="version", version=f"nimble-moe {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if arguments[:1] == [name]:  # the others' imports are not worth waiting for
+            module = import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(main=module.main, arguments=arguments)
+    options = parser.parse_args(arguments)
+    try:
+        return options.main(options)
+    except NimbleError as error:
+        print(f"nimble-moe: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

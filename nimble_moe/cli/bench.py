@@ -1,0 +1,93 @@
+"""nimble-moe bench"""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+from nimble_moe import __version__
+from nimble_moe.bench.cases import CASES, USUAL, Size, make_cases
+from nimble_moe.bench.results import FORMAT_VERSION, Links, new_console, show
+from nimble_moe.cli.common import (
+    add_topology_options,
+    is_rank,
+    positive,
+    relaunch,
+    testbed_topology,
+)
+from nimble_moe.errors import NimbleError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Alone, it starts ranks on the testbed. Under torchrun, it uses torchrun's."
+    cases = f"any of {', '.join(CASES)} (default: the first {len(USUAL)})"
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=cases)
+    add_topology_options(parser)
+    for name, kind, meaning in (
+        ("megabytes", positive(float), "what a transfer's busiest rank sends or receives"),
+        ("hot_share", positive(float, 1), "the share of each rank's data that goes to the hotspot"),
+        ("tokens", positive(int), "tokens on the average rank"),
+        ("hidden", positive(int), "the hidden size of those bf16 tokens"),
+    ):
+        default, flag = Size._field_defaults[name], f"--{name.replace('_', '-')}"
+        parser.add_argument(
+            flag, type=kind, default=default, help=f"{meaning} (default: {default})"
+        )
+    parser.add_argument("--steps", type=positive(int), help="timed steps (default: 5; on GPUs 100)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
+
+
+def main(options: argparse.Namespace) -> int:
+    size = Size(*(getattr(options, name) for name in Size._fields))
+    if is_rank():
+        return _race(options, size)
+    topology = testbed_topology(options)
+    make_cases(options.cases, topology, size)  # to refuse once, and not on every rank
+    if problem := _unwritable(options.json):
+        raise NimbleError(problem)
+    return relaunch(topology, options)
+
+
+def _unwritable(path: Path | None) -> str:
+    if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+        return f"{path} cannot be written. Give --json a file in a folder that exists."
+    return ""
+
+
+def _race(options: argparse.Namespace, size: Size) -> int:
+    from nimble_moe.bench.job import join
+    from nimble_moe.bench.race import run_race
+
+    # The testbed hands its ranks the topology that it built, already scaled.
+    source = os.environ["NIMBLE_TOPOLOGY"] if "NIMBLE_TESTBED" in os.environ else options.topology
+    with join(source) as job:
+        if job.gather(bool(_unwritable(options.json)))[0, 0]:
+            raise NimbleError(f"Rank 0 cannot write {options.json}. Give --json another file.")
+        cases, console = make_cases(options.cases, job.topology, size), new_console()
+        steps = options.steps or (100 if job.links is Links.GPU else 5)
+        console.quiet = job.rank > 0
+        console.print(f"{job.topology}\nTimes are {job.links.value}, over {steps} steps.")
+        console.print("The two rail baselines are routing policies on nimble-moe's own executor.")
+
+        def progress(text: str) -> None:
+            if job.rank == 0 and sys.stderr.isatty():
+                print(f"\033[K{text}\r", end="", file=sys.stderr, flush=True)
+
+        figures: list[dict] = []
+        document = {
+            "version": FORMAT_VERSION,
+            "nimble_moe": __version__,
+            "times_are": job.links.value,
+            "topology": job.topology.to_dict(),
+            "cases": figures,
+        }
+        for name, case in cases.items():
+            race = run_race(job, name, case, steps, progress)
+            progress("")
+            if job.rank == 0:
+                figures.append(race.to_dict())
+                show(console, figures[-1])
+                if options.json:  # after each case, so that an interrupted run keeps its figures
+                    options.json.write_text(json.dumps(document, indent=2) + "\n")
+    return 0

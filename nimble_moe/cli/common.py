@@ -1,0 +1,56 @@
+"""What the commands share: options for a topology, and starting themselves as ranks."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable
+
+from nimble_moe.topology import Topology
+
+
+def positive(kind: type, most: float = math.inf) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = kind(text)
+        if not 0 < value <= most or value == math.inf:
+            limit = f" and at most {most:g}" if most < math.inf else ""
+            raise argparse.ArgumentTypeError(f"{text} is out of range. It must be above 0{limit}.")
+        return value
+
+    return number
+
+
+def add_topology_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--topology",
+        default=os.environ.get("NIMBLE_TOPOLOGY", ""),
+        help="a preset or a JSON file (default: NIMBLE_TOPOLOGY, or else the preset testbed)",
+    )
+    parser.add_argument(
+        "--scale", type=positive(float), default=1, help="multiply the testbed's link rates by this"
+    )
+
+
+def testbed_topology(options: argparse.Namespace) -> Topology:
+    return Topology.load(options.topology or "testbed").scaled(options.scale)
+
+
+def is_rank() -> bool:
+    """Whether torchrun or the testbed started this process."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def relaunch(topology: Topology, options: argparse.Namespace) -> int:
+    """Run this same command as ranks: on the testbed if this machine allows it."""
+    from nimble_moe.bench import testbed
+    from nimble_moe.planning.scheduler import warm_up
+
+    print("Compiling the planner (the first time only)...", file=sys.stderr)
+    warm_up()  # here, so that the ranks find it in the cache
+    print(f"Starting {topology.ranks} ranks...", file=sys.stderr)
+    command = [sys.executable, "-m", "nimble_moe", *options.arguments]
+    try:
+        return testbed.run(topology, command)
+    except testbed.TestbedUnavailable as error:
+        print(f"{error}\nResults will be checked over loopback, and times simulated.", flush=True)
+        return testbed.run_on_loopback(topology, command)
