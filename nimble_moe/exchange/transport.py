@@ -26,7 +26,8 @@ class Transport:
         self.global_ranks = dist.get_process_group_ranks(group)
         pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self.backends = dict(pairs)
-        # gloo's own all-to-all runs each pair half duplex. Its sends and receives do not.
+        # gloo's own all-to-all runs each pair half duplex, and its gather is a ring, whose last
+        # hops queue behind the data of ranks that are done. Its sends and receives do neither.
         self.point_to_point = self.backends.get("cpu") == "gloo"
         self.bytes_to = np.zeros(self.size, np.int64)  # all that this rank has sent to each
 
@@ -47,9 +48,12 @@ class Transport:
 
     def gather(self, record: Tensor) -> Tensor:
         """[size, length]: every rank's flat record."""
-        records = record.new_empty(self.size * len(record))
-        _all_gather(records, record, group=self.group)
-        return records.view(self.size, len(record))
+        records, ones = record.new_empty(self.size, len(record)), [1] * self.size
+        if self._sends_itself(record):
+            self._send_and_receive(records, record.expand_as(records), ones, ones)
+        else:
+            _all_gather(records.view(-1), record, group=self.group)
+        return records
 
     def exchange(
         self,
@@ -64,10 +68,19 @@ class Transport:
         All ranks enter, even with nothing to move: NCCL needs that.
         """
         self.bytes_to += np.multiply(send_splits, math.prod(sent.shape[1:]) * sent.element_size())
-        if not (self.point_to_point and sent.device.type == "cpu"):
+        if not self._sends_itself(sent):
             return stock_all_to_all_single(
                 received, sent, receive_splits, send_splits, self.group, async_op
             )
+        self._send_and_receive(received, sent, receive_splits, send_splits)
+        return None
+
+    def _sends_itself(self, tensor: Tensor) -> bool:
+        return self.point_to_point and tensor.device.type == "cpu"
+
+    def _send_and_receive(
+        self, received: Tensor, sent: Tensor, receive_splits: list[int], send_splits: list[int]
+    ) -> None:
         group, works = self.group, []
         into, out_of = ([0, *accumulate(splits)] for splits in (receive_splits, send_splits))
         peers = [(self.rank + step) % self.size for step in range(1, self.size)]
@@ -82,4 +95,3 @@ class Transport:
             received[into[me] : into[me + 1]] = sent[out_of[me] : out_of[me + 1]]
         for work in works:
             work.wait()
-        return None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -86,8 +87,11 @@ class Planner:
         if direct.loads.max(initial=0) <= self.config.min_bytes:
             return direct
         best = split(balance(routes, direct.shares, demand.ravel(), fabric.rates))
-        candidates = (direct, split(self._last.get(per_node, direct.shares)), best)
+        # Simpler routes fill their pipeline sooner, and unchanged ones do not flap.
+        simpler = [] if per_node else [self._policy(per_node, "source_rail")]
+        preferred = map(split, [*simpler, self._last.get(per_node, direct.shares)])
         good_enough = best.seconds * (1 + self.config.hysteresis)
+        candidates = chain([direct], preferred, [best])
         chosen = next(plan for plan in candidates if plan.seconds <= good_enough)
         self._last[per_node] = chosen.shares
         return chosen
