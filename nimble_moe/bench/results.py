@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from nimble_moe.bench.cases import Case, busiest_rank
 from nimble_moe.config import Config
 from nimble_moe.planning.pipeline import GPU_COSTS
-from nimble_moe.planning.simulator import bound, break_even, predict
+from nimble_moe.planning.simulator import bound, break_even, line_rate, predict
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
 
@@ -49,13 +49,17 @@ class Race:
         medians = {name: float(np.median(seconds)) for name, seconds in self.seconds.items()}
         workloads = [self.case.workload(step) for step in range(len(self.seconds[NIMBLE]))]
         row_bytes, on_testbed = self.case.row_bytes, self.links is Links.TESTBED
-        limit = float(np.median([bound(self.topology, each, row_bytes) for each in workloads]))
+        limit, direct_limit = (
+            float(np.median([seconds(self.topology, each, row_bytes) for each in workloads]))
+            for seconds in (bound, line_rate)
+        )
         best_static = min(medians.keys() - {NIMBLE}, key=medians.__getitem__)
         return {
             "name": self.name,
             "title": self.case.title,
             "busiest_rank_bytes": busiest_rank(workloads[0]) * row_bytes,
             "lp_bound_seconds": limit,
+            "direct_share_of_line_rate": direct_limit / medians[DIRECT],
             "over_direct": medians[DIRECT] / medians[NIMBLE],
             "best_static": best_static,
             "over_best_static": medians[best_static] / medians[NIMBLE],
@@ -124,7 +128,8 @@ def show(console: Console, race: dict[str, Any]) -> None:
     console.print(f"\n{race['title']}, {size} on the busiest rank", style="bold")
     console.print(table)
     console.print(
-        f" {race['over_direct']:.2f}x over direct, "
+        f" {race['over_direct']:.2f}x over direct (at {race['direct_share_of_line_rate']:.0%} of "
+        "line rate), "
         f"{race['over_best_static']:.2f}x over the best static policy"
     )
     if predicted := race["predicted_at_400_gbps"]:

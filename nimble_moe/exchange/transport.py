@@ -29,6 +29,8 @@ class Transport:
         # gloo's own all-to-all runs each pair half duplex, and its gather is a ring, whose last
         # hops queue behind the data of ranks that are done. Its sends and receives do neither.
         self.point_to_point = self.backends.get("cpu") == "gloo"
+        # Far peers first, each rank in another order, so that senders do not all meet at one NIC.
+        self._peers = sorted(range(self.size), key=lambda peer: -(peer ^ self.rank))[:-1]
         self.bytes_to = np.zeros(self.size, np.int64)  # all that this rank has sent to each
 
     @property
@@ -83,11 +85,10 @@ class Transport:
     ) -> None:
         group, works = self.group, []
         into, out_of = ([0, *accumulate(splits)] for splits in (receive_splits, send_splits))
-        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
-        for peer in peers:  # receives first, or a peer's "ready" queues behind our data
+        for peer in self._peers:  # receives first, or a peer's "ready" queues behind our data
             if receive_splits[peer]:
                 works.append(group.recv([received[into[peer] : into[peer + 1]]], peer, _TAG))
-        for peer in peers:
+        for peer in self._peers:
             if send_splits[peer]:
                 works.append(group.send([sent[out_of[peer] : out_of[peer + 1]]], peer, _TAG))
         me = self.rank

@@ -19,6 +19,7 @@ from nimble_moe.workloads.routing import Routing
 
 Workload = np.ndarray | Routing
 _WIDEST_ROW = 1 << 20
+_TABLES_SECONDS = 500e-6  # the host's time to draw up a dispatch's tables
 
 
 def rows_of(workload: Workload) -> np.ndarray:
@@ -44,8 +45,15 @@ def predict(
         return 2 * (stock + sorting) + costs.gather_seconds + costs.round_seconds
     ends = _ends(topology, workload, config.mode == "dedup")
     schedule = scheduler.for_tokens(ends, row_bytes, int(rows.sum()))
-    ahead = scheduler.overhead(schedule.plan) + 2 * costs.round_seconds  # manifests and weights
+    ahead = scheduler.overhead(schedule.plan) + _TABLES_SECONDS
+    ahead += 2 * costs.round_seconds  # manifests and weights
     return ahead + 2 * scheduler.seconds(schedule, row_bytes)
+
+
+def line_rate(topology: Topology, workload: Workload, row_bytes: int) -> float:
+    """The stock path's seconds if nothing but its busiest link took time."""
+    ways = 2 if isinstance(workload, Routing) else 1
+    return ways * Planner(topology).direct(rows_of(workload) * row_bytes).seconds
 
 
 def bound(topology: Topology, workload: Workload, row_bytes: int) -> float:

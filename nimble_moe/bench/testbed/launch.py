@@ -29,6 +29,13 @@ from nimble_moe.topology.rates import format_bytes
 _MOST_RANKS = 128
 _SLOWEST, _FASTEST = 1e3, 1e9  # bytes a second
 _GRACE_SECONDS = 3
+_DEFAULTS = {
+    "OMP_NUM_THREADS": "1",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",  # or torch warns of each address that it has no host name
+    # Keep freed memory, as CUDA's caching allocator does. Page faults would be timed otherwise.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+}
 
 
 class TestbedUnavailable(NimbleError):
@@ -149,10 +156,8 @@ def _isolated(topology: Topology, command: Sequence[str], file: int, report: int
 def _variables(
     topology: Topology, file: int, links: str, host: str, port: int, interface: str
 ) -> dict[str, str]:
-    # torch warns on every connection that the addresses have no host name.
-    defaults = {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
     return {
-        **defaults,
+        **_DEFAULTS,
         **os.environ,
         "WORLD_SIZE": str(topology.ranks),
         "LOCAL_WORLD_SIZE": str(topology.gpus_per_node),

@@ -18,7 +18,7 @@ from nimble_moe.topology import Topology
 NIC = "nic"
 _MTU = 9000
 _SHAPER, _DATA = 0x10000, 0x10001  # HTB does not shape what a filter sends to its own handle
-_BARE_ACKNOWLEDGEMENT = "0x0034/0xffff+2"  # an IP packet of 52 bytes
+_SIGNAL = "0x0000/0xff80+2"  # an IP packet under 128 bytes
 _IP = 0x0800
 _TCP = {
     "tcp_slow_start_after_idle": "0",
@@ -61,7 +61,9 @@ class _Host:
 
     def raise_end(self, name: str, rate: float | None, bridge: int | None) -> int:
         index = self.index(name)
-        self.netlink.link("set", index=index, mtu=_MTU, state="up", master=bridge or 0)
+        # One packet at a time: bursts of 64 kB collide at the receivers' NICs and leave gaps.
+        settings = {"mtu": _MTU, "gso_max_segs": 1, "master": bridge or 0}
+        self.netlink.link("set", index=index, state="up", **settings)
         if rate is not None:
             self._shape(index, rate)
         return index
@@ -79,8 +81,9 @@ class _Host:
         }
         tc("add-class", "htb", index, _DATA, parent=_SHAPER, **limits)
         tc("add", "pfifo", index, 0x20000, parent=_DATA, limit=100_000)
-        # Acknowledgements skip the queue, or traffic in both directions would stall behind them.
-        keys = [_BARE_ACKNOWLEDGEMENT]
+        # TCP's acknowledgements and gloo's "ready to receive" skip the queue. Otherwise traffic
+        # in one direction would stall behind that in the other.
+        keys = [_SIGNAL]
         tc(
             "add-filter",
             "u32",
