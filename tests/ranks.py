@@ -1,4 +1,4 @@
-"""Run a function on real processes, joined in a gloo group over loopback, with a deadline."""
+"""Run a function on real processes, joined in a group over loopback, with a deadline."""
 
 import datetime
 import json
@@ -20,7 +20,7 @@ _forked = multiprocessing.get_context("forkserver")
 _forked.set_forkserver_preload(["preload"])
 
 
-def run_ranks(size, function, *args, env=None, fresh=False, timeout=150):
+def run_ranks(size, function, *args, env=None, fresh=False, timeout=150, backend="gloo"):
     """Each rank's result. `fresh` starts new interpreters, for variables read at import."""
     context = multiprocessing.get_context("spawn") if fresh else _forked
     with tempfile.TemporaryDirectory() as folder:
@@ -29,7 +29,7 @@ def run_ranks(size, function, *args, env=None, fresh=False, timeout=150):
         os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
         os.environ.update((env or {}) if fresh else {})
         ranks = [
-            context.Process(target=_main, args=(rank, size, folder, env or {}, function, args))
+            context.Process(target=_main, args=(rank, size, folder, backend, env, function, args))
             for rank in range(size)
         ]
         try:
@@ -57,14 +57,17 @@ def _join(ranks, deadline):
         wait(running, timeout=1)
 
 
-def _main(rank, size, folder, env, function, args):
-    os.environ.update(env)
+def _main(rank, size, folder, backend, env, function, args):
+    os.environ.update(env or {})
+    if backend == "nccl":  # ranks may share a GPU if NCCL takes them for different hosts
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(0)
     tempfile.tempdir = folder
     torch.set_num_threads(1)
     try:
         limit = datetime.timedelta(seconds=100)
         store = f"file://{folder}/store"
-        dist.init_process_group("gloo", store, limit, world_size=size, rank=rank)
+        dist.init_process_group(backend, store, limit, world_size=size, rank=rank)
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(function(*args)))
         dist.barrier()
         dist.destroy_process_group()

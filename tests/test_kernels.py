@@ -1,10 +1,13 @@
 """The Triton kernels at work on CPU tensors, through Triton's interpreter."""
 
 import numpy as np
+import pytest
 import torch
 
 import exchange_cases
+import gpu_check
 import kernel_cases
+from nimble_kernels import Kernels
 from nimble_kernels.scatter_fp8 import quantise, restore
 from ranks import run_ranks
 
@@ -23,6 +26,17 @@ def test_each_kernel_equals_its_reference():
 def test_relayed_exchanges_run_wholly_through_triton():
     relayed = run_ranks(4, exchange_cases.run_cases, "cpu", 1, timeout=250, **INTERPRETED)
     assert np.sum(relayed, axis=0).all()
+
+
+def test_gpu_check_times_every_kernel(capfd):
+    run_ranks(1, gpu_check.report_speeds, torch.device("cpu"), 4096, [256], 4, 16, 1, **INTERPRETED)
+    assert set(capfd.readouterr().out.split()) >= set(Kernels._fields)
+
+
+def test_gpu_check_fails_without_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="needs a GPU"):
+        gpu_check.main()
 
 
 def test_fp8_scales_each_block_on_its_own():

@@ -36,7 +36,8 @@ class Scheduler:
         if plan.direct:
             return None
         ends = np.stack([np.zeros_like(units), units], axis=2)
-        schedule = self._fit(plan, ends, unit_bytes, self.config.relay_memory, waves=False)
+        budget = self._budget((traffic.sum(axis=0) + traffic.sum(axis=1)).max())
+        schedule = self._fit(plan, ends, unit_bytes, budget, waves=False)
         fits = schedule.buffer_rows * unit_bytes <= self.config.relay_memory
         seconds = self.seconds(schedule, unit_bytes) + self.overhead(direct)
         pays = self._ordered or seconds < direct.seconds + self.costs.round_seconds
@@ -45,14 +46,12 @@ class Scheduler:
     def for_tokens(self, ends: np.ndarray, row_bytes: int, copies: int) -> Schedule:
         """The schedule for tokens counted per block, as `cut` takes them.
 
-        `copies` is the number of rows that a stock dispatch would send. Its send and receive
-        buffers hold that many each, and ours stay under half of the two.
+        `copies` is the number of rows that a stock dispatch would send, over all ranks.
         """
         traffic = traffic_of(ends, row_bytes)
         direct = self.planner.direct(*traffic)
         plan = self._plan(direct, *traffic)
-        modest = max(_NEGLIGIBLE_BUFFERS, int(0.8 * copies * row_bytes / self.fabric.size))
-        budget = min(self.config.relay_memory, modest)
+        budget = self._budget(2 * copies * row_bytes / self.fabric.size)
         schedule = self._fit(plan, ends, row_bytes, budget, waves=True)
         if plan.direct or self._ordered:
             return schedule
@@ -72,6 +71,10 @@ class Scheduler:
     def overhead(self, plan: Plan) -> float:
         """The predicted time to gather the counts of such a plan and to make it."""
         return self.costs.gather_seconds + self.costs.plan_seconds(len(plan.routes.use_link))
+
+    def _budget(self, stock_bytes: float) -> int:
+        """Round buffers stay well under half of the stock path's send and receive buffers."""
+        return min(self.config.relay_memory, max(_NEGLIGIBLE_BUFFERS, int(0.4 * stock_bytes)))
 
     def _plan(self, direct: Plan, *traffic: np.ndarray) -> Plan:
         """Plan, unless that takes longer than even halving the transfer would save."""

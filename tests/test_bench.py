@@ -1,0 +1,74 @@
+"""The demo and the benchmark, as commands. Speeds are not asserted; bytes and results are."""
+
+import json
+import os
+import sys
+
+import numpy as np
+import pytest
+
+from commands import NIMBLE, TORCHRUN, need_testbed, run
+from nimble_moe.bench.cases import CASES, Size, make_cases
+from nimble_moe.topology import Topology
+
+WITHOUT_NAMESPACES = """
+import sys
+from nimble_moe.bench.testbed import namespaces
+from nimble_moe.cli import main
+def refuse():
+    raise PermissionError("unshare: Operation not permitted")
+namespaces.isolate = refuse
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_the_testbeds_counters_show_that_tokens_cross_the_network_once(tmp_path):
+    need_testbed()
+    options = ["--scale", 2, "--tokens", 512, "--megabytes", 4, "--steps", 1]
+    printed = run(*NIMBLE, "bench", "hotspot", "granite", *options, "--json", tmp_path / "out.json")
+    assert "shaped testbed" in printed and "predicted at 400 Gb/s" in printed
+    hotspot, granite = json.loads((tmp_path / "out.json").read_text())["cases"]
+    assert len(hotspot["entrants"]) == len(granite["entrants"]) == 4
+    assert all(0 < each["share_of_lp_bound"] < 1.1 for each in granite["entrants"].values())
+    stock, ours = (granite["entrants"][name]["nic_bytes"] for name in ("direct", "nimble-moe"))
+    assert stock >= 3.5 * ours > 0
+
+
+def test_bench_under_torchrun():
+    command = ["--nproc-per-node=4", "-m", "nimble_moe", "bench", "--topology", "paper"]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    printed = run(*TORCHRUN, *command, "--megabytes=1", "--tokens=16", "--steps=1", env=env)
+    assert "not shaped" in printed and printed.count("x over direct") == 4
+    assert "across nodes" not in printed
+
+
+def test_without_namespaces_the_demo_says_so_and_still_checks_results():
+    printed = run(sys.executable, "-c", WITHOUT_NAMESPACES, "demo", "--tokens", 64)
+    assert "does not allow the testbed" in printed and printed.count("simulated time") == 2
+    assert printed.count("identical") == 2 and "(rounding)" in printed
+    assert printed.count("node1.nic3") == 2 and "measured" not in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["hotspots"], "Did you mean 'hotspot'"),
+        (["pair-across", "--topology", "testbed:1"], "needs two nodes"),
+        (["--json", "/no/such/folder/[bold]x.json"], "[bold]x.json cannot be written"),
+        (["--steps", "0"], "must be above 0"),
+    ],
+)
+def test_bad_options_are_refused_before_any_rank_starts(arguments, message):
+    printed = run(*NIMBLE, "bench", *arguments, code=2)
+    assert message in printed and "Starting" not in printed
+
+
+def test_cases_are_what_their_titles_say():
+    cases = make_cases(list(CASES), Topology.load("testbed-switch"), Size(tokens=100))
+    hot = cases["hotspot"].workload(0)
+    assert hot[3, 0] / hot[3].sum() == pytest.approx(0.9, abs=0.005)
+    tokens = [len(ids) for ids in cases["granite-ragged"].workload(0).expert_ids]
+    assert tokens[8] / sum(tokens[8:]) == pytest.approx(0.9, abs=0.005)
+    limited = np.concatenate(cases["balanced-256"].workload(0).expert_ids)
+    assert max(len(set(ids // 32)) for ids in limited) == 4
+    assert not np.array_equal(*(cases["granite"].workload(step).copies() for step in (0, 1)))
