@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint gpu-check test-newest-megatron
 
 demo: .venv/.core
 	@$(BIN)/nimble-moe demo
@@ -16,6 +16,13 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The newest megatron-core needs Python 3.12: make test-newest-megatron PYTHON=python3.12
+test-newest-megatron:
+	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 12) and 'Set PYTHON to 3.12 or newer.')"
+	$(PYTHON) -m venv --system-site-packages .venv-newest
+	.venv-newest/bin/pip install --quiet --upgrade --editable ".[dev]" megatron-core
+	.venv-newest/bin/python -m pytest tests/test_megatron.py tests/test_megatron_flags.py
 
 # GPU machines often have a vendor's torch and no network, so what is installed comes first.
 gpu-check:

@@ -1,4 +1,4 @@
-"""The one error that nimble-moe raises for bad input."""
+"""The error that nimble-moe raises for bad input."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -9,6 +9,10 @@ class NimbleError(ValueError, RuntimeError):
 
     It is a RuntimeError too, because that is what callers of torch.distributed already catch.
     """
+
+
+class ExpertOutOfRange(NimbleError):
+    """An expert id that names no expert."""
 
 
 def unknown(what: str, given: object, known: Iterable[str]) -> NimbleError:

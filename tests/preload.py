@@ -1,5 +1,6 @@
 """Imported once by the server from which test ranks fork."""
 
+import megatron.core.models.gpt  # noqa: F401
 import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401  (optimizers and checkpointing import it, slowly)
 

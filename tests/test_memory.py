@@ -64,12 +64,15 @@ def many_steps():
     def tensors():
         return sum(type(each) is torch.Tensor for each in gc.get_objects())
 
+    def objects():
+        gc.collect()  # also empties Python's lists of spare objects
+        return sys.getallocatedblocks()
+
     steps(100)
-    gc.collect()
-    gc.disable()  # nothing may wait for the cycle collector
-    before = tensors(), sys.getallocatedblocks()
+    before = objects(), tensors()
+    gc.disable()  # no tensor may wait for the cycle collector
     steps(900)
-    growth = tensors() - before[0], sys.getallocatedblocks() - before[1]
+    growth = tensors() - before[1], objects() - before[0]
     return *growth, allocated(lambda: steps(2))[2]
 
 

@@ -12,6 +12,7 @@ _COMMANDS = {
     "demo": "watch a real model's token traffic go faster, with the same results",
     "bench": "race nimble-moe against its baselines",
     "testbed": "run any command as ranks on shaped links",
+    "run": "run a Megatron script with --moe-dispatcher nimble among its flags",
 }
 
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nimble_moe.config import Config
+from nimble_moe.errors import NimbleError
 from nimble_moe.exchange import splits
 from nimble_moe.exchange.agreement import Agreement, all_to_all_numbers
 from nimble_moe.exchange.channel import channel_for, transport_for
@@ -57,6 +58,17 @@ def all_to_all(
     config: Config | None = None,
 ) -> Tensor:
     """The differentiable form, which returns its output. Backward reuses the schedule."""
+    return send(input, output_split_sizes, input_split_sizes, group, config)[0]
+
+
+def send(
+    input: Tensor,
+    output_split_sizes: SplitSizes,
+    input_split_sizes: SplitSizes,
+    group: dist.ProcessGroup | None,
+    config: Config | None,
+) -> tuple[Tensor, "Route"]:
+    """`all_to_all`, and the route that its rows took, which more rows can take with no new plan."""
 
     def allocate() -> Tensor:
         rows = splits.whole_numbers(output_split_sizes, "output")
@@ -65,7 +77,33 @@ def all_to_all(
     transfer, output = _prepare(
         allocate, input, output_split_sizes, input_split_sizes, group, config, differentiable=True
     )
-    return _AllToAll.apply(input, transfer, lambda: output, False)
+    route = Route(transfer, math.prod(input.shape[1:]) * input.element_size())
+    return _AllToAll.apply(input, transfer, lambda: output, False), route
+
+
+class Route(NamedTuple):
+    """The way of an all-to-all's rows. Rows of another size, such as weights, go direct."""
+
+    transfer: Transfer
+    row_bytes: int
+
+    def there(self, input: Tensor) -> Tensor:
+        return self._follow(input, transposed=False)
+
+    def back(self, input: Tensor) -> Tensor:
+        return self._follow(input, transposed=True)
+
+    def _follow(self, input: Tensor, transposed: bool) -> Tensor:
+        transfer, row_bytes = self.transfer, math.prod(input.shape[1:]) * input.element_size()
+        sides = [transfer.send_bytes, transfer.receive_bytes]
+        given, rows = (sum(side) // self.row_bytes for side in sides[:: -1 if transposed else 1])
+        if len(input) != given:
+            raise NimbleError(f"The route is for {given} rows, not {len(input)}. Do not pad them.")
+        if row_bytes != self.row_bytes:
+            sent, received = ([n // self.row_bytes * row_bytes for n in side] for side in sides)
+            transfer = Transfer(transfer.channel, sent, received, None)
+        allocate = partial(input.new_empty, rows, *input.shape[1:])
+        return _AllToAll.apply(input, transfer, allocate, transposed)
 
 
 class _AllToAll(torch.autograd.Function):
@@ -85,12 +123,8 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
         allocate = partial(grads[0].new_empty, ctx.shape)
-        return (
-            _AllToAll.apply(grads[0], ctx.transfer, allocate, not ctx.transposed),
-            None,
-            None,
-            None,
-        )
+        grad = _AllToAll.apply(grads[0], ctx.transfer, allocate, not ctx.transposed)
+        return grad, None, None, None
 
 
 def _prepare(

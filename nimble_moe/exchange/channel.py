@@ -2,11 +2,13 @@
 
 import hashlib
 import logging
+from collections import Counter
 from dataclasses import asdict, replace
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 from nimble_kernels import Kernels, choose_kernels
 from nimble_moe import __version__
@@ -87,15 +89,34 @@ class Channel:
             raise NimbleError(str(error)) from error
 
     def warn_once(self, message: str, about: str = "") -> None:
-        """One line from the group's first rank, once for each subject."""
-        if (about or message) not in self._warned and self.transport.rank == 0:
-            self._warned.add(about or message)
-            log.warning("nimble-moe: %s", message)
+        """One line in the whole job, for each subject."""
+        subject = about or message
+        if subject not in self._warned and self.transport.rank == 0:
+            self._warned.add(subject)
+            if is_first(subject):
+                log.warning("nimble-moe: %s", message)
+
+    def describe(self) -> str:
+        """The topology, and where the group lies in it."""
+        ranks = self.transport.global_ranks
+        counts = Counter(map(self.topology.node_of, ranks))
+        fewest, most = min(counts.values()), max(counts.values())
+        each = str(most) if fewest == most else f"{fewest} to {most}"
+        known = "topology" if self.config.topology else "assumed topology"
+        return (
+            f"{len(ranks)} ranks in an expert group, {each} on each of {len(counts)} node(s); "
+            f"{known}: {self.topology}"
+        )
 
     def _load_topology(self) -> Topology:
         ranks = dist.get_world_size()
         source = self.config.topology
         return Topology.load(source, ranks) if source else assumed_topology(ranks)
+
+
+def is_first(subject: str) -> bool:
+    """True once in a job. It is no collective, since some pipeline stages have no MoE layer."""
+    return c10d._get_default_store().add(f"nimble-moe/{subject}", 1) == 1
 
 
 _transports: WeakKeyDictionary[dist.ProcessGroup, Transport] = WeakKeyDictionary()

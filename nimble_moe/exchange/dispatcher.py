@@ -14,7 +14,7 @@ from nimble_kernels.scatter_fp8 import FP8_DTYPES, fp8_row_bytes
 from nimble_kernels.tables import aligned
 from nimble_kernels.warm import warm_token_kernels
 from nimble_moe.config import Config
-from nimble_moe.errors import NimbleError
+from nimble_moe.errors import ExpertOutOfRange, NimbleError
 from nimble_moe.exchange.agreement import Agreement, name_ranks
 from nimble_moe.exchange.autograd import Combine, Dispatch
 from nimble_moe.exchange.channel import channel_for, transport_for
@@ -156,7 +156,7 @@ class Dispatcher:
     def _check_ids(self, census: Census) -> None:
         if census.out_of_range.any():
             ranks = [self._transport.global_ranks[r] for r in np.flatnonzero(census.out_of_range)]
-            raise NimbleError(
+            raise ExpertOutOfRange(
                 f"On {name_ranks(ranks)}: {census.out_of_range.sum()} expert id(s) are out of "
                 f"range. Use 0 to {self.num_experts - 1}, or -1 for no expert."
             )

@@ -1,0 +1,18 @@
+#!/bin/bash
+#SBATCH --job-name=nimble-moe
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+
+# A job of yours, with nimble-moe on. From the root of a Megatron-LM checkout:
+#
+#     sbatch /path/to/megatron.slurm pretrain_gpt.py <the job's own flags>
+
+set -euo pipefail
+export NIMBLE_TOPOLOGY=${NIMBLE_TOPOLOGY:-h100}  # a preset, or a file that every node can read
+head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+
+srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node gpu \
+    --rdzv-backend c10d --rdzv-endpoint "$head:29500" --rdzv-id "$SLURM_JOB_ID" \
+    -m nimble_moe run "$@" --moe-dispatcher nimble

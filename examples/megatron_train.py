@@ -1,0 +1,142 @@
+"""Train a small Megatron MoE on real text, on CPUs or GPUs, with one expert group of all ranks.
+
+    torchrun --nproc-per-node 4 examples/megatron_train.py --moe-dispatcher nimble
+
+Leave the flag out for the stock dispatcher. Tokens are bytes, and the text is the language
+reference that comes with Python, unless --text names a file.
+"""
+
+import argparse
+import os
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor
+
+import nimble_moe.megatron
+from megatron_on_cpu import pretend_cpu_is_cuda
+
+
+def join() -> torch.device:
+    """Join the ranks that torchrun or the testbed started."""
+    on_gpu = torch.cuda.is_available() and "NIMBLE_TESTBED" not in os.environ
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    else:
+        pretend_cpu_is_cuda()
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+    parallel_state.initialize_model_parallel(expert_model_parallel_size=dist.get_world_size())
+    model_parallel_cuda_manual_seed(0)
+    return torch.device(torch.cuda.current_device())
+
+
+def small_config(**changes: object) -> TransformerConfig:
+    settings = {
+        "num_layers": 2,
+        "hidden_size": 64,
+        "num_attention_heads": 4,
+        "moe_ffn_hidden_size": 64,
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "num_moe_experts": 4 * dist.get_world_size(),
+        "expert_model_parallel_size": dist.get_world_size(),
+        "moe_router_topk": 4,
+        "moe_aux_loss_coeff": 0.01,
+        "moe_token_dispatcher_type": "alltoall",
+        "moe_grouped_gemm": False,
+        "add_bias_linear": False,
+        "use_cpu_initialization": True,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+    }
+    return TransformerConfig(**settings | changes)
+
+
+def is_expert(name: str) -> bool:
+    return ".experts." in f".{name}"
+
+
+def seed_experts_apart(model: torch.nn.Module, seed: int) -> None:
+    """Initialising on the CPU gives every rank the same experts."""
+    generator = torch.Generator().manual_seed(1000 * seed + dist.get_rank())
+    for name, weight in model.named_parameters():
+        if is_expert(name):
+            weight.data.normal_(std=model.config.init_method_std, generator=generator)
+
+
+class Trainer:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        text: bytes,
+        shape: tuple[int, int],
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        """`shape` is the sequences of a rank's batch, and their length."""
+        torch.manual_seed(seed)
+        spec = get_gpt_layer_local_spec(num_experts=config.num_moe_experts)
+        self.model = GPTModel(config, spec, vocab_size=256, max_sequence_length=shape[1])
+        seed_experts_apart(self.model, seed)
+        self.optimizer = torch.optim.AdamW(self.model.to(device).parameters(), lr=3e-3)
+        self.text = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device)
+        self.sampler = torch.Generator().manual_seed(1000 * seed + dist.get_rank())
+        self.shape = shape
+
+    def step(self) -> float:
+        """Train on one batch. Returns the mean loss of all ranks."""
+        (count, length), device = self.shape, self.text.device
+        starts = torch.randint(len(self.text) - length, (count, 1), generator=self.sampler)
+        batch = self.text[starts + torch.arange(length + 1)].long()
+        positions = torch.arange(length, device=device).expand(count, length)
+        future = torch.ones(1, 1, length, length, dtype=torch.bool, device=device).triu(1)
+        loss = self.model(batch[:, :-1], positions, future, labels=batch[:, 1:]).mean()
+        self.optimizer.zero_grad()
+        loss.backward()
+
+        dense = [each.grad for name, each in self.model.named_parameters() if not is_expert(name)]
+        _sum_over_ranks([*dense, loss := loss.detach()])  # the experts' gradients are sums already
+        self.optimizer.step()
+        return loss.item() / dist.get_world_size()
+
+
+def _sum_over_ranks(tensors: list[Tensor]) -> None:
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    dist.all_reduce(flat)
+    for tensor, part in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
+        tensor.copy_(part.view_as(tensor))
+
+
+def python_reference() -> bytes:
+    return "\n".join(topics.values()).encode()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--text", type=Path, help="a file to train on")
+    options = nimble_moe.megatron.add_arguments(parser).parse_args()
+    text = options.text.read_bytes() if options.text else python_reference()
+    if len(text) <= 64:
+        parser.error("--text is too short. Give a file of more than 64 bytes.")
+
+    device = join()
+    trainer = Trainer(small_config(), text, (4, 64), options.seed, device)
+    for step in range(1, options.steps + 1):
+        loss = trainer.step()
+        if dist.get_rank() == 0:
+            print(f"step {step} loss {loss!r}", flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
