@@ -41,6 +41,7 @@ def pretend_cpu_is_cuda() -> None:
     cuda.current_stream = lambda device=None: stream
     cuda.stream = lambda stream: contextlib.nullcontext()
     cuda.synchronize = cuda.nvtx.range_push = cuda.nvtx.range_pop = _nothing
+    cuda.is_current_stream_capturing = lambda: False
     cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: generator.get_state()
     torch.Tensor.record_stream = _nothing
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *_, **__: self

@@ -15,6 +15,7 @@ from megatron.core.models.gpt.gpt_layer_specs import (
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+from megatron.core.transformer import multi_token_prediction
 from megatron.core.transformer.enums import ModelType
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
@@ -34,6 +35,8 @@ def start(tp=1, pp=1, ep=4, etp=1, vp=None, cp=1):
     WrappedTorchNorm.__new__ = lambda _, config, hidden_size, **rest: torch.nn.LayerNorm(
         hidden_size
     )
+    # Newer releases ask this of a class that only Transformer Engine defines.
+    multi_token_prediction.is_inference_column_parallel_linear = lambda layer: False
     layout = {
         "tensor_model_parallel_size": tp,
         "pipeline_model_parallel_size": pp,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nimble_kernels.tables import RowTree, Step, only_if, rows_in_cache
+from nimble_kernels.tables import RowTree, Step, as_wide_words, only_if, rows_in_cache
 
 SUM_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -76,6 +76,7 @@ def reduce_rows_reference(
         slots = slots.gather(1, (slots < 0).byte().argsort(dim=1, stable=True))
         order = (slots < 0).sum(1).argsort(stable=True)
         address, slots = tree.address[items][order].long(), slots[order]
+        words = as_wide_words(target)
         for at, mine in zip(address.split(chunk), slots.split(chunk), strict=True):
             total = torch.zeros(len(at), hidden, dtype=wide, device=rows.device)
             for column, used in zip(mine.T, (mine >= 0).sum(0).tolist(), strict=True):
@@ -84,5 +85,5 @@ def reduce_rows_reference(
                 copies = source.index_select(0, column[:used]).to(wide)
                 if weights is not None and source is rows:
                     copies *= weights[column[:used], None]
-                total[:used] += copies
-            target[at] = total.to(target.dtype)
+                total[:used].add_(copies)
+            words.index_copy_(0, at, total.to(target.dtype).view(words.dtype))

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nimble_kernels.tables import RowTree, Step, as_bytes, only_if, rows_in_cache
+from nimble_kernels.tables import RowTree, Step, as_wide_words, as_words, only_if, rows_in_cache
 
 
 @triton.jit(do_not_specialize=["start", "relays", "landings"])
@@ -27,18 +27,11 @@ def _scatter_rows(
         tl.store(target + slot * WIDTH + columns, row, mask=only_if(slot >= 0, inside))
 
 
-def _as_words(tensor: Tensor, words: tuple[torch.dtype, ...]) -> Tensor:
-    """Rows of any dtype, as rows of the first of `words` that divides them."""
-    row_bytes = tensor.shape[1] * tensor.element_size()
-    word = next(word for word in words if row_bytes % word.itemsize == 0)
-    return as_bytes(tensor).view(word).view(len(tensor), row_bytes // word.itemsize)
-
-
 def scatter_rows(tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step: Step) -> None:
     """Copy each of the step's rows to its slots. Tokens [T, H], arena [A, H], rows [R, H]."""
     if step.start == step.stop:
         return
-    words = [_as_words(each, (torch.int32, torch.int8)) for each in (tokens, arena, rows)]
+    words = [as_words(each, (torch.int32, torch.int8)) for each in (tokens, arena, rows)]
     width = words[0].shape[1]
     tile = min(triton.next_power_of_2(width), 1024)
     grid = ((step.stop - step.start) * triton.cdiv(width, tile),)
@@ -47,9 +40,7 @@ def scatter_rows(tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, ste
 
 def scatter_part(source: Tensor, address: Tensor, target: Tensor, slots: Tensor) -> None:
     """target[slots[i, k]] = source[address[i]], for the slots that are in use."""
-    source, target = (
-        _as_words(each, (torch.int64, torch.int16, torch.int8)) for each in (source, target)
-    )
+    source, target = as_wide_words(source), as_wide_words(target)
     item, k = (slots >= 0).nonzero(as_tuple=True)
     chunk = rows_in_cache(source.shape[1] * source.element_size())
     reads, writes = address[item].split(chunk), slots[item, k].long().split(chunk)

@@ -74,9 +74,21 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def as_words(tensor: Tensor, words: tuple[torch.dtype, ...]) -> Tensor:
+    """Rows of any dtype, as rows of the first of `words` that divides them."""
+    row_bytes = tensor.shape[1] * tensor.element_size()
+    word = next(word for word in words if row_bytes % word.itemsize == 0)
+    return as_bytes(tensor).view(word).view(len(tensor), row_bytes // word.itemsize)
+
+
+def as_wide_words(tensor: Tensor) -> Tensor:
+    """For the references. torch scatters rows element by element, so wide ones are quicker."""
+    return as_words(tensor, (torch.complex128, torch.int64, torch.int16, torch.int8))
+
+
 def rows_in_cache(row_bytes: int) -> int:
     """How many rows a reference takes at a time, to keep its temporaries small."""
-    return max((1 << 19) // row_bytes, 1)
+    return max((1 << 20) // row_bytes, 1)
 
 
 def first_tiles(lengths: np.ndarray, tile: int) -> np.ndarray:
