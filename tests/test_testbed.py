@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -119,3 +120,10 @@ def test_nothing_is_left_behind(tmp_path, how):
 )
 def test_bad_commands(arguments, message):
     assert message in run(*TESTBED, *arguments, code=2)
+
+
+@pytest.mark.skipif(not shutil.which("unshare"), reason="needs util-linux")
+def test_ranks_of_an_ordinary_user_can_read_their_topology():
+    as_user = ["unshare", "--map-user=1000", "--map-group=1000"]
+    printed = run(*as_user, *TESTBED, "sh", "-c", 'echo "$(id -u) $(cat "$NIMBLE_TOPOLOGY")"')
+    assert printed.count('1000 {"version": 1, "nodes": 2') == 8

@@ -78,7 +78,8 @@ def run_on_loopback(topology: Topology, command: Sequence[str]) -> int:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with _topology_file(topology) as file:
-        shared = _variables(topology, file, "loopback", "127.0.0.1", port, "lo")
+        path = f"/proc/{os.getpid()}/fd/{file}"
+        shared = _variables(topology, path, "loopback", "127.0.0.1", port, "lo")
         ranks = range(topology.ranks)
         return _watch([_start(topology, command, rank, shared) for rank in ranks])
 
@@ -138,7 +139,11 @@ def _isolated(topology: Topology, command: Sequence[str], file: int, report: int
         except (OSError, NetlinkError) as error:
             return give_up(error)
         os.close(report)
-        shared, ranks = _variables(topology, file, "shaped", address(0), 29500, NIC), []
+        # We hold capabilities that the ranks of an ordinary user lack, so our files are shut to
+        # them. A process like them holds the topology open instead.
+        holder = subprocess.Popen(["sleep", "infinity"], stdin=file)
+        path = f"/proc/{holder.pid}/fd/0"
+        shared, ranks = _variables(topology, path, "shaped", address(0), 29500, NIC), []
         for rank, network in enumerate(networks):
             with namespaces.inside(network):
                 ranks.append(_start(topology, command, rank, shared))
@@ -154,7 +159,7 @@ def _isolated(topology: Topology, command: Sequence[str], file: int, report: int
 
 
 def _variables(
-    topology: Topology, file: int, links: str, host: str, port: int, interface: str
+    topology: Topology, path: str, links: str, host: str, port: int, interface: str
 ) -> dict[str, str]:
     return {
         **_DEFAULTS,
@@ -164,7 +169,7 @@ def _variables(
         "MASTER_ADDR": host,
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": interface,
-        "NIMBLE_TOPOLOGY": f"/proc/{os.getpid()}/fd/{file}",
+        "NIMBLE_TOPOLOGY": path,
         "NIMBLE_TESTBED": links,
     }
 
