@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nimble_kernels.reduce_rows import accumulator
-from nimble_kernels.tables import as_bytes, rows_in_cache
+from nimble_kernels.tables import as_bytes, bytes_per_row, rows_in_cache
 from nimble_moe.exchange.channel import transport_for
 from nimble_moe.exchange.transport import Transport
 
@@ -22,7 +22,7 @@ def direct_all_to_all(
     transport: Transport, input: Tensor, received: list[int], sent: list[int]
 ) -> Tensor:
     output = input.new_empty(sum(received), *input.shape[1:])
-    row_bytes = input.shape[1:].numel() * input.element_size()
+    row_bytes = bytes_per_row(input)
     into, out_of = (as_bytes(each).view(-1, row_bytes) for each in (output, input.contiguous()))
     transport.exchange(into, out_of, received, sent)
     return output

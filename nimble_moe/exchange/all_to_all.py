@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nimble_kernels.tables import bytes_per_row
 from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange import splits
@@ -77,7 +78,7 @@ def send(
     transfer, output = _prepare(
         allocate, input, output_split_sizes, input_split_sizes, group, config, differentiable=True
     )
-    route = Route(transfer, math.prod(input.shape[1:]) * input.element_size())
+    route = Route(transfer, bytes_per_row(input))
     return _AllToAll.apply(input, transfer, lambda: output, False), route
 
 
@@ -94,7 +95,7 @@ class Route(NamedTuple):
         return self._follow(input, transposed=True)
 
     def _follow(self, input: Tensor, transposed: bool) -> Tensor:
-        transfer, row_bytes = self.transfer, math.prod(input.shape[1:]) * input.element_size()
+        transfer, row_bytes = self.transfer, bytes_per_row(input)
         sides = [transfer.send_bytes, transfer.receive_bytes]
         given, rows = (sum(side) // self.row_bytes for side in sides[:: -1 if transposed else 1])
         if len(input) != given:

@@ -1,6 +1,5 @@
 """The arguments of an all-to-all: checked on one rank, then against those of all the others."""
 
-import math
 import operator
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from nimble_kernels.tables import bytes_per_row
 from nimble_moe.errors import NimbleError
 
 SplitSizes = Iterable[int] | None
@@ -59,7 +59,7 @@ def side_of(tensor: Tensor, sizes: SplitSizes, size: int, name: str) -> Side:
             f"{name}_split_sizes add up to {sum(splits)}, but {name} has {rows} rows. "
             "Make them equal."
         )
-    return Side(splits, math.prod(tensor.shape[1:]) * tensor.element_size())
+    return Side(splits, bytes_per_row(tensor))
 
 
 def check_pair(output: Tensor, input: Tensor) -> None:

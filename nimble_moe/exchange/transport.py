@@ -1,6 +1,5 @@
 """The only two collectives that nimble-moe issues, always on the group that it was given."""
 
-import math
 import weakref
 from itertools import accumulate
 
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
+from nimble_kernels.tables import bytes_per_row
 from nimble_moe.errors import NimbleError
 
 stock_all_to_all_single = c10d.all_to_all_single  # install() leaves this name alone
@@ -69,7 +69,7 @@ class Transport:
 
         All ranks enter, even with nothing to move: NCCL needs that.
         """
-        self.bytes_to += np.multiply(send_splits, math.prod(sent.shape[1:]) * sent.element_size())
+        self.bytes_to += np.multiply(send_splits, bytes_per_row(sent))
         if not self._sends_itself(sent):
             return stock_all_to_all_single(
                 received, sent, receive_splits, send_splits, self.group, async_op

@@ -4,7 +4,6 @@ The dispatcher type stays "alltoall", since Megatron's own checks know no other 
 """
 
 import inspect
-import logging
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
@@ -22,7 +21,6 @@ from nimble_moe.megatron.dedup import DedupDispatcher
 from nimble_moe.megatron.exact import ExactDispatcher
 from nimble_moe.megatron.support import check_supported, why_not_dedup
 
-log = logging.getLogger("nimble_moe")
 _replaced: list[Any] = []
 # The steps that MoELayer takes, with how many arguments it must pass.
 _STEPS = {

@@ -74,6 +74,10 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def bytes_per_row(tensor: Tensor) -> int:
+    return tensor.shape[1:].numel() * tensor.element_size()
+
+
 def as_words(tensor: Tensor, words: tuple[torch.dtype, ...]) -> Tensor:
     """Rows of any dtype, as rows of the first of `words` that divides them."""
     row_bytes = tensor.shape[1] * tensor.element_size()
