@@ -30,12 +30,13 @@ gpu-check:
 	else $(MAKE) --no-print-directory .venv/.core || exit; python=$(BIN)/python; fi; \
 	PYTHONPATH=.:triton_kernels:$$PYTHONPATH $$python tests/gpu_check.py
 
-.venv/.core: pyproject.toml
+.venv/.core: pyproject.toml $(wildcard hook/nimble_moe_hook.*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check "$(TORCH)"
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
 .venv/.dev: .venv/.core
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev,megatron]" megatron-core==0.16.1
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev,megatron,deepspeed]" \
+		megatron-core==0.16.1 deepspeed==0.20.3 transformers==5.27.1
 	@touch $@

@@ -8,8 +8,6 @@ reference that comes with Python, unless --text names a file.
 
 import argparse
 import os
-from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
@@ -22,6 +20,7 @@ from torch import Tensor
 
 import nimble_moe.megatron
 from megatron_on_cpu import pretend_cpu_is_cuda
+from text import LENGTH, add_text_option
 
 
 def join() -> torch.device:
@@ -114,22 +113,15 @@ def _sum_over_ranks(tensors: list[Tensor]) -> None:
         tensor.copy_(part.view_as(tensor))
 
 
-def python_reference() -> bytes:
-    return "\n".join(topics.values()).encode()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--text", type=Path, help="a file to train on")
+    add_text_option(parser)
     options = nimble_moe.megatron.add_arguments(parser).parse_args()
-    text = options.text.read_bytes() if options.text else python_reference()
-    if len(text) <= 64:
-        parser.error("--text is too short. Give a file of more than 64 bytes.")
 
     device = join()
-    trainer = Trainer(small_config(), text, (4, 64), options.seed, device)
+    trainer = Trainer(small_config(), options.text, (4, LENGTH), options.seed, device)
     for step in range(1, options.steps + 1):
         loss = trainer.step()
         if dist.get_rank() == 0:

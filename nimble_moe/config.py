@@ -70,6 +70,9 @@ class Config:
         choices=("auto", "triton", "torch"),
     )
     debug: bool = _setting("debug", False, "check every call across ranks, at a host sync each")
+    startup_seconds: float = _setting(
+        "startup_seconds", 60.0, "how long a DeepSpeed engine waits to hear from all ranks", least=1
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.topology, os.PathLike):

@@ -13,10 +13,11 @@ from megatron.core.transformer.moe import experts, moe_layer, token_dispatcher
 
 import megatron_cases as cases
 import nimble_moe
-from megatron_train import Trainer, python_reference, small_config
+from megatron_train import Trainer, small_config
 from nimble_moe import Config, NimbleError
 from nimble_moe.megatron import disable, enable
 from ranks import run_ranks
+from text import python_reference
 
 
 def named(value):

@@ -52,7 +52,7 @@ class Agreement:
         records = self.transport.gather(record).cpu().numpy()
         totals.count_gathers += 1
         if (records[:, 0] != checksum).any() or records[:, 1].any():
-            raise NimbleError(_explain(self._reports(), self.transport.global_ranks))
+            raise NimbleError(explain(self._reports(), self.transport.global_ranks))
         return records[:, 2:]
 
     def raise_locally(self) -> None:
@@ -77,7 +77,9 @@ def all_to_all_numbers(size: int) -> int:
     return 2 + 2 * size
 
 
-def _explain(reports: list[dict], ranks: list[int]) -> str:
+def explain(reports: list[dict], ranks: list[int]) -> str:
+    """What is wrong, from each rank's "failure" and "facts"."""
+
     def holders(values: list[str]) -> dict[str, str]:
         """Each value, with the ranks that hold it."""
         found: dict[str, list[int]] = {}

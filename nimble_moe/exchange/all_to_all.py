@@ -1,7 +1,5 @@
 """The drop-in for torch.distributed.all_to_all_single, and its differentiable form."""
 
-import math
-import time
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
@@ -19,13 +17,8 @@ from nimble_moe.exchange.agreement import Agreement, all_to_all_numbers
 from nimble_moe.exchange.channel import channel_for, transport_for
 from nimble_moe.exchange.splits import SplitSizes
 from nimble_moe.exchange.streams import capturing
-from nimble_moe.exchange.transfer import Relayed, Transfer
+from nimble_moe.exchange.transfer import Transfer
 from nimble_moe.exchange.transport import stock_all_to_all_single
-from nimble_moe.monitor.metrics import totals
-
-# Flows are cut at multiples of this, or of what divides them all. Rows would be too coarse: with
-# equal splits, one row is often a peer's whole message.
-_UNIT_BYTES = 512
 
 
 def all_to_all_single(
@@ -159,14 +152,9 @@ def _prepare(
         return Transfer(channel, sent.bytes, received.bytes, None), output
 
     traffic = splits.traffic_from(agreement.gather(numbers), transport.global_ranks)
-    began = time.perf_counter()
-    unit = math.gcd(_UNIT_BYTES, int(np.bitwise_or.reduce(traffic, axis=None)))
-    units = traffic // unit
-    schedule = channel.scheduler(input.device).for_bytes(units, unit)
-    relayed = None if schedule is None else Relayed.of(schedule, transport.rank, units, unit)
-    totals.planning_seconds += time.perf_counter() - began
-    channel.probe.saw(planned=relayed is not None)
-    return Transfer(channel, sent.bytes, received.bytes, relayed), output
+    transfer = Transfer.planned(channel, traffic, input.device)
+    channel.probe.saw(planned=transfer.relayed is not None)
+    return transfer, output
 
 
 _replaced: list[Callable[..., Any]] = []

@@ -54,7 +54,7 @@ class Channel:
         self._schedulers: dict[str, Scheduler] = {}
         self._warned: set[str] = set()
         settings = asdict(config)
-        del settings["topology"], settings["kernels"]  # a path or a backend may differ
+        del settings["topology"], settings["kernels"], settings["startup_seconds"]  # may differ
         digest = hashlib.sha256(repr(self.topology).encode()).hexdigest()[:6]
         known = digest if config.topology else "assumed"
         self.facts = {

@@ -1,5 +1,7 @@
 """One all-to-all of plain bytes, ready to run on this rank: forward, or transposed."""
 
+import math
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +17,10 @@ from nimble_moe.exchange.streams import Flight
 from nimble_moe.monitor.metrics import totals
 from nimble_moe.planning.layout import Layout, lay_out
 from nimble_moe.planning.schedule import FROM_INPUT, Schedule
+
+# Flows are cut at multiples of this, or of what divides them all. Rows would be too coarse: with
+# equal splits, one row is often a peer's whole message.
+_UNIT_BYTES = 512
 
 
 class FlightWork(dist.Work):
@@ -88,6 +94,17 @@ class Transfer:
     send_bytes: list[int]
     receive_bytes: list[int]
     relayed: Relayed | None  # None for one direct round, which needs no buffer
+
+    @classmethod
+    def planned(cls, channel: Channel, traffic: np.ndarray, device: torch.device) -> "Transfer":
+        """For `traffic[s, d]` bytes, which all ranks have gathered."""
+        began, rank = time.perf_counter(), channel.transport.rank
+        unit = math.gcd(_UNIT_BYTES, int(np.bitwise_or.reduce(traffic, axis=None)))
+        units = traffic // unit
+        schedule = channel.scheduler(device).for_bytes(units, unit)
+        relayed = None if schedule is None else Relayed.of(schedule, rank, units, unit)
+        totals.planning_seconds += time.perf_counter() - began
+        return cls(channel, traffic[rank].tolist(), traffic[:, rank].tolist(), relayed)
 
     def run(
         self, output: Tensor, input: Tensor, async_op: bool = False, transposed: bool = False

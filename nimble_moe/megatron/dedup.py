@@ -16,7 +16,7 @@ from megatron.core.transformer.moe.moe_utils import get_align_size_for_quantizat
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch import Tensor
 
-from nimble_kernels.tables import upload
+from nimble_kernels.tables import pad_rows, stretches, upload
 from nimble_moe.config import Config
 from nimble_moe.errors import ExpertOutOfRange, NimbleError
 from nimble_moe.exchange.channel import transport_for
@@ -76,10 +76,7 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
             )
         multiple = max(get_align_size_for_quantization(self.config), 1) if padded else 1
         self._places, totals = _places(by_shard, multiple, rows.device)
-        rows, weights = (
-            each.new_zeros(totals.sum(), *each.shape[1:]).index_put_((self._places,), each)
-            for each in (rows, weights)
-        )
+        rows, weights = (pad_rows(each, self._places, totals.sum()) for each in (rows, weights))
         return rows, torch.from_numpy(totals), weights
 
     def combine_preprocess(self, rows: Tensor) -> Tensor:
@@ -118,9 +115,4 @@ def _places(counts: np.ndarray, multiple: int, device: torch.device) -> tuple[Te
     """
     totals = -(-counts.sum(0) // multiple) * multiple
     goes_to = totals.cumsum() - totals + counts.cumsum(0) - counts
-    lengths, rows = counts.ravel(), int(counts.sum())
-    shifts, repeats = upload(
-        np.stack([goes_to.ravel() - lengths.cumsum() + lengths, lengths]), device
-    )
-    places = torch.arange(rows, device=device) + shifts.repeat_interleave(repeats, output_size=rows)
-    return places, totals
+    return stretches(goes_to, counts, device), totals

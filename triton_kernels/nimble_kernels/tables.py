@@ -63,6 +63,18 @@ def upload(table: np.ndarray, device: torch.device) -> Tensor:
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
+def stretches(starts: np.ndarray, lengths: np.ndarray, device: torch.device) -> Tensor:
+    """`arange(start, start + length)` for each pair, end to end, on the device without a sync."""
+    starts, lengths, total = starts.ravel(), lengths.ravel(), int(lengths.sum())
+    shifts, repeats = upload(np.stack([starts - lengths.cumsum() + lengths, lengths]), device)
+    return torch.arange(total, device=device) + shifts.repeat_interleave(repeats, output_size=total)
+
+
+def pad_rows(rows: Tensor, places: Tensor, count: int) -> Tensor:
+    """`count` rows: the given ones at their places, and zeros between."""
+    return rows.new_zeros(count, *rows.shape[1:]).index_put_((places,), rows)
+
+
 def aligned(tensor: Tensor) -> Tensor:
     """Contiguous and on a 16-byte boundary. Another alignment would compile another kernel."""
     tensor = tensor.contiguous()

@@ -1,0 +1,80 @@
+"""Train a small Mixtral on real text with the Hugging Face Trainer and AutoEP, on CPUs or GPUs.
+
+    torchrun --nproc-per-node 4 examples/deepspeed_hugging_face.py
+
+Nothing here knows of nimble-moe. The one key in deepspeed_config.json switches it on.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from transformers import MixtralConfig, MixtralForCausalLM, Trainer, TrainingArguments
+
+from deepspeed_classic import join
+from text import LENGTH, add_text_option
+
+
+def small_mixtral(hidden: int, width: int, experts: int, top_k: int) -> MixtralForCausalLM:
+    config = MixtralConfig(
+        vocab_size=256,
+        hidden_size=hidden,
+        intermediate_size=width,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        num_local_experts=experts,
+        num_experts_per_tok=top_k,
+        use_cache=False,
+    )
+    return MixtralForCausalLM(config)
+
+
+def expert_parallel(ranks: int) -> dict:
+    return {"expert_parallel": {"enabled": True, "autoep_size": ranks, "preset_model": "mixtral"}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = Path(__file__).with_name("deepspeed_config.json")
+    parser.add_argument("--deepspeed_config", type=Path, default=default)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--local_rank", type=int, help="set by the deepspeed launcher")
+    add_text_option(parser)
+    options = parser.parse_args()
+
+    join()
+    torch.manual_seed(0)
+    ranks, on_gpu = dist.get_world_size(), torch.cuda.is_available()
+    config = json.loads(options.deepspeed_config.read_text()) | expert_parallel(ranks)
+    config["bf16"] = {"enabled": on_gpu}
+    text = torch.frombuffer(bytearray(options.text), dtype=torch.uint8).long()
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(
+            folder,
+            deepspeed=config,
+            bf16=on_gpu,
+            max_steps=options.steps,
+            per_device_train_batch_size=config["train_micro_batch_size_per_gpu"],
+            learning_rate=config["optimizer"]["params"]["lr"],
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            dataloader_pin_memory=on_gpu,
+        )
+        if not on_gpu:  # Accelerate takes CPU ranks under DeepSpeed for jobs of their own
+            vars(arguments.distributed_state).update(
+                num_processes=ranks, process_index=dist.get_rank()
+            )
+        examples = [{"input_ids": ids, "labels": ids} for ids in text.unfold(0, LENGTH, LENGTH)]
+        Trainer(small_mixtral(64, 64, 4 * ranks, 4), arguments, train_dataset=examples).train()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

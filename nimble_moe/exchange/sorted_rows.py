@@ -1,0 +1,53 @@
+"""Exact mode for a framework that has sorted its rows by expert, and knows only its own counts.
+
+One gather takes the place of the framework's count exchange and yields the plan too.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nimble_moe.config import Config
+from nimble_moe.exchange.agreement import Agreement
+from nimble_moe.exchange.all_to_all import Route
+from nimble_moe.exchange.channel import channel_for, transport_for
+from nimble_moe.exchange.transfer import Transfer
+
+
+class Counted(NamedTuple):
+    route: Route
+    sent: np.ndarray  # [destinations, their experts] rows
+    received: np.ndarray  # [sources, our experts] rows
+    capacity: int  # the largest of any rank
+
+
+class SortedRows:
+    """Building one is collective, and so is `count`."""
+
+    def __init__(self, num_experts: int, group: dist.ProcessGroup, config: Config) -> None:
+        self._transport = transport = transport_for(group)
+        agreement = Agreement(transport, "building an MoE layer", transport.device_for())
+        with agreement.checking() as facts:
+            self._channel = channel_for(transport, config)
+            facts |= self._channel.facts | {"num_experts": str(num_experts)}
+        agreement.handshake()
+
+    def count(self, tokens: Tensor, counts: Tensor, capacity: int = 0) -> Counted:
+        """Plan for `counts[e]` rows like those of `tokens` [..., H] to each expert e."""
+        size, rank = self._transport.size, self._transport.rank
+        agreement = Agreement(self._transport, "a dispatch", tokens.device)
+        with agreement.checking() as facts:
+            self._channel.kernels(tokens.device)
+            needs_grad = tokens.requires_grad and torch.is_grad_enabled()
+            facts["the hidden size"] = str(tokens.shape[-1])
+            facts["the dtype of tokens"] = str(tokens.dtype)
+            facts["whether tokens need a gradient"] = str(needs_grad)
+        records = agreement.gather(np.array([capacity], np.int64), counts.long())
+        rows = records[:, 1:].reshape(size, size, -1)
+        row_bytes = tokens.shape[-1] * tokens.element_size()
+        transfer = Transfer.planned(self._channel, rows.sum(2) * row_bytes, tokens.device)
+        route = Route(transfer, row_bytes)
+        return Counted(route, rows[rank], rows[:, rank], int(records[:, 0].max()))
