@@ -66,7 +66,7 @@ class Config:
     kernels: str = _setting(
         "kernels",
         "auto",
-        "auto takes Triton for CUDA tensors or under TRITON_INTERPRET=1, otherwise torch",
+        "auto takes Triton for CUDA tensors or under TRITON_INTERPRET=1, otherwise numba",
         choices=("auto", "triton", "torch"),
     )
     debug: bool = _setting("debug", False, "check every call across ranks, at a host sync each")

@@ -1,4 +1,4 @@
-"""The Triton kernels at work on CPU tensors, through Triton's interpreter."""
+"""The kernels at work on CPU tensors: Triton's, through its interpreter, and numba's."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import torch
 import exchange_cases
 import gpu_check
 import kernel_cases
-from nimble_kernels import Kernels
+from nimble_kernels import HOST, Kernels
 from nimble_kernels.scatter_fp8 import quantise, restore
 from ranks import run_ranks
 
@@ -21,6 +21,11 @@ def every_kernel():
 
 def test_each_kernel_equals_its_reference():
     run_ranks(1, every_kernel, **INTERPRETED)
+
+
+@pytest.mark.parametrize("case", kernel_cases.CASES)
+def test_each_host_kernel_equals_its_reference(case):
+    kernel_cases.run_case(case, "cpu", HOST)
 
 
 def test_relayed_exchanges_run_wholly_through_triton():

@@ -42,11 +42,13 @@ def is_rank() -> bool:
 
 def relaunch(topology: Topology, options: argparse.Namespace) -> int:
     """Run this same command as ranks: on the testbed if this machine allows it."""
+    from nimble_kernels.warm import warm_host_kernels
     from nimble_moe.bench import testbed
     from nimble_moe.planning.scheduler import warm_up
 
-    print("Compiling the planner (the first time only)...", file=sys.stderr)
-    warm_up()  # here, so that the ranks find it in the cache
+    print("Compiling the planner and the kernels (the first time only)...", file=sys.stderr)
+    warm_up()  # here, so that the ranks find them in the cache
+    warm_host_kernels()
     print(f"Starting {topology.ranks} ranks...", file=sys.stderr)
     command = [sys.executable, "-m", "nimble_moe", *options.arguments]
     try:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nimble_kernels import Kernels
+from nimble_kernels import HOST, Kernels
 from nimble_kernels.scatter_fp8 import FP8_DTYPES, fp8_row_bytes
 from nimble_kernels.tables import aligned
 from nimble_kernels.warm import warm_token_kernels
@@ -148,7 +148,7 @@ class Dispatcher:
         """The kernels, with all that these shapes will need compiled, backward passes included."""
         kernels = self._channel.kernels(tokens.device)
         shapes = (tokens.shape[1], tokens.dtype, expert_ids.shape[1], self.config.fp8)
-        if tokens.is_cuda and (tokens.device, *shapes) not in self._warm:
+        if (tokens.is_cuda or kernels is HOST) and (tokens.device, *shapes) not in self._warm:
             warm_token_kernels(kernels, sorter.lists, sorter.blocks, *shapes)
             self._warm.add((tokens.device, *shapes))
         return kernels

@@ -1,4 +1,4 @@
-"""Which implementation runs: Triton or the torch reference. Ranks may differ, since bits do not."""
+"""Which implementation runs: Triton, numba or torch. Ranks may differ, since bits do not."""
 
 import atexit
 import logging
@@ -25,6 +25,8 @@ from nimble_kernels.copy_segments import (
 )
 from nimble_kernels.count_routes import count_routes, count_routes_reference
 from nimble_kernels.fill_runs import fill_runs, fill_runs_reference
+from nimble_kernels.host import rows as host_rows
+from nimble_kernels.host import tables as host_tables
 from nimble_kernels.link_routes import link_routes, link_routes_reference
 from nimble_kernels.place_routes import place_routes, place_routes_reference
 from nimble_kernels.reduce_rows import reduce_rows, reduce_rows_reference
@@ -69,6 +71,17 @@ TORCH = Kernels(
     reduce_rows_reference,
     weight_grads_reference,
 )
+HOST = Kernels(
+    host_rows.copy_segments,
+    host_tables.count_routes,
+    host_tables.place_routes,
+    host_tables.link_routes,
+    host_tables.fill_runs,
+    host_rows.scatter_rows,
+    scatter_fp8_reference,
+    host_rows.reduce_rows,
+    host_rows.weight_grads,
+)
 
 
 @cache
@@ -79,8 +92,10 @@ def choose_kernels(setting: str, device: torch.device) -> Kernels:
     """
     interpreted = not isinstance(_copy_segments, triton.JITFunction)
     can_run = interpreted or device.type == "cuda"
-    if setting == "torch" or (setting == "auto" and not can_run):
+    if setting == "torch":
         return TORCH
+    if setting == "auto" and not can_run:
+        return HOST if device.type == "cpu" else TORCH
     if not can_run:
         raise RuntimeError(
             f"Triton cannot run on {device.type} tensors. Set TRITON_INTERPRET=1 before Python "

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from nimble_kernels.backend import Kernels
+from nimble_kernels.backend import HOST, Kernels
+from nimble_kernels.copy_segments import SEGMENT, Segments
 from nimble_kernels.count_routes import Lists
 from nimble_kernels.fill_runs import NO_INDEX, RUN
 from nimble_kernels.reduce_rows import accumulator
@@ -38,3 +39,12 @@ def warm_token_kernels(
     if fp8:
         wire = zero.new_zeros(1, fp8_row_bytes(hidden), dtype=torch.uint8)
         kernels.scatter_fp8(tokens, wire, rows, tree, step)
+
+
+def warm_host_kernels() -> None:
+    """Fill numba's cache once, before starting ranks that would each compile the same."""
+    lists = Lists(torch.zeros(1, dtype=torch.int32), torch.zeros(1, 4, dtype=torch.int32))
+    for dtype in (torch.float32, torch.bfloat16):
+        warm_token_kernels(HOST, lists, 1, 2, dtype, 2, fp8=False)
+    data, segment = torch.zeros(2, dtype=torch.uint8), np.array([(0, 0, 0, 0, 1, 1)], SEGMENT)
+    HOST.copy_segments(data, data, data, Segments(segment, 1, data.device), 0)
