@@ -14,7 +14,7 @@ import numpy as np
 
 from nimble_moe.planning.simulator import Workload
 from nimble_moe.workloads.routing import Routing
-from race import BATCH, EXPERT_WIDTH, EXPERTS, HIDDEN, RANKS, TOP_K, Race, Step
+from race import BATCH, EXPERTS, HIDDEN, RANKS, TOP_K, Race, Step
 from text import python_reference
 
 
@@ -46,14 +46,14 @@ class DeepSpeedRace(Race):
             from deepspeed_classic import Model
 
             moe = {"num_experts": EXPERTS, "ep_size": RANKS, "k": TOP_K, "drop_tokens": False}
-            model = Model(HIDDEN, EXPERT_WIDTH, BATCH[1], **moe)
+            model = Model(HIDDEN, self.options.width, BATCH[1], **moe)
             engine = deepspeed.initialize(model=model, config=config)[0]
             for i, block in enumerate(model.blocks):
                 block.register_forward_pre_hook(lambda *_, i=i: setattr(self, "layer", i))
         else:
             from deepspeed_hugging_face import expert_parallel, small_mixtral
 
-            model = small_mixtral(HIDDEN, EXPERT_WIDTH, EXPERTS, TOP_K)
+            model = small_mixtral(HIDDEN, self.options.width, EXPERTS, TOP_K)
             engine = deepspeed.initialize(model=model, config=config | expert_parallel(RANKS))[0]
             for i, layer in enumerate(model.model.layers):
                 layer.mlp.router.register_forward_hook(partial(self._replay, i))

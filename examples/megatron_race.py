@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from race import BATCH, EXPERT_WIDTH, HIDDEN, LAYERS, TOP_K, Race, Step
+from race import BATCH, HIDDEN, LAYERS, TOP_K, Race, Step
 from text import python_reference
 
 
@@ -28,7 +28,11 @@ class MegatronRace(Race):
 
         if mode != "stock":
             nimble_moe.megatron.enable(nimble_moe.Config(mode))
-        shapes = {"hidden_size": HIDDEN, "moe_ffn_hidden_size": EXPERT_WIDTH, "num_layers": LAYERS}
+        shapes = {
+            "hidden_size": HIDDEN,
+            "moe_ffn_hidden_size": self.options.width,
+            "num_layers": LAYERS,
+        }
         config = small_config(moe_router_topk=TOP_K, moe_aux_loss_coeff=0, **shapes)
         trainer = Trainer(config, python_reference(), BATCH, 0, self.device)
         for layer in trainer.model.decoder.layers:

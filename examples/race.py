@@ -19,7 +19,7 @@ from nimble_moe import Topology
 from nimble_moe.planning.simulator import Workload, line_rate
 from nimble_moe.workloads.routing import Routing, granite
 
-LAYERS, HIDDEN, EXPERT_WIDTH, BATCH = 2, 256, 512, (4, 256)
+LAYERS, HIDDEN, BATCH = 2, 256, (4, 256)
 RANKS, EXPERTS, TOP_K = 8, 32, 8
 
 Step = Callable[[], float]  # trains once, and returns the loss
@@ -31,6 +31,7 @@ class Race:
     def __init__(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--shares", type=float, nargs="+", default=[0.5])
         parser.add_argument("--steps", type=int, default=4)
+        parser.add_argument("--width", type=int, default=512, help="of an expert")
         parser.add_argument("--rank", nargs="+", help=argparse.SUPPRESS)
         self.options, self.step = parser.parse_args(), 0
         if self.options.steps < 1 or not all(0.1 <= s <= 0.95 for s in self.options.shares):

@@ -1,6 +1,7 @@
 """Run a function on real processes, joined in a group over loopback, with a deadline."""
 
 import datetime
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -24,14 +25,12 @@ def run_ranks(size, function, *args, env=None, fresh=False, timeout=150, backend
     """Each rank's result. `fresh` starts new interpreters, for variables read at import."""
     context = multiprocessing.get_context("spawn") if fresh else _forked
     with tempfile.TemporaryDirectory() as folder:
+        job = (size, folder, backend, env, function, args, timeout)
         saved = dict(os.environ)
         os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
         os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
         os.environ.update((env or {}) if fresh else {})
-        ranks = [
-            context.Process(target=_main, args=(rank, size, folder, backend, env, function, args))
-            for rank in range(size)
-        ]
+        ranks = [context.Process(target=_main, args=(rank, *job)) for rank in range(size)]
         try:
             for process in ranks:
                 process.start()
@@ -43,6 +42,8 @@ def run_ranks(size, function, *args, env=None, fresh=False, timeout=150, backend
                 if process.is_alive():
                     process.kill()
                     process.join()
+            for path in sorted(Path(folder).glob("*.printed")):
+                print(path.read_text(), end="")
         errors = sorted(Path(folder).glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
         assert not errors, f"rank {errors[0].stem} failed:\n{errors[0].read_text()}"
         codes = [process.exitcode for process in ranks]
@@ -57,7 +58,12 @@ def _join(ranks, deadline):
         wait(running, timeout=1)
 
 
-def _main(rank, size, folder, backend, env, function, args):
+def _main(rank, size, folder, backend, env, function, args, timeout):
+    # The server's streams are those of whichever test started it. The caller prints these.
+    printed = os.open(Path(folder, f"{rank}.printed"), os.O_WRONLY | os.O_CREAT)
+    for stream in (1, 2):
+        os.dup2(printed, stream)
+    faulthandler.dump_traceback_later(0.9 * timeout, file=printed)
     os.environ.update(env or {})
     if backend == "nccl":  # ranks may share a GPU if NCCL takes them for different hosts
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")

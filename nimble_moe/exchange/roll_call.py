@@ -25,12 +25,12 @@ class RollCall:
         _held[subject] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # the store outlives a restart
         prefix = f"nimble-moe/{attempt}/{subject}/{_held[subject]}"
-        self._store: Any = dist.PrefixStore(prefix, c10d._get_default_store())
+        self._store = dist.PrefixStore(prefix, c10d._get_default_store())
         # Most ranks answer alike, so each text is kept once and the list of ranks stays short.
         text = json.dumps(answer)
         digest = hashlib.sha256(text.encode()).hexdigest()[:12]
         self._store.set(digest, text)
-        self._store.append("ranks", f"{dist.get_rank()} {digest}\n")
+        self._store.append("ranks", f"{dist.get_rank()} {digest}\n")  # type: ignore[attr-defined]
         self._store.add("count", 1)
 
     def answers(self, seconds: float) -> dict[int, Any]:

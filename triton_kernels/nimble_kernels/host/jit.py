@@ -1,14 +1,12 @@
 """numba, set up for kernels. Without fast-math it rounds each product and sum, as torch does."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def compiled(function: Function, **options: Any) -> Function:
+def compiled(function: Callable[..., Any], **options: Any) -> Any:
     options |= {"error_model": "numpy", "nogil": True}
     try:
         return numba.njit(cache=True, **options)(function)
