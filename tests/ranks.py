@@ -82,14 +82,17 @@ def _main(rank, size, folder, backend, env, function, args, timeout):
         os._exit(1)
 
 
-def topology_file(nodes, gpus, kind="mesh", nics=None, nvlink=24, nic=9, links=None, folder=None):
+def topology_file(
+    nodes, gpus, kind="mesh", nics=None, nvlink=24, nic=9, links=None, folder=None, **more
+):
     """The path of a topology with rates in kB/s: so slow that tiny tensors are worth relaying."""
     document = {
         "nodes": nodes,
         "gpus_per_node": gpus,
-        "nvlink": {"kind": kind, "bandwidth": f"{nvlink} kB/s"},
+        "nvlink": more.pop("wiring", {"kind": kind, "bandwidth": f"{nvlink} kB/s"}),
         "nics": {"per_node": nics or gpus, "bandwidth": f"{nic} kB/s"},
         "links": links or {},
+        **more,
     }
     with tempfile.NamedTemporaryFile("w", suffix=".json", dir=folder, delete=False) as file:
         json.dump(document, file)

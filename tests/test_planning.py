@@ -1,21 +1,34 @@
 """The planner against the LP, and schedules replayed row by row."""
 
+import os
 import subprocess
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
+from commands import run
 from nimble_moe import Config, NimbleError, Planner, Topology
 from nimble_moe.planning.optimum import optimum
-from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS
+from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS, choose_pipeline
+from nimble_moe.planning.schedule import EVERYONE, cut
 from nimble_moe.planning.scheduler import Scheduler
 from nimble_moe.planning.simulator import bound, break_even, line_rate, predict
+from nimble_moe.topology.presets import PRESETS
 from nimble_moe.workloads.routing import granite
 from nimble_moe.workloads.traffic import hotspot, one_pair, uniform
 
 MB = 1_000_000
 PAPER, TESTBED = Topology.load("paper"), Topology.load("testbed")
+BRIDGED = {"kind": "partial", "bandwidth": "25 GB/s", "pairs": {"gpu0-gpu1": 12, "gpu2-gpu3": 12}}
+SMALL_NODE = {"gpus_per_node": 2} | {key: PRESETS["testbed"][key] for key in ("nvlink", "nics")}
+
+
+def preset(name, **changes):
+    return Topology.from_dict(PRESETS[name] | changes)
+
+
 TOPOLOGIES = [
     PAPER,
     TESTBED,
@@ -24,6 +37,15 @@ TOPOLOGIES = [
     Topology.load("h100"),
     Topology.from_dict(TESTBED.to_dict() | {"links": {"node0.nic1": "2 MB/s"}}),
     Topology.from_dict(TESTBED.to_dict() | {"nics": {"per_node": 2, "bandwidth": "9 MB/s"}}),
+    *map(Topology.load, ["dgx1:1", "dgx1", "p4d", "testbed-mesh8", "testbed-rail:4"]),
+    *map(Topology.load, ["testbed-leaf-spine", "testbed-dragonfly"]),
+    preset("testbed-dragonfly", links={"group0-group1": "1 MB/s", "node2.gpu0-gpu1": "2 MB/s"}),
+    preset("paper", nodes=4, network={"kind": "rail_spine", "oversubscription": 3}),
+    preset("paper", nvlink={"kind": "none"}, pcie={"bandwidth": "60 GB/s"}),
+    preset("paper", nvlink=BRIDGED, pcie={"bandwidth": "60 GB/s"}),
+    preset("gb200", nodes=4, nvlink_domains={"nodes_per_domain": 2}),
+    preset("gb200", nodes=4, nvlink_domains={"nodes_per_domain": 4, "taper": 2}),
+    preset("testbed", nodes=3, odd_nodes={"1": SMALL_NODE, "2": SMALL_NODE}),
 ]
 
 
@@ -40,7 +62,7 @@ def workloads(kind, topology, rng):
         elif kind == "real":
             yield [routing.copies() * 2048]
         else:
-            groupings = (ranks, ranks // topology.gpus_per_node)
+            groupings = (ranks, Planner(topology).fabric.node_of)
             yield [routing.ends(groups, 1, True)[:, :, -1] * 2048 for groups in groupings]
 
 
@@ -52,6 +74,8 @@ def test_the_busiest_link_is_near_the_optimum(kind):
         for traffic in workloads(kind, topology, rng):
             plan = planner.plan(*traffic)
             gaps.append(plan.seconds / optimum(plan).seconds - 1)
+            assert plan.bound * (1 - 1e-6) <= plan.seconds / (1 + gaps[-1])
+            assert plan.seconds <= planner.direct(*traffic).seconds
     print(f"{kind}: {np.mean(gaps):.2%} above the LP on average, {max(gaps):.2%} at worst")
     assert min(gaps) > -1e-6 and np.mean(gaps) <= 0.02 and max(gaps) <= 0.05
 
@@ -72,6 +96,65 @@ def test_flows_add_up_to_the_traffic_and_to_the_loads(topology):
         sent[path[:-1], path[1:]] += amount
     assert np.array_equal(delivered, traffic)
     assert plan.fabric.loads(sent) == pytest.approx(plan.loads, abs=100)
+
+
+@pytest.mark.parametrize("topology", TOPOLOGIES, ids=str)
+def test_the_fabrics_table_is_the_topologys_links(topology):
+    fabric = Planner(topology).fabric
+    for a, b in np.ndindex(fabric.size, fabric.size):
+        crossed = [fabric.links[link] for link in fabric.crossed[a, b] if link >= 0]
+        assert crossed == list(topology.links(a, b))
+
+
+@pytest.mark.parametrize("kind", ["random", "hotspot"])
+def test_bundles_in_large_groups_lose_next_to_nothing(kind):
+    topology = preset("testbed", nodes=9, links={"node3.nic1": "2 MB/s"})
+    (traffic,) = next(workloads(kind, topology, np.random.default_rng(2)))
+    plan = Planner(topology).plan(traffic)
+    best = optimum(plan)
+    assert len(plan.shares) < len(best.shares) / 2 and plan.seconds <= 1.05 * best.seconds
+    delivered = np.diag(traffic.diagonal())
+    for path, amount in plan.flows():
+        delivered[path[0], path[-1]] += amount
+    assert np.array_equal(delivered, traffic)
+
+
+def test_on_pure_rails_no_hop_changes_rail_between_nodes():
+    plan = Planner(Topology.load("testbed-rail")).plan(uniform(8, 100 * MB))
+    hops = {hop for path, _ in plan.flows() for hop in pairwise(path)}
+    assert all(a // 4 == b // 4 or a % 4 == b % 4 for a, b in hops)
+    with pytest.raises(NimbleError, match="rank 0 cannot reach rank 5"):
+        Planner(Topology.load("testbed-rail"), [0, 5])
+
+
+def test_a_dragonfly_detours_through_every_third_group():
+    plan = Planner(Topology.load("testbed-dragonfly")).plan(one_pair(8, 0, 2, 90 * MB))
+    assert {rank // 2 for path, _ in plan.flows() for rank in path} == {0, 1, 2, 3}
+    assert plan.seconds == pytest.approx(90 / 18, rel=0.02)
+
+
+def test_live_rates_steer_round_a_slow_link():
+    planner, traffic = Planner(TESTBED), uniform(8, 100 * MB)
+    slow = [link.cable == "node0.nic1" for link in planner.fabric.links]
+    rates = planner.fabric.rates / np.where(slow, 4, 1)
+    gain = planner.direct(traffic, rates=rates).seconds / planner.plan(traffic, rates=rates).seconds
+    assert gain == pytest.approx(3.25, rel=0.02)
+
+
+def test_too_large_a_group_is_refused_at_once():
+    with pytest.raises(NimbleError, match="may have 2048 ranks"):
+        Planner(Topology.load("h100:60000"))
+
+
+def test_plans_are_the_same_bits_on_another_kind_of_cpu():
+    code = (
+        "import hashlib, numpy as np; from nimble_moe import Planner, Topology\n"
+        "traffic = np.random.default_rng(0).integers(1 << 30, size=(20, 16, 16)) ** 2 >> 30\n"
+        "planner = Planner(Topology.load('dgx1'))\n"
+        "print(hashlib.sha256(np.stack([planner.plan(t).shares for t in traffic])).hexdigest())"
+    )
+    oldest = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    assert len({run(sys.executable, "-c", code, env=os.environ | cpu) for cpu in ({}, oldest)}) == 1
 
 
 def test_small_balanced_and_switched_traffic_stays_direct():
@@ -117,8 +200,13 @@ def test_bad_traffic(traffic, message):
 def test_a_schedule_forwards_only_what_has_arrived_and_delivers_each_row_once(topology):
     units = hotspot(topology.ranks, 300, 0.8) + one_pair(topology.ranks, 1, 2, 5000)
     units += one_pair(topology.ranks, 1, topology.ranks - 1, 5000)
-    config = Config(rounds=6, min_bytes=0)
-    hops = Scheduler(topology, None, config, CPU_COSTS).for_bytes(units, 512).hops
+    plan = Planner(topology, config=Config(min_bytes=0)).plan(units)
+    pipeline = choose_pipeline(plan, CPU_COSTS, waves=False, rounds=6)
+    ends = np.stack([0 * units, units], axis=2)
+    hops, ours = (cut(plan, pipeline, ends, rank).hops for rank in (EVERYONE, 2))
+    columns = ["round", "sender", "receiver", "source", "target", "start", "rows"]
+    mine = [each[(each["sender"] == 2) | (each["receiver"] == 2)][columns] for each in (hops, ours)]
+    assert mine[0].tolist() == mine[1].tolist()
     delivered = np.zeros((*units.shape, units.max()), int)
     for t, sender, receiver, source, target, start, rows, parent in hops.tolist():
         if parent < 0:
@@ -149,6 +237,6 @@ def test_predictions_lie_between_the_bound_and_direct(workload):
 
 
 def test_planning_and_the_command_line_do_not_import_torch():
-    modules = "nimble_moe.planning.simulator, nimble_moe.cli.bench, nimble_moe.cli.testbed"
+    modules = "nimble_moe.planning.simulator, nimble_moe.cli.bench, nimble_moe.cli.topo"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

@@ -15,6 +15,8 @@ from commands import NIMBLE, need_testbed, run
 from ranks import topology_file
 
 TESTBED = [*NIMBLE, "testbed"]
+LEAF_SPINE = {"kind": "leaf_spine", "nodes_per_group": 1, "oversubscription": 180}
+DRAGONFLY = {"kind": "dragonfly", "nodes_per_group": 1, "bandwidth": "50 kB/s"}
 # Each sender streams 100 kB to its receiver, which reports when the last byte came.
 STREAMS = """
 import json, os, socket, sys, time
@@ -59,8 +61,11 @@ def _needs_namespaces():
         ({"nvlink": 9000, "nic": 100}, [(0, 2), (1, 2)], 2),
         ({"nvlink": 9000, "nic": 100, "nics": 1}, [(0, 2), (1, 3)], 2),
         ({"nvlink": 9000, "nic": 9000, "links": {"node1.nic0": "50 kB/s"}}, [(0, 2)], 2),
+        ({"nvlink": 50, "nic": 9000, "network": {"kind": "rail"}}, [(0, 3)], 2),
+        ({"nvlink": 9000, "nic": 9000, "network": LEAF_SPINE}, [(0, 2), (1, 3)], 2),
+        ({"nodes": 3, "gpus": 1, "nic": 9000, "network": DRAGONFLY}, [(0, 1)], 2),
     ],
-    ids=["mesh", "switch port", "receiver's NIC", "shared NIC", "override"],
+    ids=["mesh", "switch", "receiver", "shared NIC", "override", "rail", "spine", "dragonfly"],
 )
 def test_no_link_is_faster_than_its_rate(tmp_path, shape, pairs, seconds):
     path = topology_file(**{"nodes": 2, "gpus": 2} | shape, folder=tmp_path)

@@ -1,15 +1,22 @@
-"""What is raced: plain transfers with the paper's patterns, and dispatch plus combine."""
+"""What is raced or simulated: plain transfers, and dispatch plus combine."""
 
+import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError, unknown
+from nimble_moe.planning.fabric import check_size
 from nimble_moe.planning.simulator import Workload, rows_of
 from nimble_moe.topology import Topology
 from nimble_moe.workloads import routing, traffic
+from nimble_moe.workloads.files import read_steps
 
+DIRECT, NIMBLE = "direct", "nimble-moe"
+Entrants = dict[str, Config | None]  # None is the stock path
 _ROW_BYTES = 512
 
 
@@ -24,6 +31,10 @@ class Case(NamedTuple):
     title: str
     row_bytes: int
     workload: Callable[[int], Workload]  # for each step
+    steps: int = 0  # of a file, after which it starts again
+
+
+Maker = Callable[[Topology, Size], Case]
 
 
 def busiest_rank(workload: Workload) -> int:
@@ -35,6 +46,10 @@ def busiest_rank(workload: Workload) -> int:
 def _transfer(title: str, shape: np.ndarray, size: Size) -> Case:
     rows = np.ceil(shape / busiest_rank(shape) * size.megabytes * 1e6 / _ROW_BYTES).astype(np.int64)
     return Case(title, _ROW_BYTES, lambda step: rows)
+
+
+def _changing(title: str, shape: Callable[[int], np.ndarray], size: Size) -> Case:
+    return Case(title, _ROW_BYTES, lambda step: _transfer(title, shape(step), size).workload(0))
 
 
 def _need(condition: bool, what: str) -> None:
@@ -62,6 +77,55 @@ def _uniform(topology: Topology, size: Size) -> Case:
     return _transfer("uniform", traffic.uniform(topology.ranks, 10**9), size)
 
 
+def _hot_group(topology: Topology, size: Size) -> Case:
+    gpus = topology.gpus_per_node * max(topology.network.nodes_per_group, 1)
+    _need(topology.ranks >= 2 * gpus, "two groups of nodes")
+    shape = np.zeros((topology.ranks,) * 2, np.int64)
+    shape[:gpus, gpus : 2 * gpus] = 1
+    return _transfer("one group of nodes sends to another", shape, size)
+
+
+def _rotating(topology: Topology, size: Size) -> Case:
+    def shape(step: int) -> np.ndarray:
+        hot = step * (topology.gpus_per_node + 1) % topology.ranks
+        return traffic.hotspot(topology.ranks, 10**9, size.hot_share, hot)
+
+    return _changing(f"hotspot {size.hot_share:g} that moves every step", shape, size)
+
+
+def _pattern(title: str, make: Callable[[int, int, int], np.ndarray]) -> Maker:
+    return lambda topology, size: _changing(
+        title, lambda step: make(step, topology.ranks, 10**6), size
+    )
+
+
+def _routed(title: str, hot_rank: float = 1, exponent: float = 0, ragged: bool = False) -> Maker:
+    """Top-8 of the fewest experts, from 128 up, that the ranks share equally."""
+
+    def make(topology: Topology, size: Size) -> Case:
+        local, ranks = -(-128 // topology.ranks), topology.ranks
+        popularity = routing.zipf(0, local * ranks, exponent)
+        popularity[:local] *= hot_rank
+
+        def workload(step: int) -> Workload:
+            shares = np.random.default_rng(step).lognormal(0, float(ragged), ranks)
+            tokens = np.rint(shares / shares.mean() * size.tokens).astype(int).tolist()
+            return routing.skewed(step, tokens, popularity, 8)
+
+        return Case(f"{title}, {local * ranks} experts, top-8", 2 * size.hidden, workload)
+
+    return make
+
+
+def _file(path: Path, topology: Topology, size: Size) -> Case:
+    steps: list = read_steps(path, topology.ranks)
+    row_bytes = 2 * size.hidden
+    if not isinstance(steps[0], routing.Routing):
+        row_bytes = max(math.gcd(_ROW_BYTES, int(np.bitwise_or.reduce(steps, axis=None))), 4)
+        steps = [-(-each // row_bytes) for each in steps]
+    return Case(path.name, row_bytes, lambda step: steps[step % len(steps)], len(steps))
+
+
 def _granite(topology: Topology, size: Size) -> Case:
     _need(32 % topology.ranks == 0, "ranks that share 32 experts equally")
     tokens = [size.tokens] * topology.ranks
@@ -77,7 +141,7 @@ def _ragged(topology: Topology, size: Size) -> Case:
     return Case(title, row_bytes, lambda step: routing.granite(step, tokens))
 
 
-def _balanced(experts: int, groups: tuple[int, int]) -> Callable[[Topology, Size], Case]:
+def _balanced(experts: int, groups: tuple[int, int]) -> Maker:
     def make(topology: Topology, size: Size) -> Case:
         _need(experts % topology.ranks == 0, f"ranks that share {experts} experts equally")
         limit = f" within {groups[0]} of {groups[1]} groups" if groups[1] > 1 else ""
@@ -91,7 +155,7 @@ def _balanced(experts: int, groups: tuple[int, int]) -> Callable[[Topology, Size
     return make
 
 
-CASES = {
+CASES: dict[str, Maker] = {
     "pair-in-node": _pair_in_node,
     "pair-across": _pair_across,
     "hotspot": _hotspot,
@@ -100,21 +164,45 @@ CASES = {
     "granite-ragged": _ragged,
     "balanced-128": _balanced(128, (1, 1)),
     "balanced-256": _balanced(256, (4, 8)),
+    "balanced": _routed("balanced routing"),
+    "hot-experts": _routed("Zipf's law over experts", exponent=1),
+    "hot-rank": _routed("one rank's experts are four times as popular", hot_rank=4),
+    "ragged": _routed("ranks hold unequally many tokens", ragged=True),
+    "rotating": _rotating,
+    "hot-group": _hot_group,
+    "burst": _pattern("bursts between random pairs", traffic.burst),
+    "embedding": _pattern("embedding lookup with Zipf keys", traffic.embedding_lookup),
+    "halo": _pattern("graph halo exchange", traffic.graph_halo),
 }
 USUAL = ("pair-in-node", "pair-across", "hotspot", "uniform", "granite")
 
 
 def make_cases(names: list[str], topology: Topology, size: Size) -> dict[str, Case]:
-    """The named cases or, with no names, those of the usual ones that fit the topology."""
+    """The named cases and files or, with no names, the usual ones that fit the topology."""
     if topology.ranks < 2:
         raise NimbleError("One rank has nobody to send to. Use a topology of two or more GPUs.")
+    check_size(topology.ranks)
     cases = {}
     for name in names or USUAL:
         if name not in CASES:
-            raise unknown("case", name, CASES)
+            if not Path(name).exists():
+                raise unknown("case or file", name, CASES)
+            cases[name] = _file(Path(name), topology, size)
+            continue
         try:
             cases[name] = CASES[name](topology, size)
         except NimbleError as error:
             if names:
                 raise NimbleError(f"The case {name} {error}. The topology is {topology}.") from None
     return cases
+
+
+def entrants_for(case: Case, source: str) -> Entrants:
+    """The middle two are routing policies on our executor. They are not NCCL or DeepEP."""
+    once = ", once per node" if isinstance(case.workload(0), routing.Routing) else ""
+    return {
+        DIRECT: None,
+        "destination rail": Config("exact", source, "destination_rail", fp8=False),
+        f"source rail{once}": Config("dedup", source, "source_rail", fp8=False),
+        NIMBLE: Config(topology=source, fp8=False),
+    }

@@ -1,7 +1,5 @@
 """Each link's load, before and after, as bars in the terminal."""
 
-import re
-
 import numpy as np
 from rich.table import Table
 from rich.text import Text
@@ -18,8 +16,7 @@ def busy_seconds(topology: Topology, sent: np.ndarray) -> dict[str, float]:
     fabric, seconds = Fabric(topology), dict[str, float]()
     pairs = zip(fabric.links, fabric.loads(sent), strict=True)
     for link, load in sorted(pairs, key=lambda pair: (not pair[0].network, pair[0].name)):
-        node, *ends = re.split(r"[.>]", link.name.split()[0])
-        name = f"{node}.{'-'.join(sorted(ends))}"
+        name = link.cable
         seconds[name] = max(seconds.get(name, 0), load / link.rate)
     return seconds
 

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nimble_moe.bench.cases import Case
+from nimble_moe.bench.cases import Case, Entrants, entrants_for
 from nimble_moe.bench.job import Job, Lap
-from nimble_moe.bench.results import DIRECT, NIMBLE, Links, Race
+from nimble_moe.bench.results import DIRECT, Links, Race
 from nimble_moe.bench.stock import StockDispatcher, direct_all_to_all
 from nimble_moe.config import Config
 from nimble_moe.exchange.all_to_all import all_to_all
@@ -18,21 +18,9 @@ from nimble_moe.planning.pipeline import CPU_COSTS
 from nimble_moe.planning.simulator import Workload, predict
 from nimble_moe.workloads.routing import Routing
 
-Entrants = dict[str, Config | None]  # None is the stock path
 AnyDispatcher = Dispatcher | StockDispatcher
 Step = Callable[[], list[Tensor]]
 Prepare = Callable[[str, Workload], Step]  # an entrant's step, with its inputs made beforehand
-
-
-def entrants_for(case: Case, source: str) -> Entrants:
-    """The middle two are routing policies on our executor. They are not NCCL or DeepEP."""
-    once = ", once per node" if isinstance(case.workload(0), Routing) else ""
-    return {
-        DIRECT: None,
-        "destination rail": Config("exact", source, "destination_rail", fp8=False),
-        f"source rail{once}": Config("dedup", source, "source_rail", fp8=False),
-        NIMBLE: Config(topology=source, fp8=False),
-    }
 
 
 def run_race(job: Job, name: str, case: Case, steps: int, progress: Callable[[str], None]) -> Race:

@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from nimble_moe.bench.cases import Case, busiest_rank
+from nimble_moe.bench.cases import DIRECT, NIMBLE, Case, busiest_rank
 from nimble_moe.config import Config
 from nimble_moe.planning.pipeline import GPU_COSTS
 from nimble_moe.planning.simulator import bound, break_even, line_rate, predict
@@ -17,7 +17,6 @@ from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
 
 FORMAT_VERSION = 1
-DIRECT, NIMBLE = "direct", "nimble-moe"
 _REAL_NIC = 50e9  # 400 Gb/s
 _REAL_NVLINK = {"mesh": 120e9, "switch": 450e9}  # for topologies with no NIC
 

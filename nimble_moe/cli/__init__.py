@@ -11,6 +11,8 @@ from nimble_moe.errors import NimbleError
 _COMMANDS = {
     "demo": "watch a real model's token traffic go faster, with the same results",
     "bench": "race nimble-moe against its baselines",
+    "topo": "show a machine's links, and save them as a topology file",
+    "simulate": "predict the gain on any cluster, without GPUs",
     "testbed": "run any command as ranks on shaped links",
     "run": "run a Megatron script with --moe-dispatcher nimble among its flags",
 }

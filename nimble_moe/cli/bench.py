@@ -10,10 +10,12 @@ from nimble_moe import __version__
 from nimble_moe.bench.cases import CASES, USUAL, Size, make_cases
 from nimble_moe.bench.results import FORMAT_VERSION, Links, new_console, show
 from nimble_moe.cli.common import (
+    add_size_options,
     add_topology_options,
     is_rank,
     positive,
     relaunch,
+    size_of,
     testbed_topology,
 )
 from nimble_moe.errors import NimbleError
@@ -21,25 +23,24 @@ from nimble_moe.errors import NimbleError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Alone, it starts ranks on the testbed. Under torchrun, it uses torchrun's."
-    cases = f"any of {', '.join(CASES)} (default: the first {len(USUAL)})"
+    cases = f"any of {', '.join(CASES)} (default: the first {len(USUAL)}), or a file"
     parser.add_argument("cases", nargs="*", metavar="CASE", help=cases)
     add_topology_options(parser)
-    for name, kind, meaning in (
-        ("megabytes", positive(float), "what a transfer's busiest rank sends or receives"),
-        ("hot_share", positive(float, 1), "the share of each rank's data that goes to the hotspot"),
-        ("tokens", positive(int), "tokens on the average rank"),
-        ("hidden", positive(int), "the hidden size of those bf16 tokens"),
-    ):
-        default, flag = Size._field_defaults[name], f"--{name.replace('_', '-')}"
-        parser.add_argument(
-            flag, type=kind, default=default, help=f"{meaning} (default: {default})"
-        )
+    add_size_options(parser, Size())
     parser.add_argument("--steps", type=positive(int), help="timed steps (default: 5; on GPUs 100)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
+    parser.add_argument(
+        "--planner", action="store_true", help="time the planner beside an LP solver instead"
+    )
 
 
 def main(options: argparse.Namespace) -> int:
-    size = Size(*(getattr(options, name) for name in Size._fields))
+    if options.planner:
+        from nimble_moe.bench.planner import report
+
+        report(new_console())
+        return 0
+    size = size_of(options)
     if is_rank():
         return _race(options, size)
     topology = testbed_topology(options)

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 
+from nimble_moe.bench.cases import Size
 from nimble_moe.topology import Topology
 
 
@@ -29,6 +30,23 @@ def add_topology_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scale", type=positive(float), default=1, help="multiply the testbed's link rates by this"
     )
+
+
+def add_size_options(parser: argparse.ArgumentParser, defaults: Size) -> None:
+    for name, kind, meaning in (
+        ("megabytes", positive(float), "what a transfer's busiest rank sends or receives"),
+        ("hot_share", positive(float, 1), "the share of each rank's data that goes to the hotspot"),
+        ("tokens", positive(int), "tokens on the average rank"),
+        ("hidden", positive(int), "the hidden size of those bf16 tokens"),
+    ):
+        default, flag = getattr(defaults, name), f"--{name.replace('_', '-')}"
+        parser.add_argument(
+            flag, type=kind, default=default, help=f"{meaning} (default: {default})"
+        )
+
+
+def size_of(options: argparse.Namespace) -> Size:
+    return Size(*(getattr(options, name) for name in Size._fields))
 
 
 def testbed_topology(options: argparse.Namespace) -> Topology:

@@ -66,10 +66,18 @@ class Agreement:
 
     def _reports(self) -> list[dict]:
         facts = {name: value[:200] for name, value in self.facts.items()}
-        text = json.dumps({"failure": self.failure[:800], "facts": facts}).encode()
-        record = np.frombuffer(text.ljust(_REPORT_BYTES), np.uint8).copy()
-        reports = self.transport.gather(upload(record, self.device)).cpu().numpy()
-        return [json.loads(report.tobytes()) for report in reports]
+        report = {"failure": self.failure[:800], "facts": facts}
+        return gather_reports(self.transport, report, self.device)
+
+
+def gather_reports(transport: Transport, report: dict, device: torch.device) -> list[dict]:
+    """Every rank's few kilobytes of JSON."""
+    text = json.dumps(report).encode()
+    if len(text) > _REPORT_BYTES:
+        text = json.dumps({"failure": "a rank's report is too long", "facts": {}}).encode()
+    record = np.frombuffer(text.ljust(_REPORT_BYTES), np.uint8).copy()
+    reports = transport.gather(upload(record, device)).cpu().numpy()
+    return [json.loads(each.tobytes()) for each in reports]
 
 
 def all_to_all_numbers(size: int) -> int:

@@ -19,6 +19,7 @@ from nimble_moe.exchange.splits import SplitSizes
 from nimble_moe.exchange.streams import capturing
 from nimble_moe.exchange.transfer import Transfer
 from nimble_moe.exchange.transport import stock_all_to_all_single
+from nimble_moe.planning.scheduler import warm_up
 
 
 def all_to_all_single(
@@ -152,6 +153,7 @@ def _prepare(
         return Transfer(channel, sent.bytes, received.bytes, None), output
 
     traffic = splits.traffic_from(agreement.gather(numbers), transport.global_ranks)
+    channel.settle()
     transfer = Transfer.planned(channel, traffic, input.device)
     channel.probe.saw(planned=transfer.relayed is not None)
     return transfer, output
@@ -166,6 +168,7 @@ def install(config: Config | None = None) -> None:
     Code that ran `from torch.distributed import all_to_all_single` earlier keeps the stock one.
     """
     uninstall()
+    warm_up()  # now, and not in the first step
     _replaced.append(dist.all_to_all_single)
     routed = update_wrapper(partial(all_to_all_single, config=config), all_to_all_single)
     dist.all_to_all_single = routed

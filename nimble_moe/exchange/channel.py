@@ -3,6 +3,8 @@
 import hashlib
 import logging
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from weakref import WeakKeyDictionary
 
@@ -14,10 +16,11 @@ from nimble_kernels import Kernels, choose_kernels
 from nimble_moe import __version__
 from nimble_moe.config import Config, default_config
 from nimble_moe.errors import NimbleError
+from nimble_moe.exchange.agreement import Agreement, gather_reports
 from nimble_moe.exchange.transport import Transport
 from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS
 from nimble_moe.planning.scheduler import Scheduler, warm_up
-from nimble_moe.topology import Topology
+from nimble_moe.topology import Topology, discovery
 from nimble_moe.topology.assumed import assumed_topology
 
 log = logging.getLogger("nimble_moe")
@@ -45,36 +48,67 @@ class Probe:
 
 
 class Channel:
-    """One group under one Config."""
+    """One group under one Config. Building one is local; `settle` is collective."""
 
     def __init__(self, transport: Transport, config: Config) -> None:
         self.transport, self.config = transport, config
-        self.topology = self._load_topology()
+        source, world = config.topology, dist.get_world_size()
+        self.topology = Topology.load(source, world) if source else assumed_topology(world)
+        self.ranks = transport.global_ranks  # the group's, in that topology
+        self.origin = "topology" if source else "assumed topology"
         self.probe = Probe()
+        self._settled = False
         self._schedulers: dict[str, Scheduler] = {}
         self._warned: set[str] = set()
         settings = asdict(config)
         del settings["topology"], settings["kernels"], settings["startup_seconds"]  # may differ
         digest = hashlib.sha256(repr(self.topology).encode()).hexdigest()[:6]
-        known = digest if config.topology else "assumed"
         self.facts = {
             "nimble-moe's version": __version__,
-            "the topology": f"({known}) {self.topology}",
+            "the topology": f"({digest}) {self.topology}" if source else "none named",
             **{f"Config.{name}": repr(value) for name, value in settings.items()},
         }
-        if not config.topology and transport.size > 1:
-            self.warn_once(
-                f"NIMBLE_TOPOLOGY is not set. Assuming {self.topology.nodes} node(s) of "
-                f"{self.topology.gpus_per_node} ranks, and spreading nothing over other links."
-            )
         warm_up()
+
+    def settle(self) -> None:
+        """Find the topology if none is named, and build its routes. First agree on `facts`."""
+        if self._settled:
+            return
+        if not self.config.topology and self.transport.size > 1:
+            self._discover()
+        self.scheduler(torch.device("cuda" if _is_nccl(self.transport) else "cpu"))
+        self._settled = True
+
+    def _discover(self) -> None:
+        uuid = own_gpu(self.transport)
+        report: discovery.Report = (
+            {"failure": "the group does not use NCCL"} if uuid is None else discovery.report(uuid)
+        )
+        # Launchers may give each rank another idea of the nodes, so the first rank's stands.
+        report["gpus_per_node"] = self.topology.gpus_per_node
+        reports = gather_reports(self.transport, report, self.transport.device_for())
+        try:
+            self.topology, self.origin = discovery.assemble(reports), "discovered topology"
+        except NimbleError as error:
+            gpus = reports[0].get("gpus_per_node", 1)
+            self.topology = assumed_topology(dist.get_world_size(), gpus)
+            self.warn_once(
+                f"The topology was not discovered: {error}. Assuming {self.topology.nodes} "
+                f"node(s) of {gpus} ranks, and spreading nothing. Set NIMBLE_TOPOLOGY."
+            )
+            return
+        self.ranks = list(range(self.transport.size))
+        for note in self.topology.notes:
+            self.warn_once(note)
 
     def scheduler(self, device: torch.device) -> Scheduler:
         if device.type not in self._schedulers:
-            config = self.config if self.config.topology else replace(self.config, routes="direct")
-            costs = CPU_COSTS if device.type == "cpu" else GPU_COSTS
-            ranks = self.transport.global_ranks
-            self._schedulers[device.type] = Scheduler(self.topology, ranks, config, costs)
+            known = self.origin != "assumed topology"
+            config = self.config if known else replace(self.config, routes="direct")
+            costs, rank = CPU_COSTS if device.type == "cpu" else GPU_COSTS, self.transport.rank
+            self._schedulers[device.type] = Scheduler(
+                self.topology, self.ranks, config, costs, rank
+            )
         return self._schedulers[device.type]
 
     def kernels(self, device: torch.device) -> Kernels:
@@ -98,20 +132,24 @@ class Channel:
 
     def describe(self) -> str:
         """The topology, and where the group lies in it."""
-        ranks = self.transport.global_ranks
-        counts = Counter(map(self.topology.node_of, ranks))
+        counts = Counter(map(self.topology.node_of, self.ranks))
         fewest, most = min(counts.values()), max(counts.values())
         each = str(most) if fewest == most else f"{fewest} to {most}"
-        known = "topology" if self.config.topology else "assumed topology"
         return (
-            f"{len(ranks)} ranks in an expert group, {each} on each of {len(counts)} node(s); "
-            f"{known}: {self.topology}"
+            f"{len(self.ranks)} ranks in an expert group, {each} on each of {len(counts)} node(s); "
+            f"{self.origin}: {self.topology}"
         )
 
-    def _load_topology(self) -> Topology:
-        ranks = dist.get_world_size()
-        source = self.config.topology
-        return Topology.load(source, ranks) if source else assumed_topology(ranks)
+
+def own_gpu(transport: Transport) -> str | None:
+    """The UUID of this rank's GPU, if the group sends over that GPU's links."""
+    if not _is_nccl(transport):
+        return None
+    return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+
+
+def _is_nccl(transport: Transport) -> bool:
+    return transport.backends.get("cuda") == "nccl"
 
 
 def is_first(subject: str) -> bool:
@@ -147,3 +185,15 @@ def channel_for(transport: Transport, config: Config | None) -> Channel:
     if config not in channels:
         channels[config] = Channel(transport, config)
     return channels[config]
+
+
+@contextmanager
+def connecting(transport: Transport, config: Config | None, call: str) -> Iterator[dict[str, str]]:
+    """Check a layer's arguments and add its facts inside. Then all ranks agree, or all raise."""
+    agreement = Agreement(transport, call, transport.device_for())
+    with agreement.checking() as facts:
+        yield facts
+        channel = channel_for(transport, config)
+        facts |= channel.facts
+    agreement.handshake()
+    channel.settle()

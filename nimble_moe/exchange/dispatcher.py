@@ -17,7 +17,7 @@ from nimble_moe.config import Config
 from nimble_moe.errors import ExpertOutOfRange, NimbleError
 from nimble_moe.exchange.agreement import Agreement, name_ranks
 from nimble_moe.exchange.autograd import Combine, Dispatch
-from nimble_moe.exchange.channel import channel_for, transport_for
+from nimble_moe.exchange.channel import channel_for, connecting, transport_for
 from nimble_moe.exchange.lists import Census, Sorter
 from nimble_moe.exchange.streams import Flight, capturing
 from nimble_moe.exchange.tables import draw_up
@@ -63,17 +63,15 @@ class Dispatcher:
         self, num_experts: int, group: dist.ProcessGroup | None = None, config: Config | None = None
     ) -> None:
         transport = transport_for(group)
-        agreement = Agreement(transport, "building a Dispatcher", transport.device_for())
-        with agreement.checking() as facts:
-            self._channel = channel_for(transport, config)
+        with connecting(transport, config, "building a Dispatcher") as facts:
             whole = isinstance(num_experts, int | np.integer)
             if not whole or num_experts < 1 or num_experts % transport.size:
                 raise NimbleError(
                     f"num_experts is {num_experts!r}, which {transport.size} ranks cannot share "
                     f"equally. Use a positive multiple of {transport.size}."
                 )
-            facts |= self._channel.facts | {"num_experts": str(num_experts)}
-        agreement.handshake()
+            facts["num_experts"] = str(num_experts)
+        self._channel = channel_for(transport, config)
         self.num_experts, self.config = int(num_experts), self._channel.config
         self._transport, self._facts = transport, {"num_experts": str(num_experts)}
         self._sorters: dict[torch.device, Sorter] = {}

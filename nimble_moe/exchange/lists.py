@@ -14,7 +14,7 @@ from torch import Tensor
 from nimble_kernels.count_routes import EXPERT, GPU, NODE, Lists
 from nimble_kernels.tables import as_matrix, stack_records, upload
 from nimble_moe.planning.fabric import Fabric
-from nimble_moe.planning.routes import gateway_nodes
+from nimble_moe.planning.routes import gateway_nodes, sends_per_node
 from nimble_moe.planning.schedule import block_count
 
 _RANGE = np.dtype([(name, np.int32) for name in ("low", "high", "level", "distinct")])
@@ -40,7 +40,7 @@ class Sorter:
         keys = (first[:, None] + np.arange(local)).ravel()
         parts = [(keys, keys + 1, EXPERT, False), (first, first + local, GPU, dedup)]
         targets = size
-        if dedup and 1 < nodes < size:
+        if dedup and sends_per_node(fabric):
             low = np.array([first[ranks[0]] for ranks in fabric.members])
             span = np.array([len(ranks) * local for ranks in fabric.members])
             through_gateway = np.isin(np.arange(nodes), gateway_nodes(fabric, rank))

@@ -13,7 +13,7 @@ from torch import Tensor
 from nimble_moe.config import Config
 from nimble_moe.exchange.agreement import Agreement
 from nimble_moe.exchange.all_to_all import Route
-from nimble_moe.exchange.channel import channel_for, transport_for
+from nimble_moe.exchange.channel import channel_for, connecting, transport_for
 from nimble_moe.exchange.transfer import Transfer
 
 
@@ -29,11 +29,9 @@ class SortedRows:
 
     def __init__(self, num_experts: int, group: dist.ProcessGroup, config: Config) -> None:
         self._transport = transport = transport_for(group)
-        agreement = Agreement(transport, "building an MoE layer", transport.device_for())
-        with agreement.checking() as facts:
-            self._channel = channel_for(transport, config)
-            facts |= self._channel.facts | {"num_experts": str(num_experts)}
-        agreement.handshake()
+        with connecting(transport, config, "building an MoE layer") as facts:
+            facts["num_experts"] = str(num_experts)
+        self._channel = channel_for(transport, config)
 
     def count(self, tokens: Tensor, counts: Tensor, capacity: int = 0) -> Counted:
         """Plan for `counts[e]` rows like those of `tokens` [..., H] to each expert e."""

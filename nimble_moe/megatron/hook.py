@@ -15,8 +15,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 
 from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
-from nimble_moe.exchange.agreement import Agreement
-from nimble_moe.exchange.channel import channel_for, is_first, transport_for
+from nimble_moe.exchange.channel import channel_for, connecting, is_first, transport_for
 from nimble_moe.megatron.dedup import DedupDispatcher
 from nimble_moe.megatron.exact import ExactDispatcher
 from nimble_moe.megatron.support import check_supported, why_not_dedup
@@ -63,11 +62,8 @@ def _build(nimble: Config, built: list, *args: Any, config: Any, pg_collection: 
     if reason and nimble.fp8:
         raise NimbleError(f"fp8 on the wire needs dedup mode, but {reason}. Drop --nimble-fp8.")
     nimble = replace(nimble, mode="exact") if reason else nimble
-    agreement = Agreement(transport, "building a MoELayer", transport.device_for())
-    with agreement.checking() as facts:
+    with connecting(transport, nimble, "building a MoELayer"):
         channel = channel_for(transport, nimble)
-        facts |= channel.facts
-    agreement.handshake()
 
     if transport.size == 1:
         line = "off, since no token leaves its rank. Raise --expert-model-parallel-size."

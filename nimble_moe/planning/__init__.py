@@ -1,9 +1,10 @@
 """Traffic and capacities in, a schedule out. Nothing here imports torch or talks to a rank.
 
-fabric     a group's links and paths
-routes     those paths as flat arrays
-solver     multiplicative weights: each flow's share on each route
-planner    cut-off, hysteresis and the fixed policies around the solver
+fabric     a group's links, and which of them each send crosses
+ways       the relays, lanes and detours from each rank towards each node
+routes     flows bundled onto those ways, as arrays for compiled code
+solver     each bundle's share on each way: from cuts, moves, filling and weights
+planner    the public face of that, and the fixed policies
 optimum    the exact LP that judges it
 pipeline   the cost model, which picks the number and sizes of rounds
 schedule   the plan cut into hops, the same on every rank

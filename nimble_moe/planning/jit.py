@@ -3,16 +3,31 @@
 Compiled code keeps to + - * / on float64 without fast-math, which IEEE 754 fixes on any CPU.
 """
 
+import hashlib
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# numba renews a cached function when its own file changes, but not when one that it calls does.
+_SOURCES = hashlib.sha256(
+    b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+)
+
 
 def compiled(function: Function) -> Function:
-    try:
+    """For a function that Python calls, or that allocates."""
+    function.__qualname__ += f"-{_SOURCES.hexdigest()[:8]}"  # it names the cache's files
+    with suppress(RuntimeError):  # nowhere to write the cache: compile in each process instead
         return numba.njit(cache=True, error_model="numpy")(function)
-    except RuntimeError:  # nowhere to write the cache: compile in each process instead
-        return numba.njit(error_model="numpy")(function)
+    return numba.njit(error_model="numpy")(function)
+
+
+def inner(function: Function) -> Function:
+    """For one that only compiled code calls and that allocates nothing, so counts no references."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return numba.njit(error_model="numpy", **options)(function)

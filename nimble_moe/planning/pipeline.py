@@ -10,9 +10,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nimble_moe.planning.jit import compiled
+from nimble_moe.planning.jit import compiled, inner
 from nimble_moe.planning.planner import Plan
-from nimble_moe.planning.routes import Routes
+from nimble_moe.planning.routes import (
+    END_WAY,
+    FIRST_WAY,
+    STAGES,
+    Routes,
+    Uses,
+    list_uses,
+    make_uses,
+    stops,
+)
 
 MOST_ROUNDS = 1024
 _GROWTH = (1.0, 1.5, 2.0, 3.0)
@@ -27,9 +36,9 @@ class Costs:
     copy_rate: float  # bytes a second into or out of the round buffers
     gather_seconds: float  # the count gather and its host sync
 
-    def plan_seconds(self, uses: int) -> float:
-        """The host's time to plan and schedule over routes with this many uses of links."""
-        return 400e-6 + 0.2e-6 * uses
+    def plan_seconds(self, flows: int) -> float:
+        """The host's time to plan and schedule so many flows."""
+        return 150e-6 + 0.2e-6 * flows
 
 
 # Assumed, not measured: typical launch times, and 80% of an H100's memory bandwidth for a copy.
@@ -48,7 +57,7 @@ class Pipeline:
 
     weights: np.ndarray  # [rounds]
     lead: int  # 1 if any route in use has a hop before its main one
-    tail: int  # 1 if any has a hop after it
+    tail: int  # the most hops that any has after it
     waves: bool
     seconds: float  # predicted: links and launches
 
@@ -70,8 +79,8 @@ def choose_pipeline(
     weights, lead, tail, seconds = _search(
         plan.routes,
         plan.shares,
-        plan.demand.ravel(),
-        plan.fabric.rates,
+        plan.demand,
+        plan.rates,
         costs.round_seconds,
         waves,
         rounds,
@@ -80,16 +89,114 @@ def choose_pipeline(
     return Pipeline(weights, lead, tail, waves, seconds)
 
 
-@compiled
-def _ramp(rounds: int, lead: int, tail: int, growth: float) -> np.ndarray:
-    weights = np.ones(rounds)
+@inner
+def _ramp(weights: np.ndarray, lead: int, tail: int, growth: float) -> None:
+    rounds = len(weights)
     for t in range(rounds):
-        steps = min(t if lead else rounds, rounds - 1 - t if tail else rounds)
-        for _ in range(steps):
+        weights[t] = 1.0
+        for _ in range(min(t if lead else rounds, rounds - 1 - t if tail else rounds)):
             if weights[t] * growth > _LARGEST_TO_SMALLEST:
                 break
             weights[t] *= growth
-    return weights
+
+
+@inner
+def _sum_open(weights: np.ndarray, totals: np.ndarray) -> None:
+    """totals[b, a]: the weight of the rounds that leave room for b hops before, and a after."""
+    for before in range(2):
+        for after in range(3):
+            totals[before, after] = 0.0
+            for t in range(before, len(weights) - after):
+                totals[before, after] += weights[t]
+
+
+@inner
+def _reach(routes: Routes, bundle: int, way: int, uses: Uses, count: int) -> tuple[int, int]:
+    """The hops before and after the main one. Tokens sent once always wait for their fan-out."""
+    before = after = 0
+    for use in range(count):
+        before, after = max(before, 1 - uses.stage[use]), max(after, uses.stage[use] - 1)
+    if count and routes.bundles[bundle, FIRST_WAY] > 0:
+        leave, via, _ = stops(routes, bundle, way, -1)
+        after = 1 + (via != leave)
+    return before, after
+
+
+@inner
+def _profile(
+    routes: Routes, shares: np.ndarray, demand: np.ndarray, rates: np.ndarray, uses: Uses,
+    totals: np.ndarray, busy: np.ndarray,
+) -> tuple[int, int]:  # fmt: skip
+    """Add up seconds in busy[link, before, after, stage]. Returns the most hops before and after.
+
+    A way that is open for more rounds takes more than its share, in proportion to `totals`.
+    """
+    lead = tail = 0
+    for bundle in range(len(shares)):
+        whole, split = 0.0, True
+        for way in range(routes.bundles[bundle, END_WAY]):
+            split &= shares[bundle, way] < 1
+            if split and shares[bundle, way] > 0:
+                count = list_uses(routes, demand, bundle, way, uses)
+                whole += shares[bundle, way] * totals[_reach(routes, bundle, way, uses, count)]
+        for way in range(routes.bundles[bundle, END_WAY]):
+            if shares[bundle, way] > 0:
+                count = list_uses(routes, demand, bundle, way, uses)
+                before, after = _reach(routes, bundle, way, uses, count)
+                lead, tail = max(lead, before), max(tail, after)
+                share = shares[bundle, way] * totals[before, after] / whole if split else 1.0
+                for use in range(count):
+                    link = uses.link[use]
+                    seconds = share * uses.amount[use] / rates[link]
+                    busy[link, before, after, uses.stage[use]] += seconds
+    return lead, tail
+
+
+@compiled
+def _pick_busiest(busy: np.ndarray) -> np.ndarray:
+    """The links that can decide a round: the busiest in all, and with each kind of hop."""
+    cells = busy.reshape(len(busy), 6 * STAGES)
+    picked, most = np.zeros(1 + 6 * STAGES, np.int64), np.zeros(1 + 6 * STAGES)
+    for link in range(len(busy)):
+        total = 0.0
+        for cell in range(cells.shape[1]):
+            total += cells[link, cell]
+            if cells[link, cell] > most[1 + cell]:
+                picked[1 + cell], most[1 + cell] = link, cells[link, cell]
+        if total > most[0]:
+            picked[0], most[0] = link, total
+    count = 1
+    for cell in range(1, len(picked)):
+        if most[cell] > 0:
+            picked[count] = picked[cell]
+            count += 1
+    return picked[:count]
+
+
+@inner
+def _predict(
+    busy: np.ndarray, picked: np.ndarray, weights: np.ndarray, lead: int, tail: int, waves: bool,
+    totals: np.ndarray, longest: np.ndarray,
+) -> float:  # fmt: skip
+    """Each round lasts as long as its busiest link. `longest` is room for [2, rounds]."""
+    rounds = len(weights)
+    _sum_open(weights, totals)
+    for i, link in enumerate(picked):
+        for t in range(rounds):
+            longest[0, t], longest[1, t] = longest[0, t] if i else 0.0, 0.0
+        for kind in range(6):
+            before, after = (lead, tail) if waves else (kind // 3, kind % 3)
+            for stage in range(STAGES):
+                seconds = busy[link, kind // 3, kind % 3, stage] / totals[before, after]
+                if seconds > 0:
+                    for t in range(before, rounds - after):
+                        longest[1, t + stage - 1] += seconds * weights[t]
+        for t in range(rounds):
+            longest[0, t] = max(longest[0, t], longest[1, t])
+    seconds = 0.0
+    for t in range(rounds):
+        seconds += longest[0, t]
+    return seconds
 
 
 @compiled
@@ -103,65 +210,40 @@ def _search(
     forced: int,
     largest_chunk: float,
 ) -> tuple[np.ndarray, int, int, float]:
-    first_route, before, after = routes.first_route, routes.before, routes.after
-    first_use, use_link = routes.first_use, routes.use_link
-    use_flow, use_stage = routes.use_flow, routes.use_stage
-    lead = tail = 0
-    for flow in range(len(demand)):
-        for route in range(first_route[flow], first_route[flow + 1]):
-            if shares[route] * demand[flow] > 0:
-                lead, tail = max(lead, before[route]), max(tail, after[route])
+    uses, totals = make_uses(routes), np.ones((2, 3))
+    busy = np.zeros((max(len(rates), 1), 2, 3, STAGES))
+    room, longest = np.empty(MOST_ROUNDS), np.empty((2, MOST_ROUNDS))
+    lead, tail = _profile(routes, shares, demand, rates, uses, totals, busy)
+    picked = _pick_busiest(busy)
 
-    def predict(weights: np.ndarray, middle: float) -> float:
-        """Each round lasts as long as its busiest link."""
-        last = len(weights) - 1
-        # By whether the route sits out the first round, the last round, and by the use's stage.
-        busy = np.zeros((2, 2, 3, len(rates)))
-        for flow in range(len(demand)):
-            if demand[flow] == 0:
-                continue
-            total = middle
-            for route in range(first_route[flow], first_route[flow + 1]):
-                if not waves:
-                    total += shares[route] * (lead - before[route]) * weights[0]
-                    total += shares[route] * (tail - after[route]) * weights[last]
-            for route in range(first_route[flow], first_route[flow + 1]):
-                if shares[route] > 0:
-                    late, early = (lead, tail) if waves else (before[route], after[route])
-                    for use in range(first_use[route], first_use[route + 1]):
-                        amount = shares[route] * demand[use_flow[use]] / total
-                        busy[late, early, use_stage[use] + 1, use_link[use]] += amount
-        seconds = 0.0
-        for t in range(last + 1):
-            longest = 0.0
-            for link in range(len(rates)):
-                amount = 0.0
-                for stage in range(3):
-                    main = t + 1 - stage
-                    for late in range(2):
-                        for early in range(2):
-                            if late <= main <= last - early:
-                                amount += busy[late, early, stage, link] * weights[main]
-                longest = max(longest, amount / rates[link])
-            seconds += longest + round_seconds
-        return seconds
-
-    best, least = np.ones(1), np.inf
+    best_rounds, best_growth, least = 1, 1.0, np.inf
     for growth in _GROWTH:
         rounds, previous = max(forced, lead + tail + 1), np.inf
         while True:
-            weights = _ramp(rounds, lead, tail, growth)
+            weights = room[:rounds]
+            _ramp(weights, lead, tail, growth)
             middle = largest = 0.0
             for t in range(lead, rounds - tail):
                 middle, largest = middle + weights[t], max(largest, weights[t])
             if largest <= largest_chunk * middle or rounds >= MOST_ROUNDS:
-                seconds = predict(weights, middle)
+                seconds = _predict(busy, picked, weights, lead, tail, waves, totals, longest)
+                seconds += rounds * round_seconds
                 if seconds < least:
-                    best, least = weights, seconds
+                    best_rounds, best_growth, least = rounds, growth, seconds
                 if forced or seconds >= previous or rounds >= MOST_ROUNDS:
                     break
                 previous = seconds
             rounds = min(rounds + 1 + rounds // 6, MOST_ROUNDS)
         if forced or lead + tail == 0:
             break
-    return best, lead, tail, least
+
+    weights = np.empty(best_rounds)
+    _ramp(weights, lead, tail, best_growth)
+    if not waves and lead + tail > 0:  # again, now that it is known which ways take more
+        _sum_open(weights, totals)
+        busy = np.zeros(busy.shape)
+        _profile(routes, shares, demand, rates, uses, totals, busy)
+        picked = _pick_busiest(busy)
+        least = _predict(busy, picked, weights, lead, tail, waves, totals, longest)
+        least += best_rounds * round_seconds
+    return weights, lead, tail, least

@@ -1,19 +1,23 @@
 """From a step's traffic to the share of each flow on each path."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, lru_cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nimble_moe.config import Config, default_config
 from nimble_moe.errors import NimbleError
+from nimble_moe.planning import routes as tables
+from nimble_moe.planning.cuts import Cuts, find_cuts
 from nimble_moe.planning.fabric import Fabric, Path
-from nimble_moe.planning.routes import Routes, build_routes
-from nimble_moe.planning.solver import balance, link_loads
-from nimble_moe.topology import Topology
+from nimble_moe.planning.jit import compiled
+from nimble_moe.planning.routes import Routes, build_routes, link_loads, needs_fine_routes, stops
+from nimble_moe.planning.solver import solve
+from nimble_moe.topology import Link, Topology
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,34 +27,82 @@ class Plan:
     fabric: Fabric
     routes: Routes
     demand: np.ndarray  # [sources, targets] bytes, as float64
-    shares: np.ndarray  # [routes]
-    direct: bool  # all traffic is on its flow's first route
+    shares: np.ndarray  # [bundles, ways]
+    direct: bool  # all traffic is on its first way
+    live_rates: np.ndarray | None = None
+    bound: float = 0.0  # seconds that no split can beat, if the solver ran
+
+    @property
+    def rates(self) -> np.ndarray:
+        """Those of `fabric.links` for which it was planned."""
+        return self.fabric.rates if self.live_rates is None else self.live_rates
 
     @cached_property
     def loads(self) -> np.ndarray:
         """Bytes on each of `fabric.links`."""
-        return link_loads(self.routes, self.shares, self.demand.ravel(), len(self.fabric.links))
+        return link_loads(self.routes, self.shares, self.demand, len(self.fabric.links))
 
     @cached_property
     def seconds(self) -> float:
         """The time that the busiest link needs."""
-        return float((self.loads / self.fabric.rates).max(initial=0))
+        return float((self.loads / self.rates).max(initial=0))
+
+    @property
+    def busiest_link(self) -> Link | None:
+        return self.fabric.links[np.argmax(self.loads / self.rates)] if self.seconds else None
 
     def flows(self) -> list[tuple[Path, int]]:
         """(path, bytes) pairs, which add up to the traffic. What a rank keeps is left out.
 
-        The path of traffic for a whole node ends on the GPU that fans it out.
+        The path of traffic for a whole node ends on the GPU that fans it out. On pure rails, paths
+        include the GPU through which NCCL moves a send to another rail.
         """
-        found = []
-        first_route = self.routes.first_route
-        for flow, amount in enumerate(self.demand.ravel()):
-            routes = range(first_route[flow], first_route[flow + 1])
-            if amount and routes:
-                ends = np.cumsum(self.shares[routes])
-                parts = np.diff(np.rint(ends / ends[-1] * amount), prepend=0)
-                paths = map(self.routes.path_of, routes)
-                found += [(path, int(part)) for path, part in zip(paths, parts, strict=True)]
-        return [(path, part) for path, part in found if part and len(path) > 1]
+        found, size = Counter[Path](), self.fabric.size
+        for source, target in np.argwhere(
+            (self.routes.bundle_of >= 0) & (self.demand > 0)
+        ).tolist():
+            bundle = self.routes.bundle_of[source, target]
+            ends = self.shares[bundle].cumsum()
+            parts = np.diff(np.rint(ends / ends[-1] * self.demand[source, target]), prepend=0)
+            last = [target] * (target < size)
+            for way in np.flatnonzero(parts):
+                ranks = stops.py_func(self.routes, bundle, way, *last or [-1])  # type: ignore[attr-defined]
+                found[self._wired(tuple(dict.fromkeys((source, *ranks, *last))))] += int(parts[way])
+        return list(found.items())
+
+    def _wired(self, path: Path) -> Path:
+        fabric, wired = self.fabric, [path[0]]
+        if fabric.topology.network.kind != "rail":
+            return path
+        for a, b in pairwise(path):
+            wired += [fabric.proxy(a, b), b] if fabric.node_of[a] != fabric.node_of[b] else [b]
+        return tuple(dict.fromkeys(wired))
+
+
+class _Choices:
+    """The routes for one kind of traffic, and the splits of them that need no solving."""
+
+    def __init__(self, fabric: Fabric, per_node: bool, policy: str) -> None:
+        fine = needs_fine_routes(fabric) or policy == "destination_rail"
+        self.routes = build_routes(fabric, per_node, fine)
+        self.direct = self._on_rail(fabric, "direct")
+        self.fixed = self._on_rail(fabric, "source_rail" if policy == "planned" else policy)
+        self.simple = (self.direct, self.fixed, self.direct)
+
+    def _on_rail(self, fabric: Fabric, policy: str) -> np.ndarray:
+        """Each bundle wholly on the first lane that is on that rail, if there is one."""
+        source, node, member, _, first, end = self.routes.bundles.T
+        chosen, rail_of = first, fabric.rail_of
+        if policy != "direct":
+            owner = source if policy == "source_rail" else self.routes.members[member]
+            ways = self.routes.ways[source, node]
+            fits = (rail_of[ways] == rail_of[owner][:, None, None]).all(2)
+            fits &= (ways[:, :, 0] == ways[:, :, 1]) & (ways[:, :, 1] != ways[:, :, 2])  # a lane
+            fits &= np.arange(ways.shape[1]) < end[:, None]
+            chosen = np.where(fits.any(1) & (first == 0), fits.argmax(1), first)
+        shares = np.zeros((len(source), self.routes.ways.shape[2]))
+        shares[np.arange(len(source)), chosen] = 1
+        return shares
 
 
 class Planner:
@@ -62,76 +114,68 @@ class Planner:
     def __init__(
         self, topology: Topology, ranks: Sequence[int] | None = None, config: Config | None = None
     ) -> None:
-        self.fabric = Fabric(topology, ranks)
+        self.fabric, self._cuts = _surveyed(topology, None if ranks is None else tuple(ranks))
         self.config = config or default_config()
-        self._routes: dict[bool, Routes] = {}
-        self._fixed: dict[tuple[bool, str], np.ndarray] = {}
-        self._last: dict[bool, np.ndarray] = {}
+        self._choices: dict[bool, _Choices] = {}
+        self.plan(np.zeros((self.fabric.size,) * 2, np.int64))  # so that no step builds or compiles
 
-    def plan(self, traffic: ArrayLike, node_traffic: ArrayLike | None = None) -> Plan:
+    def plan(
+        self,
+        traffic: ArrayLike,
+        node_traffic: ArrayLike | None = None,
+        rates: np.ndarray | None = None,
+    ) -> Plan:
         """The split of `traffic[s, d]` bytes that least loads the busiest link.
 
         For tokens that are sent once per node, `node_traffic[s, n]` gives the bytes of the
-        distinct tokens that s has for the group's n-th node.
+        distinct tokens that s has for the group's n-th node. `rates` are what `fabric.links`
+        deliver now, in bytes a second.
         """
-        direct = self.direct(traffic, node_traffic)
-        fabric, routes, demand = self.fabric, direct.routes, direct.demand
-        per_node = node_traffic is not None
+        fabric, config = self.fabric, self.config
+        choices, demand, rates = self._problem(traffic, node_traffic, rates)
+        routes = choices.routes
+        if config.routes != "planned":
+            direct = not _diverts(routes, choices.fixed, demand)
+            return Plan(fabric, routes, demand, choices.fixed, direct, rates)
+        winner, shares, bound = solve(
+            routes, self._cuts, choices.simple, demand, fabric.rates if rates is None else rates,
+            config.min_bytes, float(config.hysteresis),
+        )  # fmt: skip
+        choices.simple = (choices.direct, choices.fixed, shares)
+        return Plan(fabric, routes, demand, shares, winner == 0, rates, bound)
 
-        def split(shares: np.ndarray) -> Plan:
-            diverted = routes.flow_of[shares != direct.shares]
-            return Plan(fabric, routes, demand, shares, not demand.ravel()[diverted].any())
-
-        if self.config.routes != "planned":
-            return split(self._policy(per_node, self.config.routes))
-        if direct.loads.max(initial=0) <= self.config.min_bytes:
-            return direct
-        best = split(balance(routes, direct.shares, demand.ravel(), fabric.rates))
-        # Simpler routes fill their pipeline sooner, and unchanged ones do not flap.
-        simpler = [] if per_node else [self._policy(per_node, "source_rail")]
-        preferred = map(split, [*simpler, self._last.get(per_node, direct.shares)])
-        good_enough = best.seconds * (1 + self.config.hysteresis)
-        candidates = chain([direct], preferred, [best])
-        chosen = next(plan for plan in candidates if plan.seconds <= good_enough)
-        self._last[per_node] = chosen.shares
-        return chosen
-
-    def direct(self, traffic: ArrayLike, node_traffic: ArrayLike | None = None) -> Plan:
+    def direct(
+        self,
+        traffic: ArrayLike,
+        node_traffic: ArrayLike | None = None,
+        rates: np.ndarray | None = None,
+    ) -> Plan:
         """The same traffic with no spreading: each pair, or each source's own rail, on its own."""
+        choices, demand, rates = self._problem(traffic, node_traffic, rates)
+        return Plan(self.fabric, choices.routes, demand, choices.direct, True, rates)
+
+    def _problem(
+        self, traffic: ArrayLike, node_traffic: ArrayLike | None, rates: np.ndarray | None
+    ) -> tuple[_Choices, np.ndarray, np.ndarray | None]:
         size, per_node = self.fabric.size, node_traffic is not None
         demand = _bytes(traffic, "traffic", (size, size))
         if node_traffic is not None:
             shape = (size, len(self.fabric.members))
-            demand = np.hstack([demand, _bytes(node_traffic, "node_traffic", shape)])
-        if per_node not in self._routes:
-            self._routes[per_node] = build_routes(self.fabric, per_node)
-        shares = self._policy(per_node, "direct")
-        return Plan(self.fabric, self._routes[per_node], demand, shares, direct=True)
+            demand = np.concatenate([demand, _bytes(node_traffic, "node_traffic", shape)], axis=1)
+        if rates is not None:
+            rates = np.array(rates, np.float64)
+            if rates.shape != self.fabric.rates.shape or not (rates > 0).all():
+                raise NimbleError("rates needs a positive number for each of fabric.links.")
+        if per_node not in self._choices:
+            self._choices[per_node] = _Choices(self.fabric, per_node, self.config.routes)
+        return self._choices[per_node], demand, rates
 
-    def _policy(self, per_node: bool, policy: str) -> np.ndarray:
-        """The shares of a policy that puts each flow wholly on one route."""
-        if (per_node, policy) not in self._fixed:
-            routes = self._routes[per_node]
-            first, end = routes.first_route[:-1], routes.first_route[1:]
-            chosen = first[first < end]
-            if policy != "direct":
-                options = map(range, chosen, end[first < end])
-                chosen = np.array([self._on_rail(routes, among, policy) for among in options])
-            shares = np.zeros(len(routes.path))
-            shares[chosen] = 1
-            self._fixed[per_node, policy] = shares
-        return self._fixed[per_node, policy]
 
-    def _on_rail(self, routes: Routes, options: range, policy: str) -> int:
-        """The first option that crosses the network on the source's or the destination's rail."""
-        ends = routes.path_of(options[0])
-        if self.fabric.node_of[ends[0]] != self.fabric.node_of[ends[-1]]:
-            owner = ends[0] if policy == "source_rail" else ends[-1]
-            for route in options:
-                crossing = routes.path_of(route)[routes.before[route] :][:2]
-                if all(self.fabric.same_rail(owner, rank) for rank in crossing):
-                    return route
-        return options[0]
+@lru_cache(maxsize=4)
+def _surveyed(topology: Topology, ranks: tuple[int, ...] | None) -> tuple[Fabric, Cuts]:
+    """These take seconds for a thousand ranks, and planners never change them."""
+    fabric = Fabric(topology, ranks)
+    return fabric, find_cuts(fabric)
 
 
 def _bytes(matrix: ArrayLike, name: str, shape: tuple[int, int]) -> np.ndarray:
@@ -144,3 +188,16 @@ def _bytes(matrix: ArrayLike, name: str, shape: tuple[int, int]) -> np.ndarray:
     if matrix.dtype.kind not in "iu" or matrix.min() < 0:
         raise NimbleError(f"{name} must hold byte counts: integers, none of them negative.")
     return matrix.astype(np.float64, order="C")
+
+
+@compiled
+def _diverts(routes: Routes, shares: np.ndarray, demand: np.ndarray) -> bool:
+    """Whether a fixed policy relays anything. A lane between two ranks of one rail does not."""
+    uses = tables.make_uses(routes)
+    for bundle in range(len(shares)):
+        for way in range(routes.bundles[bundle, tables.FIRST_WAY] + 1, shares.shape[1]):
+            if shares[bundle, way] > 0:
+                for use in range(tables.list_uses(routes, demand, bundle, way, uses)):
+                    if uses.stage[use] != 1:
+                        return True
+    return False

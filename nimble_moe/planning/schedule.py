@@ -13,10 +13,10 @@ from functools import cached_property
 
 import numpy as np
 
-from nimble_moe.planning.jit import compiled
+from nimble_moe.planning.jit import compiled, inner
 from nimble_moe.planning.pipeline import Pipeline
 from nimble_moe.planning.planner import Plan
-from nimble_moe.planning.routes import LONGEST_PATH, Routes
+from nimble_moe.planning.routes import END_MEMBER, FIRST_MEMBER, Routes, stops
 
 HOP = np.dtype(
     [
@@ -24,7 +24,7 @@ HOP = np.dtype(
         for name in ("round", "sender", "receiver", "source", "target", "start", "rows", "parent")
     ]
 )
-FROM_INPUT = -1
+FROM_INPUT = EVERYONE = -1
 _GATHERED_COUNTS = 1 << 17  # over all ranks: half a megabyte
 
 
@@ -62,7 +62,7 @@ class Schedule:
         return int(self.regions.sum(axis=0).max())
 
     def sent(self) -> np.ndarray:
-        """[senders, receivers]: rows over all rounds."""
+        """[senders, receivers]: rows over all rounds, of the hops that were kept."""
         sent = np.zeros((self.plan.fabric.size,) * 2, np.int64)
         np.add.at(sent, (self.hops["sender"], self.hops["receiver"]), self.hops["rows"])
         return sent
@@ -73,8 +73,11 @@ def block_count(sources: int, targets: int) -> int:
     return min(max(_GATHERED_COUNTS // (sources * targets), 8), 64)
 
 
-def cut(plan: Plan, pipeline: Pipeline, ends: np.ndarray) -> Schedule:
-    """`ends[s, target, b]` counts the rows of a flow before block b, and its last entry all."""
+def cut(plan: Plan, pipeline: Pipeline, ends: np.ndarray, rank: int = EVERYONE) -> Schedule:
+    """`ends[s, target, b]` counts the rows of a flow before block b, and its last entry all.
+
+    With a `rank`, only the chunks that it has a part in keep their hops.
+    """
     size, blocks = plan.fabric.size, ends.shape[2] - 1
     weights = pipeline.weights.copy()
     weights[: pipeline.lead] = weights[pipeline.rounds - pipeline.tail :] = 0
@@ -83,121 +86,128 @@ def cut(plan: Plan, pipeline: Pipeline, ends: np.ndarray) -> Schedule:
     thin = pipeline.largest_chunk * blocks < 2
     phase = (np.arange(size) + 0.5) / size if thin else np.full(size, 0.5)
     waves = (done / done[-1] * blocks + phase[:, None]).astype(np.int64)
-    hops, rows = _cut(
-        plan.routes,
-        plan.shares,
-        ends,
-        plan.fabric.node_of,
-        pipeline.weights,
-        waves,
-        pipeline.waves,
-        pipeline.lead,
-        pipeline.tail,
-    )
-    return Schedule(plan, pipeline, hops.view(HOP)[:, 0], waves, rows)
+    shape = (pipeline.weights, waves, pipeline.waves, pipeline.lead, pipeline.tail)
+    room = 16 * size * pipeline.rounds
+    while True:
+        hops, rows = np.empty((room, 8), np.int64), np.zeros((3, len(weights), size), np.int64)
+        count = _cut(plan.routes, plan.shares, ends, *shape, rank, hops, rows)
+        if count <= room:
+            return Schedule(plan, pipeline, hops[:count].view(HOP)[:, 0], waves, rows)
+        room = count
+
+
+@inner
+def _add(
+    hops: np.ndarray, rows: np.ndarray, n: int, t: int, a: int, b: int, source: int, target: int,
+    start: int, count: int, parent: int,
+) -> int:  # fmt: skip
+    """Count a hop, and append it if there is room."""
+    if count == 0:
+        return n
+    if n < len(hops):
+        hops[n, 0], hops[n, 1], hops[n, 2], hops[n, 3] = t, a, b, source
+        hops[n, 4], hops[n, 5], hops[n, 6], hops[n, 7] = target, start, count, parent
+    if a == b:
+        rows[2, t, a] += count
+    else:
+        rows[0, t, a] += count
+        rows[1, t, b] += count
+    return n + 1
 
 
 @compiled
 def _cut(
-    routes: Routes,
-    shares: np.ndarray,
-    ends: np.ndarray,
-    node_of: np.ndarray,
-    weights: np.ndarray,
-    waves: np.ndarray,
-    by_block: bool,
-    lead: int,
-    tail: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    first_route, path, before, after = routes.first_route, routes.path, routes.before, routes.after
+    routes: Routes, shares: np.ndarray, ends: np.ndarray, weights: np.ndarray, waves: np.ndarray,
+    by_block: bool, lead: int, tail: int, rank: int, hops: np.ndarray, rows: np.ndarray,
+) -> int:  # fmt: skip
     size, targets, blocks = ends.shape[0], ends.shape[1], ends.shape[2] - 1
-    rounds = len(weights)
-    most = 0
-    for route in range(len(shares)):
-        if shares[route] > 0:  # no more hops than uses, and the one that stays on its rank
-            uses = routes.first_use[route + 1] - routes.first_use[route]
-            most += (uses + 1) * (min(rounds, blocks) if by_block else rounds)
-    hops = np.empty((most, 8), np.int64)
-    rows = np.zeros((3, rounds, size), np.int64)
-    owed = np.zeros(len(shares))
+    rounds, width = len(weights), shares.shape[1]
+    # Of the flow at hand, for each way in use: its ranks, its open rounds, its share and its debt.
+    paths, spans = np.empty((width, 5), np.int64), np.empty((width, 2), np.int64)
+    portions, owed = np.empty(width), np.empty(width)
 
     def rows_before(source: int, target: int, edge: int) -> int:
         return ends[source, target, edge] if by_block else edge
 
-    def share_in(route: int, t: int) -> float:
-        late, early = (lead, tail) if by_block else (before[route], after[route])
-        return shares[route] if late <= t < rounds - early else 0.0
+    def list_ways(bundle: int, source: int, target: int) -> int:
+        used = 0
+        for way in range(width):
+            if shares[bundle, way] > 0:
+                leave, via, enter = stops(routes, bundle, way, target if target < size else -1)
+                last = target if target < size else enter
+                paths[used, 0], paths[used, 1], paths[used, 2] = source, leave, via
+                paths[used, 3], paths[used, 4] = enter, last
+                after = (via != leave) + (enter != via) + (last != enter) - 1
+                spans[used, 0] = lead if by_block else int(leave != source)
+                spans[used, 1] = rounds - (tail if by_block else after)
+                portions[used], owed[used] = shares[bundle, way], 0.0
+                used += 1
+        return used
 
-    def add(
-        n: int, t: int, a: int, b: int, source: int, target: int, lo: int, hi: int, parent: int
+    def send(
+        n: int, bundle: int, way: int, t: int, source: int, target: int, lo: int, hi: int
     ) -> int:
-        start = rows_before(source, target, lo)
-        count = rows_before(source, target, hi) - start
-        if count == 0:
-            return n
-        hops[n, 0], hops[n, 1], hops[n, 2], hops[n, 3] = t, a, b, source
-        hops[n, 4], hops[n, 5], hops[n, 6], hops[n, 7] = target, start, count, parent
-        if a == b:
-            rows[2, t, a] += count
-        else:
-            rows[0, t, a] += count
-            rows[1, t, b] += count
-        return n + 1
-
-    def send(n: int, route: int, t: int, source: int, target: int, lo: int, hi: int) -> int:
         """Append the hops of one chunk, whose main hop is in round t."""
-        if source == target:
-            return add(n, t - lead, source, source, source, target, lo, hi, FROM_INPUT)
-        parent, holder = FROM_INPUT, source
-        for i in range(1, LONGEST_PATH):
-            if path[route, i] >= 0:
-                when = t - before[route] + i - 1
-                n = add(n, when, holder, path[route, i], source, target, lo, hi, parent)
-                parent, holder = n - 1, path[route, i]
+        start, first, parent = rows_before(source, target, lo), n, FROM_INPUT
+        count, ours = rows_before(source, target, hi) - start, rank in (EVERYONE, source)
+        t -= paths[way, 1] != source
+        for i in range(4):
+            a, b = paths[way, i], paths[way, i + 1]
+            if a != b:
+                n = _add(hops, rows, n, t, a, b, source, target, start, count, parent)
+                parent, t, ours = n - 1, t + 1, ours or b == rank
         if target >= size:
-            for rank in range(size):
-                if node_of[rank] == target - size:
-                    n = add(n, t + 1, holder, rank, source, rank, lo, hi, parent)
-        return n
+            bounds = routes.bundles[bundle]
+            for member in range(bounds[FIRST_MEMBER], bounds[END_MEMBER]):
+                gpu = routes.members[member]
+                start = ends[source, gpu, lo]
+                count, ours = ends[source, gpu, hi] - start, ours or gpu == rank
+                n = _add(hops, rows, n, t, paths[way, 4], gpu, source, gpu, start, count, parent)
+        return n if ours else first
 
     n = 0
-    for flow in range(size * targets):
-        source, target = flow // targets, flow % targets
-        first, end, total = first_route[flow], first_route[flow + 1], ends[source, target, blocks]
-        if total == 0 or first == end or (source == target and not by_block):
-            continue
-        whole = done = 0.0
-        for t in range(rounds):
-            for route in range(first, end):
-                whole += weights[t] * share_in(route, t)
-        lo = 0
-        for t in range(rounds):
-            open_share, last = 0.0, first
-            for route in range(first, end):
-                if share_in(route, t) > 0:
-                    open_share, last = open_share + share_in(route, t), route
-                    done += weights[t] * share_in(route, t)
-            stop = waves[source, t + 1] if by_block else int(done / whole * total + 0.5)
-            chunk = rows_before(source, target, stop) - rows_before(source, target, lo)
-            # Deal the chunk out. What rounding gives or denies a route is settled next round.
-            for route in range(first, last + 1):
-                if share_in(route, t) == 0:
-                    continue
-                owed[route] += chunk * shares[route] / open_share
-                if route == last:
-                    hi = stop
-                elif by_block:
-                    hi, aim = lo, ends[source, target, lo] + owed[route]
-                    while (
-                        hi < stop
-                        and ends[source, target, hi] + ends[source, target, hi + 1] < 2 * aim
-                    ):
-                        hi += 1
-                else:
-                    hi = min(stop, lo + max(0, int(owed[route] + 0.5)))
-                taken = rows_before(source, target, hi) - rows_before(source, target, lo)
-                if taken:
-                    n = send(n, route, t, source, target, lo, hi)
-                owed[route] -= taken
-                lo = hi
-    return hops[:n], rows
+    for source in range(size):
+        for t in range(lead, rounds - tail if by_block else 0):  # its own tokens only wait a round
+            start = ends[source, source, waves[source, t]]
+            count = ends[source, source, waves[source, t + 1]] - start
+            after = _add(
+                hops, rows, n, t - lead, source, source, source, source, start, count, FROM_INPUT
+            )
+            n = after if rank in (EVERYONE, source) else n
+        for target in range(targets):
+            bundle, total = routes.bundle_of[source, target], ends[source, target, blocks]
+            if total == 0 or bundle < 0:
+                continue
+            used, whole, done, lo = list_ways(bundle, source, target), 0.0, 0.0, 0
+            for t in range(rounds):
+                for way in range(used):
+                    if spans[way, 0] <= t < spans[way, 1]:
+                        whole += weights[t] * portions[way]
+            for t in range(rounds):
+                open_share, last = 0.0, -1
+                for way in range(used):
+                    if spans[way, 0] <= t < spans[way, 1]:
+                        open_share, last = open_share + portions[way], way
+                        done += weights[t] * portions[way]
+                stop = waves[source, t + 1] if by_block else int(done / whole * total + 0.5)
+                chunk = rows_before(source, target, stop) - rows_before(source, target, lo)
+                # Deal the chunk out. What rounding gives or denies a way is settled next round.
+                for way in range(last + 1):
+                    if not spans[way, 0] <= t < spans[way, 1]:
+                        continue
+                    owed[way] += chunk * portions[way] / open_share
+                    if way == last:
+                        hi = stop
+                    elif by_block:
+                        edges = ends[source, target]
+                        hi, aim = lo, edges[lo] + owed[way]
+                        while hi < stop and edges[hi] + edges[hi + 1] < 2 * aim:
+                            hi += 1
+                    else:
+                        hi = min(stop, lo + max(0, int(owed[way] + 0.5)))
+                    taken = rows_before(source, target, hi) - rows_before(source, target, lo)
+                    if taken:
+                        n = send(n, bundle, way, t, source, target, lo, hi)
+                    owed[way] -= taken
+                    lo = hi
+    return n

@@ -1,6 +1,7 @@
 """One step's counts in, its schedule out: plan, price, and keep within the memory cap."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -9,18 +10,27 @@ from nimble_moe.config import Config
 from nimble_moe.planning.layout import lay_out
 from nimble_moe.planning.pipeline import MOST_ROUNDS, Costs, choose_pipeline
 from nimble_moe.planning.planner import Plan, Planner
-from nimble_moe.planning.schedule import Schedule, cut
+from nimble_moe.planning.schedule import EVERYONE, Schedule, cut
 from nimble_moe.topology import Topology
 
 _NEGLIGIBLE_BUFFERS = 16 << 20  # bytes that are not worth another round
 
 
 class Scheduler:
-    """Everything between a group's counts and its schedule. It sees nothing of any one rank."""
+    """Everything between a group's counts and its schedule. All ranks decide alike.
+
+    With a `rank` of the group, schedules keep only the hops that concern it.
+    """
 
     def __init__(
-        self, topology: Topology, ranks: Sequence[int] | None, config: Config, costs: Costs
+        self,
+        topology: Topology,
+        ranks: Sequence[int] | None,
+        config: Config,
+        costs: Costs,
+        rank: int = EVERYONE,
     ) -> None:
+        self.rank = rank
         self.planner = Planner(topology, ranks, config)
         self.fabric, self.config, self.costs = self.planner.fabric, config, costs
         # Fixed routes or rounds are an order. Otherwise the cost model has the last word.
@@ -70,7 +80,7 @@ class Scheduler:
 
     def overhead(self, plan: Plan) -> float:
         """The predicted time to gather the counts of such a plan and to make it."""
-        return self.costs.gather_seconds + self.costs.plan_seconds(len(plan.routes.use_link))
+        return self.costs.gather_seconds + self.costs.plan_seconds(plan.demand.size)
 
     def _budget(self, stock_bytes: float) -> int:
         """Round buffers stay well under half of the stock path's send and receive buffers."""
@@ -90,7 +100,7 @@ class Scheduler:
         largest = 1.0
         while True:
             pipeline = choose_pipeline(plan, self.costs, waves, self.config.rounds, largest)
-            schedule = cut(plan, pipeline, ends)
+            schedule = cut(plan, pipeline, ends, self.rank)
             needed = schedule.buffer_rows * row_bytes
             if needed <= budget or largest <= finest:
                 return schedule
@@ -112,3 +122,4 @@ def warm_up() -> None:
     ends = np.zeros((topology.ranks, topology.ranks, 2), np.int64)
     ends[0, -1, 1] = 8
     lay_out(scheduler.for_tokens(ends, 1, 8), 0)
+    Planner(topology, config=replace(config, routes="direct"))

@@ -1,4 +1,4 @@
-"""The topology of a job that names none: only which ranks share a node is known."""
+"""The topology of a job where none is named or found: only which ranks share a node is known."""
 
 import os
 
@@ -14,9 +14,9 @@ _VARIABLES = (
 )
 
 
-def assumed_topology(ranks: int) -> Topology:
+def assumed_topology(ranks: int, gpus: int = 0) -> Topology:
     """The launcher's nodes, with an H100's links. If the launcher does not say, one node."""
     stated = (int(text) for name in _VARIABLES if (text := os.environ.get(name, "")).isdecimal())
-    gpus = next((count for count in stated if count and ranks % count == 0), ranks)
+    gpus = gpus or next((count for count in stated if count and ranks % count == 0), ranks)
     h100 = Topology.from_dict(PRESETS["h100"])
     return Topology(ranks // gpus, gpus, h100.nvlink_kind, h100.nvlink_rate, gpus, h100.nic_rate)

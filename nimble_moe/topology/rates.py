@@ -29,6 +29,16 @@ def parse_rate(text: object, where: str) -> float:
     return rate
 
 
+def write_rate(rate: float, bits: bool = False) -> str:
+    """As people would write it, if that reads back as the very same number."""
+    scale, unit = (8, "b/s") if bits else (1, "B/s")
+    for power, prefix in ((3, "G"), (2, "M"), (1, "k")):
+        text = f"{rate * scale / 1000**power:.6g} {prefix}{unit}"
+        if rate * scale >= 1000**power and rate <= _FASTEST and parse_rate(text, "") == rate:
+            return text
+    return f"{rate} B/s"
+
+
 def format_bytes(count: float) -> str:
     """A byte count in three digits, as "1.25 MB"."""
     for prefix in ("", "k", "M", "G"):

@@ -1,45 +1,77 @@
-"""Presets and JSON files, checked and turned into the fields of a Topology."""
+"""A preset's name, or a file in any of three forms, as a topology document."""
 
 import json
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from nimble_moe.errors import NimbleError, unknown
+from nimble_moe.topology import nccl_xml, smi
+from nimble_moe.topology.document import FORMAT_VERSION, MOST_NODES, parse
 from nimble_moe.topology.presets import PRESETS
-from nimble_moe.topology.rates import parse_rate
 
-FORMAT_VERSION = 1
-_MAX_FILE_BYTES = 1 << 20
-_MAX_NODES, _MAX_PER_NODE = 1 << 16, 256
+__all__ = ["FORMAT_VERSION", "parse", "read", "read_text"]
+
+MOST_BYTES = 1 << 20
+_COLOUR = re.compile(r"(?:\x1b|\^\[)?\[[\d;]*m")  # a copy from a terminal may lose the escape
 
 
 def read(source: str, ranks: int | None) -> Any:
-    """The document that `source` names. A preset without a node count grows to hold `ranks`."""
-    name, colon, nodes = source.partition(":")
-    if name in PRESETS:
-        preset = PRESETS[name]
-        if colon and not nodes.isdecimal():
-            raise NimbleError(f"The node count {nodes!r} is not a number. Write it like {name}:4.")
-        if colon:
-            return preset | {"nodes": int(nodes)}
-        if ranks is None:
-            return preset
-        return preset | {"nodes": -(-ranks // preset["gpus_per_node"])}
+    """The document that `source` names. "NAME:4" asks for four nodes, and so may `ranks`."""
+    name, colon, count = source.rpartition(":")
+    if not (name in PRESETS or (colon and count.isdecimal() and not _path(source).exists())):
+        name, colon = source, ""
+    if colon and not (count.isdecimal() and 0 < int(count[:9]) <= MOST_NODES):
+        raise NimbleError(
+            f"The node count {count!r} is not a number from 1 to {MOST_NODES}. Write it like "
+            f"{name}:4."
+        )
+
+    def nodes(gpus: int, usual: int) -> int:
+        return int(count) if colon else -(-ranks // gpus) if ranks else usual
+
+    if preset := PRESETS.get(name):
+        return preset | {"nodes": nodes(preset["gpus_per_node"], preset["nodes"])}
+    text = read_text(name)
+    for form in (nccl_xml, smi):
+        if not text.lstrip().startswith("{") and form.recognises(plain := _COLOUR.sub("", text)):
+            survey = form.read(plain)
+            return survey.cluster(nodes(len(survey.gpus), 1))
+    document = _json(text)
+    if colon:
+        raise NimbleError(f'A JSON file has its own "nodes". Edit that, and drop ":{count}".')
+    return document
+
+
+def read_text(name: str) -> str:
     try:
-        with Path(source).expanduser().open("rb") as file:
-            raw = file.read(_MAX_FILE_BYTES + 1)
+        with _path(name).open("rb") as file:
+            raw = file.read(MOST_BYTES + 1)
     except FileNotFoundError:
         raise NimbleError(f"There is no such file. {unknown('preset', name, PRESETS)}") from None
     except OSError as error:
         raise NimbleError(f"The file cannot be read: {error.strerror}.") from None
-    if len(raw) > _MAX_FILE_BYTES:
+    if len(raw) > MOST_BYTES:
         raise NimbleError("The file is over 1 MiB, too large to be a topology. Check the path.")
+    return raw.decode(json.detect_encoding(raw), "replace")
+
+
+def _path(name: str) -> Path:
+    return Path("/dev/stdin" if name == "-" else name).expanduser()
+
+
+def _json(text: str) -> Any:
     try:
-        return json.loads(raw, object_pairs_hook=_without_repeats)
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise NimbleError(f"The file is not valid JSON: {error}.") from None
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+    except NimbleError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise NimbleError(
+            f"The file is not valid JSON ({error}). Nor is it NCCL's topology XML, or the output "
+            "of nvidia-smi topo -m with its first line."
+        ) from None
+    is_summary = isinstance(document, dict) and "nvlink_pairs" in document  # from topo --json
+    return document.get("topology") if is_summary else document
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -49,83 +81,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise NimbleError(f"The key {key!r} appears twice. Keep one.")
         document[key] = value
     return document
-
-
-def parse(document: Any) -> dict[str, Any]:
-    """Keyword arguments for Topology."""
-    if isinstance(document, dict) and document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise NimbleError(
-            f"Its format version is {document['version']!r} and this release reads version "
-            f"{FORMAT_VERSION}. Upgrade nimble-moe."
-        )
-    optional = ["version", "nvlink", "nics", "links"]
-    _expect_keys(document, "the topology", ["nodes", "gpus_per_node"], optional)
-    nodes = _count(document["nodes"], "nodes", 1, _MAX_NODES)
-    gpus = _count(document["gpus_per_node"], "gpus_per_node", 1, _MAX_PER_NODE)
-
-    kind, nvlink_rate = "switch", 0.0
-    if gpus > 1 or "nvlink" in document:
-        nvlink = _expect_keys(document.get("nvlink", {}), '"nvlink"', ["kind", "bandwidth"])
-        kind, nvlink_rate = nvlink["kind"], parse_rate(nvlink["bandwidth"], "nvlink.bandwidth")
-        if kind not in ("mesh", "switch"):
-            raise unknown("nvlink.kind", kind, ["mesh", "switch"])
-
-    nics, nic_rate = 0, 0.0
-    if nodes > 1 or "nics" in document:
-        section = _expect_keys(document.get("nics", {}), '"nics"', ["per_node", "bandwidth"])
-        nics = _count(section["per_node"], "nics.per_node", int(nodes > 1), _MAX_PER_NODE)
-        nic_rate = parse_rate(section["bandwidth"], "nics.bandwidth")
-
-    links = document.get("links", {})
-    if not isinstance(links, dict):
-        raise NimbleError('"links" must be an object, like {"node0.nic1": "100 Gb/s"}.')
-    overrides: dict[str, float] = {}
-    for name, rate in links.items():
-        link = _link_name(name, nodes, gpus, nics, kind)
-        if link in overrides:
-            raise NimbleError(f"The link {link} is given twice in links. Keep one.")
-        overrides[link] = parse_rate(rate, f"links.{name}")
-    return {
-        "nodes": nodes,
-        "gpus_per_node": gpus,
-        "nvlink_kind": kind,
-        "nvlink_rate": nvlink_rate,
-        "nics_per_node": nics,
-        "nic_rate": nic_rate,
-        "overrides": tuple(sorted(overrides.items())),
-    }
-
-
-def _expect_keys(
-    section: Any, where: str, required: Collection[str], optional: Collection[str] = ()
-) -> dict[str, Any]:
-    if not isinstance(section, dict):
-        raise NimbleError(f"Expected an object with the keys {', '.join(required)} as {where}.")
-    for key in section:
-        if key not in required and key not in optional:
-            raise unknown(f"key in {where}:", key, [*required, *optional])
-    if missing := [f'"{key}"' for key in required if key not in section]:
-        raise NimbleError(f"Add {' and '.join(missing)} to {where}.")
-    return section
-
-
-def _count(value: Any, where: str, least: int, most: int) -> int:
-    if type(value) is not int or not least <= value <= most:
-        raise NimbleError(f"{where} is {value!r}. Use a whole number from {least} to {most}.")
-    return value
-
-
-def _link_name(name: str, nodes: int, gpus: int, nics: int, kind: str) -> str:
-    """The one spelling of a link's name, if the topology has that link."""
-    nvlink = r"gpu(\d+)-gpu(\d+)" if kind == "mesh" else r"gpu(\d+)"
-    if match := re.fullmatch(rf"node(\d+)\.(?:nic(\d+)|{nvlink})", name):
-        node, nic, *ends = (-1 if group is None else int(group) for group in match.groups())
-        if node < nodes and 0 <= nic < nics:
-            return f"node{node}.nic{nic}"
-        if node < nodes and nic < 0 and max(ends) < gpus and len(set(ends)) == len(ends):
-            return f"node{node}." + "-".join(f"gpu{gpu}" for gpu in sorted(ends))
-    example = "node0.gpu0-gpu1" if kind == "mesh" else "node0.gpu0"
-    raise NimbleError(
-        f"There is no link {name!r} among {nodes} nodes of {gpus} GPUs and {nics} NICs. "
-        f"Count from 0, and name links like node0.nic0 or {example}."
-    )

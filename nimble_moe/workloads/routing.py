@@ -23,13 +23,15 @@ class Routing(NamedTuple):
 
         If `distinct`, a token is one row however many of its experts are in the group.
         """
-        groups, ends = np.arange(group_of_rank.max() + 1), []
-        for to in self._targets():
-            hits = np.where(to >= 0, group_of_rank[to], -1)[:, :, None] == groups
-            rows = hits.any(1) if distinct else hits.sum(1)
-            before = np.pad(rows.cumsum(0), ((1, 0), (0, 0)))
-            ends.append(before[np.arange(blocks + 1) * len(to) // blocks].T)
-        return np.ascontiguousarray(ends)
+        groups = group_of_rank.max() + 1
+        ends = np.zeros((len(self.expert_ids), groups, blocks + 1), np.int64)
+        for source, to in enumerate(self._targets()):
+            group = np.sort(np.where(to >= 0, group_of_rank[to], -1), axis=1)
+            counted = (group >= 0) & ((np.diff(group, prepend=-1) > 0) | (not distinct))
+            block = (np.arange(1, len(to) + 1) * blocks - 1) // max(len(to), 1)
+            counts = np.bincount((group * blocks + block[:, None])[counted], None, groups * blocks)
+            ends[source, :, 1:] = counts.reshape(groups, blocks).cumsum(1)
+        return ends
 
     def _targets(self) -> list[np.ndarray]:
         per_rank = self.num_experts // len(self.expert_ids)
@@ -64,3 +66,17 @@ def balanced(
     scores[shut] += 1
     ids = scores.reshape(sum(tokens), num_experts).argsort(1)[:, :top_k]
     return Routing(num_experts, np.split(ids, np.cumsum(tokens)[:-1]))
+
+
+def skewed(seed: int, tokens: list[int], popularity: np.ndarray, top_k: int) -> Routing:
+    """Each token draws distinct experts, in proportion to `popularity`."""
+    rng, ids = np.random.default_rng(seed), []
+    for count in tokens:  # each expert's clock rings at its own rate, and the first to ring win
+        clocks = rng.standard_exponential((count, len(popularity)), np.float32) / popularity
+        ids.append(np.argpartition(clocks, top_k - 1, axis=1)[:, :top_k].copy())
+    return Routing(len(popularity), ids)
+
+
+def zipf(seed: int, count: int, exponent: float = 1.0) -> np.ndarray:
+    """Popularities that fall as a power of the place in a random order."""
+    return (1.0 + np.random.default_rng(seed).permutation(count)) ** -exponent

@@ -95,6 +95,16 @@ def _check(topology: Topology, command: Sequence[str]) -> None:
 
 
 def _check_rates(topology: Topology) -> None:
+    if (
+        topology.usual_node.pcie_rate
+        or topology.domains
+        or topology.odd_nodes
+        or topology.placement
+    ):
+        raise NimbleError(
+            "The testbed builds equal nodes with an NVLink mesh or switch, and no PCIe or NVLink "
+            "between nodes. Try this topology with nimble-moe simulate."
+        )
     rates = Fabric(topology).rates
     for rate in rates[(rates < _SLOWEST) | (rates > _FASTEST)][:1]:
         raise NimbleError(

@@ -1,13 +1,13 @@
 """A topology as virtual links. Bridges live in the current namespace, and each rank has its own.
 
-A mesh NVLink is a veth pair between two ranks. An NVSwitch is a bridge, and so is the network, with
-a veth pair for each port or NIC. Both ends of each pair are shaped, so a link is full duplex. GPUs
-that share a NIC meet on a small bridge in front of it. Addresses come from 198.18.0.0/15, the range
-for benchmarks, and no route leads out.
+A mesh NVLink is a veth pair between two ranks. An NVSwitch is a bridge, and so is each network
+switch, with a veth pair for each port or NIC. Both ends of each pair are shaped, so a link is full
+duplex. GPUs that share a NIC meet on a small bridge in front of it. Addresses come from
+198.18.0.0/15, the range for benchmarks, and no route leads out.
 """
 
 from contextlib import suppress
-from itertools import combinations
+from itertools import combinations, permutations
 from pathlib import Path
 
 from pyroute2 import IPRoute
@@ -20,9 +20,12 @@ _MTU = 9000
 _SHAPER, _DATA = 0x10000, 0x10001  # HTB does not shape what a filter sends to its own handle
 _SIGNAL = "0x0000/0xff80+2"  # an IP packet under 128 bytes
 _IP = 0x0800
-_TCP = {
+_SETTINGS = {
     "tcp_slow_start_after_idle": "0",
     "tcp_congestion_control": "reno",  # no pacing and no probing: the shaper alone sets the rate
+    "ip_forward": "1",  # for PXN, whose answers come back another way
+    "conf/all/rp_filter": "0",
+    "conf/default/rp_filter": "0",
 }
 
 
@@ -46,7 +49,7 @@ class _Host:
         with inside(network):
             self.netlink = IPRoute()
             self.netlink.link("set", index=1, state="up")  # lo; this also opens the socket here
-            for name, value in _TCP.items():
+            for name, value in _SETTINGS.items():
                 with suppress(OSError):  # tuning only
                     Path("/proc/sys/net/ipv4", name).write_text(value)
             with suppress(OSError):
@@ -96,51 +99,98 @@ class _Host:
         )
 
 
-def wire(topology: Topology) -> list[int]:
-    """Build the links. Returns each rank's network namespace."""
-    hub, ranks = _Host(new_network()), [_Host(new_network()) for _ in range(topology.ranks)]
+class _Wiring:
+    def __init__(self, topology: Topology) -> None:
+        self.topology = topology
+        self.hub = _Host(new_network())
+        self.ranks = [_Host(new_network()) for _ in range(topology.ranks)]
+        self._nvlink_to: dict[tuple[int, int], int] = {}  # a rank's interface towards another
+        switches = self._wire_switches()
+        for node in range(topology.nodes):
+            self._wire_nics(topology.ranks_on(node), switches)
+            self._wire_nvlinks(topology.ranks_on(node))
+        if topology.network.pxn:
+            self._route_through_proxies()
 
-    def cable(
-        a: _Host, a_name: str, b: _Host, b_name: str, rate: float | None, *bridges: int | None
-    ) -> tuple[int, int]:
-        peer = {"ifname": b_name, "net_ns_fd": b.network}
-        a.netlink.link("add", ifname=a_name, kind="veth", peer=peer)
-        return a.raise_end(a_name, rate, bridges[0]), b.raise_end(b_name, rate, bridges[1])
+    def _wire_switches(self) -> list[int]:
+        """Returns the bridge that each rank's NIC plugs into."""
+        topology, hub, kind = self.topology, self.hub, self.topology.network.kind
+        name_of = topology.rail_of if kind == "rail" else topology.leaf_of
+        names = [str(name_of(rank)) for rank in range(topology.ranks)]
+        leaves = {name: hub.bridge(f"leaf{i}") for i, name in enumerate(dict.fromkeys(names))}
+        if kind == "dragonfly":
+            for i, (a, b) in enumerate(combinations(leaves, 2)):
+                rate = topology.between(a, b)[0].rate
+                for end in _cable(
+                    hub, f"global{i}a", hub, f"global{i}b", rate, leaves[a], leaves[b]
+                ):
+                    # What came over one global link takes no second, so there are no loops.
+                    hub.netlink.brport("set", index=end, isolated=1)
+        elif kind != "rail" and len(leaves) > 1:
+            spine = hub.bridge("spine")
+            for i, (name, leaf) in enumerate(leaves.items()):
+                _cable(
+                    hub, f"up{i}", hub, f"down{i}", topology.uplink(name, "up").rate, leaf, spine
+                )
+        return [leaves[name] for name in names]
 
-    def route(rank: int, peer: int, interface: int) -> None:
-        ranks[rank].netlink.route(
-            "add", dst=f"{address(peer)}/32", oif=interface, prefsrc=address(rank), scope="link"
-        )
-
-    network, gpus = hub.bridge("network"), topology.gpus_per_node
-    for node in range(topology.nodes):
-        members = range(node * gpus, (node + 1) * gpus)
+    def _wire_nics(self, members: list[int], switches: list[int]) -> None:
+        topology, hub = self.topology, self.hub
         for rail in sorted({topology.rail_of(rank) for rank in members}):
             sharing = [rank for rank in members if topology.rail_of(rank) == rail]
             rate = topology.nic(sharing[0], "out").rate if topology.nodes > 1 else None
-            uplink, name = network, f"rail{sharing[0]}"
+            uplink, name = switches[sharing[0]], f"rail{sharing[0]}"
             if len(sharing) > 1:
                 uplink = hub.bridge(name)
-                cable(hub, f"{name}.out", hub, f"{name}.in", rate, uplink, network)
+                _cable(hub, f"{name}.out", hub, f"{name}.in", rate, uplink, switches[sharing[0]])
                 rate = None
             for rank in sharing:
-                nic, _ = cable(ranks[rank], NIC, hub, f"nic{rank}", rate, None, uplink)
-                ranks[rank].netlink.addr("add", index=nic, address=address(rank), prefixlen=16)
+                nic, _ = _cable(self.ranks[rank], NIC, hub, f"nic{rank}", rate, None, uplink)
+                self.ranks[rank].netlink.addr("add", index=nic, address=address(rank), prefixlen=16)
 
+    def _wire_nvlinks(self, members: list[int]) -> None:
+        topology, ranks, towards = self.topology, self.ranks, self._nvlink_to
         if topology.nvlink_kind == "mesh":
             for a, b in combinations(members, 2):
                 rate = topology.links(a, b)[0].rate
-                ends = cable(ranks[a], f"nvlink{b}", ranks[b], f"nvlink{a}", rate, None, None)
-                route(a, b, ends[0])
-                route(b, a, ends[1])
-        elif gpus > 1:
-            switch = hub.bridge(f"switch{node}")
+                ends = _cable(ranks[a], f"nvlink{b}", ranks[b], f"nvlink{a}", rate, None, None)
+                towards[a, b], towards[b, a] = ends
+        elif len(members) > 1:
+            switch = self.hub.bridge(f"switch{members[0]}")
             for rank in members:
                 peers = [peer for peer in members if peer != rank]
                 rate = topology.links(rank, peers[0])[0].rate
-                port, _ = cable(ranks[rank], "nvlink", hub, f"port{rank}", rate, None, switch)
-                for peer in peers:
-                    route(rank, peer, port)
-    for host in (hub, *ranks):
+                port, _ = _cable(ranks[rank], "nvlink", self.hub, f"port{rank}", rate, None, switch)
+                towards |= {(rank, peer): port for peer in peers}
+        for rank, peer in permutations(members, 2):
+            self._route(rank, peer, oif=towards[rank, peer], scope="link")
+
+    def _route_through_proxies(self) -> None:
+        """The kernel forwards a send to another rail, as NCCL's PXN would."""
+        topology = self.topology
+        for rank, peer in permutations(range(topology.ranks), 2):
+            neighbours = topology.ranks_on(topology.node_of(rank))
+            proxy = topology.proxy(rank, topology.rail_of(peer), neighbours)
+            if peer not in neighbours and proxy != rank:
+                self._route(rank, peer, oif=self._nvlink_to[rank, proxy], gateway=address(proxy))
+
+    def _route(self, rank: int, peer: int, **how: object) -> None:
+        self.ranks[rank].netlink.route(
+            "add", dst=f"{address(peer)}/32", prefsrc=address(rank), **how
+        )
+
+
+def _cable(
+    a: _Host, a_name: str, b: _Host, b_name: str, rate: float | None, *bridges: int | None
+) -> tuple[int, int]:
+    peer = {"ifname": b_name, "net_ns_fd": b.network}
+    a.netlink.link("add", ifname=a_name, kind="veth", peer=peer)
+    return a.raise_end(a_name, rate, bridges[0]), b.raise_end(b_name, rate, bridges[1])
+
+
+def wire(topology: Topology) -> list[int]:
+    """Build the links. Returns each rank's network namespace."""
+    wiring = _Wiring(topology)
+    for host in (wiring.hub, *wiring.ranks):
         host.netlink.close()
-    return [host.network for host in ranks]
+    return [host.network for host in wiring.ranks]
