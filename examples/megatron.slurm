@@ -10,7 +10,7 @@
 #     sbatch /path/to/megatron.slurm pretrain_gpt.py <the job's own flags>
 
 set -euo pipefail
-export NIMBLE_TOPOLOGY=${NIMBLE_TOPOLOGY:-h100}  # a preset, or a file that every node can read
+# The topology is discovered. Where the network blocks, export NIMBLE_TOPOLOGY with a file of it.
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
 srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node gpu \

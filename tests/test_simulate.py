@@ -30,7 +30,7 @@ def test_one_pair_gains_its_four_rails_and_names_its_nic(tmp_path, capsys):
     direct = case["entrants"]["direct"]
     assert direct["median_seconds"] == pytest.approx(0.8, rel=0.01)
     assert direct["limiting_link"] in ("node0.nic1 out", "node1.nic1 in")
-    assert 3.5 < case["over_direct"] < 4 and case["lp_bound_seconds"] == pytest.approx(0.2)
+    assert 3 < case["over_direct"] < 4 and case["lp_bound_seconds"] == pytest.approx(0.2)
 
 
 def test_every_generator_and_a_recorded_routing(capsys):

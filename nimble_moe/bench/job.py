@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nimble_moe.bench.results import Links
+from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
-from nimble_moe.exchange.channel import transport_for
+from nimble_moe.exchange.channel import channel_for, connecting, transport_for
 from nimble_moe.exchange.transport import Transport
 from nimble_moe.topology import Topology
 
@@ -29,7 +30,7 @@ class Lap(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    source: str  # the topology's preset or path
+    source: str  # the topology's preset or path, or empty if it was discovered
     topology: Topology
     links: Links
     device: torch.device
@@ -67,9 +68,6 @@ class Job:
 @contextmanager
 def join(source: str) -> Iterator[Job]:
     """Join the other ranks: on NCCL where there are GPUs, unless the testbed started us."""
-    if not source:
-        raise NimbleError("The links are not known. Set NIMBLE_TOPOLOGY to a preset or a file.")
-    topology = Topology.load(source, int(os.environ["WORLD_SIZE"]))
     started_on = {"shaped": Links.TESTBED, "loopback": Links.SIMULATED}
     found = Links.GPU if torch.cuda.is_available() else Links.CPU
     links = started_on.get(os.environ.get("NIMBLE_TESTBED", ""), found)
@@ -79,7 +77,12 @@ def join(source: str) -> Iterator[Job]:
         device = torch.device("cuda", local % torch.cuda.device_count())
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if links is Links.GPU else "gloo")
-    job = Job(source, topology, links, device, transport_for(None))
+    transport, config = transport_for(None), Config(topology=source)
+    with connecting(transport, config, "starting a benchmark"):
+        channel = channel_for(transport, config)
+    if not channel.knows_links:
+        raise NimbleError("The links are not known. Set NIMBLE_TOPOLOGY to a preset or a file.")
+    job = Job(source, channel.topology, links, device, transport)
     yield job
     job.gather(0)
     dist.destroy_process_group()

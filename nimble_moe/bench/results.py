@@ -9,10 +9,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from nimble_moe.bench.cases import DIRECT, NIMBLE, Case, busiest_rank
+from nimble_moe.bench.cases import DIRECT, NIMBLE, Case, busiest_rank, entrants_for
 from nimble_moe.config import Config
-from nimble_moe.planning.pipeline import GPU_COSTS
-from nimble_moe.planning.simulator import bound, break_even, line_rate, predict
+from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS
+from nimble_moe.planning.simulator import Simulator, Workload, bound, break_even, line_rate, predict
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
 
@@ -52,6 +52,7 @@ class Race:
             float(np.median([seconds(self.topology, each, row_bytes) for each in workloads]))
             for seconds in (bound, line_rate)
         )
+        simulated = self._simulated(workloads) if on_testbed else {}
         best_static = min(medians.keys() - {NIMBLE}, key=medians.__getitem__)
         return {
             "name": self.name,
@@ -66,6 +67,7 @@ class Race:
             "entrants": {
                 name: {
                     "median_seconds": medians[name],
+                    "simulated_seconds": simulated.get(name),
                     "p99_seconds": float(np.percentile(seconds, 99)),
                     "over_direct": medians[DIRECT] / medians[name],
                     "share_of_lp_bound": limit / medians[name],
@@ -75,6 +77,15 @@ class Race:
                 for name, seconds in self.seconds.items()
             },
         }
+
+    def _simulated(self, workloads: list[Workload]) -> dict[str, float]:
+        """What `simulate` predicts for the same steps."""
+        medians = {}
+        for name, config in entrants_for(self.case, "").items():
+            simulator = Simulator(self.topology, CPU_COSTS, config)
+            runs = (simulator.step(each, self.case.row_bytes) for each in workloads)
+            medians[name] = float(np.median([run.seconds for run in runs]))
+        return medians
 
     def _projection(self) -> dict[str, float | None]:
         """The first step on the same cluster with 400 Gb/s NICs, where launches count."""

@@ -70,6 +70,10 @@ class Channel:
         }
         warm_up()
 
+    @property
+    def knows_links(self) -> bool:
+        return self.origin != "assumed topology"
+
     def settle(self) -> None:
         """Find the topology if none is named, and build its routes. First agree on `facts`."""
         if self._settled:
@@ -103,8 +107,7 @@ class Channel:
 
     def scheduler(self, device: torch.device) -> Scheduler:
         if device.type not in self._schedulers:
-            known = self.origin != "assumed topology"
-            config = self.config if known else replace(self.config, routes="direct")
+            config = self.config if self.knows_links else replace(self.config, routes="direct")
             costs, rank = CPU_COSTS if device.type == "cpu" else GPU_COSTS, self.transport.rank
             self._schedulers[device.type] = Scheduler(
                 self.topology, self.ranks, config, costs, rank
