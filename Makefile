@@ -10,7 +10,7 @@ demo: .venv/.core
 	@$(BIN)/nimble-moe demo
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

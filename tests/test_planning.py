@@ -127,6 +127,14 @@ def test_on_pure_rails_no_hop_changes_rail_between_nodes():
         Planner(Topology.load("testbed-rail"), [0, 5])
 
 
+def test_under_pxn_a_round_trip_is_spread_though_one_way_needs_nothing():
+    traffic = np.zeros((8, 8), int)
+    traffic[0, 4:] = 100 * MB
+    assert Planner(PAPER).plan(traffic).direct
+    assert not Planner(PAPER).plan(traffic.T).direct
+    assert not Planner(PAPER.for_round_trips()).plan(traffic).direct
+
+
 def test_a_dragonfly_detours_through_every_third_group():
     plan = Planner(Topology.load("testbed-dragonfly")).plan(one_pair(8, 0, 2, 90 * MB))
     assert {rank // 2 for path, _ in plan.flows() for rank in path} == {0, 1, 2, 3}

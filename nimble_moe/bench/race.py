@@ -1,7 +1,6 @@
 """nimble-moe against its baselines. They take turns on the same steps, and must agree on each."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from nimble_moe.bench.job import Job, Lap
 from nimble_moe.bench.results import DIRECT, Links, Race
 from nimble_moe.bench.stock import StockDispatcher, direct_all_to_all
 from nimble_moe.config import Config
-from nimble_moe.exchange.all_to_all import all_to_all
+from nimble_moe.exchange.all_to_all import all_to_all_single
 from nimble_moe.exchange.channel import forget
 from nimble_moe.exchange.dispatcher import Dispatcher
 from nimble_moe.planning.pipeline import CPU_COSTS
@@ -91,12 +90,15 @@ def transfers(job: Job, case: Case, entrants: Entrants) -> Prepare:
         sent, received = rows[job.rank].tolist(), rows[:, job.rank].tolist()
         input = random_tensor(job, sum(sent), case.row_bytes // 4, dtype=torch.float32)
         config = entrants[name]
-        send = (
-            partial(all_to_all, config=config)
-            if config
-            else partial(direct_all_to_all, job.transport)
-        )
-        return lambda: [send(input, received, sent)]
+
+        def step() -> list[Tensor]:
+            if config is None:
+                return [direct_all_to_all(job.transport, input, received, sent)]
+            output = input.new_empty(sum(received), input.shape[1])
+            all_to_all_single(output, input, received, sent, config=config)
+            return [output]
+
+        return step
 
     return prepare
 

@@ -154,7 +154,7 @@ def _prepare(
 
     traffic = splits.traffic_from(agreement.gather(numbers), transport.global_ranks)
     channel.settle()
-    transfer = Transfer.planned(channel, traffic, input.device)
+    transfer = Transfer.planned(channel, traffic, input.device, round_trip=differentiable)
     channel.probe.saw(planned=transfer.relayed is not None)
     return transfer, output
 

@@ -58,7 +58,7 @@ class Channel:
         self.origin = "topology" if source else "assumed topology"
         self.probe = Probe()
         self._settled = False
-        self._schedulers: dict[str, Scheduler] = {}
+        self._schedulers: dict[tuple[str, bool], Scheduler] = {}
         self._warned: set[str] = set()
         settings = asdict(config)
         del settings["topology"], settings["kernels"], settings["startup_seconds"]  # may differ
@@ -80,7 +80,8 @@ class Channel:
             return
         if not self.config.topology and self.transport.size > 1:
             self._discover()
-        self.scheduler(torch.device("cuda" if _is_nccl(self.transport) else "cpu"))
+        for round_trip in (False, True):
+            self.scheduler(torch.device("cuda" if _is_nccl(self.transport) else "cpu"), round_trip)
         self._settled = True
 
     def _discover(self) -> None:
@@ -105,14 +106,14 @@ class Channel:
         for note in self.topology.notes:
             self.warn_once(note)
 
-    def scheduler(self, device: torch.device) -> Scheduler:
-        if device.type not in self._schedulers:
+    def scheduler(self, device: torch.device, round_trip: bool = True) -> Scheduler:
+        key = device.type, round_trip and self.topology.network.pxn
+        if key not in self._schedulers:
+            topology = self.topology.for_round_trips() if key[1] else self.topology
             config = self.config if self.knows_links else replace(self.config, routes="direct")
             costs, rank = CPU_COSTS if device.type == "cpu" else GPU_COSTS, self.transport.rank
-            self._schedulers[device.type] = Scheduler(
-                self.topology, self.ranks, config, costs, rank
-            )
-        return self._schedulers[device.type]
+            self._schedulers[key] = Scheduler(topology, self.ranks, config, costs, rank)
+        return self._schedulers[key]
 
     def kernels(self, device: torch.device) -> Kernels:
         if device.type not in self.transport.backends:

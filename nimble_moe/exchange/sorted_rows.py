@@ -46,6 +46,8 @@ class SortedRows:
         records = agreement.gather(np.array([capacity], np.int64), counts.long())
         rows = records[:, 1:].reshape(size, size, -1)
         row_bytes = tokens.shape[-1] * tokens.element_size()
-        transfer = Transfer.planned(self._channel, rows.sum(2) * row_bytes, tokens.device)
+        transfer = Transfer.planned(
+            self._channel, rows.sum(2) * row_bytes, tokens.device, round_trip=True
+        )
         route = Route(transfer, row_bytes)
         return Counted(route, rows[rank], rows[:, rank], int(records[:, 0].max()))

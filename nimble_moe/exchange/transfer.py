@@ -96,12 +96,14 @@ class Transfer:
     relayed: Relayed | None  # None for one direct round, which needs no buffer
 
     @classmethod
-    def planned(cls, channel: Channel, traffic: np.ndarray, device: torch.device) -> "Transfer":
+    def planned(
+        cls, channel: Channel, traffic: np.ndarray, device: torch.device, round_trip: bool
+    ) -> "Transfer":
         """For `traffic[s, d]` bytes, which all ranks have gathered."""
         began, rank = time.perf_counter(), channel.transport.rank
         unit = math.gcd(_UNIT_BYTES, int(np.bitwise_or.reduce(traffic, axis=None)))
         units = traffic // unit
-        schedule = channel.scheduler(device).for_bytes(units, unit)
+        schedule = channel.scheduler(device, round_trip).for_bytes(units, unit)
         relayed = None if schedule is None else Relayed.of(schedule, rank, units, unit)
         totals.planning_seconds += time.perf_counter() - began
         return cls(channel, traffic[rank].tolist(), traffic[:, rank].tolist(), relayed)

@@ -5,6 +5,7 @@ dispatch and its combine.
 """
 
 from bisect import bisect_left
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +16,15 @@ from nimble_moe.planning.optimum import MOST_RANKS, optimum
 from nimble_moe.planning.pipeline import Costs
 from nimble_moe.planning.planner import Plan, Planner
 from nimble_moe.planning.routes import sends_per_node
-from nimble_moe.planning.schedule import block_count
+from nimble_moe.planning.schedule import EVERYONE, Schedule, block_count
 from nimble_moe.planning.scheduler import Scheduler, traffic_of
 from nimble_moe.topology import Topology
 from nimble_moe.workloads.routing import Routing
 
 Workload = np.ndarray | Routing
 _WIDEST_ROW = 1 << 20
+_MOST_RANKS_BY_HOP = 128  # beyond which rounds are taken to be as even as planned
+_AHEAD_BYTES = 10  # for each copy of a token: its weight, and its part of the manifest
 _TABLES_SECONDS = 500e-6  # the host's time to draw up a dispatch's tables
 
 
@@ -40,27 +43,45 @@ class Simulator:
 
     def __init__(self, topology: Topology, costs: Costs, config: Config | None) -> None:
         self.costs, self.config = costs, config
-        self._scheduler = Scheduler(topology, None, config or Config(), costs, rank=0)
+        rank = EVERYONE if topology.ranks <= _MOST_RANKS_BY_HOP else 0
+        self._one_way, self._round_trip = (
+            Scheduler(each, None, config or Config(), costs, rank)
+            for each in (topology, topology.for_round_trips())
+        )
 
     def step(self, workload: Workload, row_bytes: int) -> Forecast:
-        scheduler, costs, config, rows = self._scheduler, self.costs, self.config, rows_of(workload)
-        direct = scheduler.planner.direct(rows * row_bytes)
-        stock = direct.seconds + costs.round_seconds
+        costs, rows = self.costs, rows_of(workload)
+        direct = self._one_way.planner.direct(rows * row_bytes)
         if not isinstance(workload, Routing):
-            schedule = scheduler.for_bytes(rows, row_bytes) if config else None
+            schedule = self._one_way.for_bytes(rows, row_bytes) if self.config else None
             if schedule is None:  # a group that keeps going direct stops gathering counts
-                return Forecast(stock, direct)
-            seconds = scheduler.seconds(schedule, row_bytes) + scheduler.overhead(direct)
+                return Forecast(direct.seconds + costs.round_seconds, direct)
+            seconds = self._one_way.seconds(schedule, row_bytes) + self._one_way.overhead(direct)
             return Forecast(seconds, schedule.plan)
-        if config is None:  # each way sorts its rows before and after; weights take a round
+        if self.config is None:  # each way sorts its rows before and after; weights take a round
+            back = self._one_way.planner.direct(rows.T * row_bytes)
             sorting = (rows.sum(0) + rows.sum(1)).max() * row_bytes / costs.copy_rate
-            ahead = costs.gather_seconds + costs.round_seconds
-            return Forecast(ahead + 2 * (stock + sorting), direct)
-        ends = _ends(scheduler.fabric, workload, config.mode == "dedup")
+            host = costs.gather_seconds + 3 * costs.round_seconds + 2 * sorting
+            slower = max(direct, back, key=lambda plan: plan.seconds)
+            return Forecast(host + direct.seconds + back.seconds, slower)
+        scheduler = self._round_trip
+        ends = _ends(scheduler.fabric, workload, self.config.mode == "dedup")
         schedule = scheduler.for_tokens(ends, row_bytes, int(rows.sum()))
         ahead = scheduler.overhead(schedule.plan) + _TABLES_SECONDS
-        ahead += 2 * costs.round_seconds  # manifests and weights
-        return Forecast(ahead + 2 * scheduler.seconds(schedule, row_bytes), schedule.plan)
+        ahead += 2 * costs.round_seconds + direct.seconds * _AHEAD_BYTES / row_bytes
+        seconds = 2 * scheduler.seconds(schedule, row_bytes)
+        if scheduler.rank == EVERYONE:
+            planned = schedule.pipeline.seconds - schedule.rounds * costs.round_seconds
+            seconds += self._on_links(schedule) * row_bytes - 2 * planned
+        return Forecast(ahead + seconds, schedule.plan)
+
+    def _on_links(self, schedule: Schedule) -> float:
+        """Seconds for each byte of a row, there and back. Whole blocks make rounds uneven."""
+        fabric, seconds = self._one_way.fabric, 0.0
+        for t in range(schedule.rounds):
+            sent = replace(schedule, hops=schedule.hops[schedule.hops["round"] == t]).sent()
+            seconds += sum((fabric.loads(each) / fabric.rates).max() for each in (sent, sent.T))
+        return float(seconds)
 
 
 def predict(
@@ -72,8 +93,9 @@ def predict(
 
 def line_rate(topology: Topology, workload: Workload, row_bytes: int) -> float:
     """The stock path's seconds if nothing but its busiest link took time."""
-    ways = 2 if isinstance(workload, Routing) else 1
-    return ways * Planner(topology).direct(rows_of(workload) * row_bytes).seconds
+    planner, traffic = Planner(topology), rows_of(workload) * row_bytes
+    ways = (traffic, traffic.T) if isinstance(workload, Routing) else (traffic,)
+    return sum(planner.direct(each).seconds for each in ways)
 
 
 def bound(topology: Topology, workload: Workload, row_bytes: int) -> float:

@@ -200,6 +200,15 @@ class Topology:
         rate = self._rates.get(leaf, below / self.network.oversubscription)
         return Link(f"{leaf} {way}", rate, network=True)
 
+    def for_round_trips(self) -> "Topology":
+        """The model for a schedule that also runs backwards, as combine and gradients do.
+
+        Under PXN a direct send takes the receiver's rail, and so on its way back the sender's.
+        Without PXN it is charged to both, which covers either direction.
+        """
+        kind = "flat" if self.network.kind == "rail" else self.network.kind
+        return replace(self, network=replace(self.network, kind=kind, pxn=False))
+
     def scaled(self, factor: float) -> "Topology":
         """The same cluster with every link `factor` times as fast."""
 
