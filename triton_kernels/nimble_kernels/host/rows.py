@@ -10,18 +10,14 @@ from numba.extending import overload
 from torch import Tensor
 
 from nimble_kernels.copy_segments import Segments
+from nimble_kernels.host.arrays import borrow
 from nimble_kernels.host.jit import compiled
 from nimble_kernels.reduce_rows import reduce_rows_reference
-from nimble_kernels.tables import RowTree, Step, as_bytes
+from nimble_kernels.tables import RowTree, Step
 from nimble_kernels.weight_grads import weight_grads_reference
 
 # NumPy has no bf16, so its bits stand for it. Other dtypes take the torch references.
 _NUMBERS = {torch.float32: np.float32, torch.bfloat16: np.uint16}
-
-
-def _matrix(tensor: Tensor, dtype: type = np.uint8) -> np.ndarray:
-    width = tensor.shape[1] * tensor.element_size()
-    return as_bytes(tensor).numpy().reshape(len(tensor), width).view(dtype)
 
 
 def _widen(number: Any) -> Any:
@@ -67,7 +63,7 @@ def copy_segments(
 ) -> None:
     table = segments.table[segments.first[step] : segments.first[step + 1]]
     if len(table):
-        _copy_all(source.numpy(), arena.numpy(), target.numpy(), table)
+        _copy_all(*(borrow(each, np.uint8) for each in (source, arena, target)), table)
 
 
 @compiled
@@ -85,7 +81,8 @@ def _scatter(
 
 def scatter_rows(tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step: Step) -> None:
     if step.start < step.stop:
-        _scatter(*map(_matrix, (tokens, arena, rows)), *map(Tensor.numpy, tree), *step)
+        matrices = (borrow(each, np.uint8) for each in (tokens, arena, rows))
+        _scatter(*matrices, *map(Tensor.numpy, tree), *step)
 
 
 @compiled
@@ -114,8 +111,8 @@ def reduce_rows(
     if rows.dtype not in _NUMBERS:
         reduce_rows_reference(tokens, arena, rows, tree, step, weights)
     elif step.start < step.stop:
-        matrices = (_matrix(each, _NUMBERS[rows.dtype]) for each in (tokens, arena, rows))
-        scales = np.empty(0, np.float32) if weights is None else weights.detach().numpy()
+        matrices = (borrow(each, _NUMBERS[rows.dtype]) for each in (tokens, arena, rows))
+        scales = np.empty(0, np.float32) if weights is None else borrow(weights, np.float32)
         _reduce(*matrices, scales, *map(Tensor.numpy, tree), *step)
 
 
@@ -135,5 +132,5 @@ def _weight_grads(grads: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> n
 def weight_grads(grads: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     if rows.dtype not in _NUMBERS:
         return weight_grads_reference(grads, rows, weights)
-    matrices = (_matrix(each, _NUMBERS[rows.dtype]) for each in (grads, rows))
-    return torch.from_numpy(_weight_grads(*matrices, weights.detach().numpy()))
+    matrices = (borrow(each, _NUMBERS[rows.dtype]) for each in (grads, rows))
+    return torch.from_numpy(_weight_grads(*matrices, borrow(weights, np.float32)))

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from nimble_kernels.count_routes import EXPERT, GPU, NODE, Lists
+from nimble_kernels.host.arrays import borrow
 from nimble_kernels.host.jit import compiled
 from nimble_kernels.tables import as_matrix
 
@@ -37,7 +38,9 @@ def _fill_lists(
 
 def _walk(expert_ids: Tensor, lists: Lists, ends: np.ndarray) -> np.ndarray:
     places = np.full((3, *expert_ids.shape), -1, np.int32)
-    _fill_lists(expert_ids.numpy(), lists.keys.numpy(), lists.ranges.numpy(), ends, places)
+    _fill_lists(
+        borrow(expert_ids, np.int64), lists.keys.numpy(), lists.ranges.numpy(), ends, places
+    )
     return places
 
 
@@ -77,7 +80,7 @@ def _link(ids: np.ndarray, keys: np.ndarray, places: np.ndarray) -> tuple[np.nda
 
 
 def link_routes(expert_ids: Tensor, lists: Lists, places: Tensor) -> tuple[Tensor, Tensor]:
-    parents, choices = _link(expert_ids.numpy(), lists.keys.numpy(), places.numpy())
+    parents, choices = _link(borrow(expert_ids, np.int64), lists.keys.numpy(), places.numpy())
     return torch.from_numpy(parents), torch.from_numpy(choices)
 
 
