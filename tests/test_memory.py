@@ -66,6 +66,7 @@ def many_steps():
 
     def objects():
         gc.collect()  # also empties Python's lists of spare objects
+        sys._clear_type_cache()  # it holds on to a few thousand attribute names
         return sys.getallocatedblocks()
 
     steps(100)
@@ -80,4 +81,4 @@ def test_memory_is_flat_over_a_thousand_steps_of_changing_sizes():
     for tensors, objects, tensor_bytes in run_ranks(3, many_steps, timeout=280):
         print("Objects gained:", objects)
         assert tensors == tensor_bytes == 0
-        assert objects < 900  # caches fill a little, but nothing is kept from each step
+        assert objects < 450  # caches fill a little, but nothing is kept from each step

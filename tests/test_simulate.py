@@ -70,11 +70,12 @@ def test_it_needs_no_torch():
         CSV.replace(",", "   ").replace("4000000", "4.000000000000000000e+06"),
         "Bytes sent\n\nto 0,to 1,to 2\n" + CSV + ",,\n",
         "0,1,2\n" + CSV,
+        "```\n" + CSV.replace(",", ",,") + "```\n",
         ",0,1,2\n" + "".join(f"{i},{line}\n" for i, line in enumerate(CSV.split())),
         "from\ta\tb\tc\n"
         + "".join(f'"r {line[0]}"\t{line}\n' for line in CSV.split()).replace(",", "\t"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_csv_as_people_save_it(text, encoding, tmp_path):

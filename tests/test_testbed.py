@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -104,7 +105,8 @@ def test_nothing_is_left_behind(tmp_path, how):
     mark, before = f"200.{os.getpid()}", interfaces()
     command = [*TESTBED, "sh", "-c", f"setsid sleep {mark} & echo up; wait"]
     env = os.environ | {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as launcher:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env, preexec_fn=heed) as launcher:
         assert [launcher.stdout.readline() for _ in range(8)] == [b"up\n"] * 8
         assert len(processes_with(mark)) > 8
         launcher.send_signal(how)

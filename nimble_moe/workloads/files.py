@@ -77,12 +77,14 @@ def _from_csv(path: Path) -> np.ndarray:
     lines = [" ".join(line.split()) for line in lines] if delimiter == " " else lines
     table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     rows = dict(enumerate(map(_trimmed, table), 1))
-    rows = {line: cells for line, cells in rows.items() if cells and cells[0][:1] != "#"}
+    rows = {line: cells for line, cells in rows.items() if cells and cells[0][:1] not in ("#", "`")}
     # The matrix begins at the first row that ends in a number.
     numeric = (line for line, cells in rows.items() if _is_number(cells[-1]) and len(cells) > 1)
     if (first := next(numeric, None)) is None:
         raise NimbleError("It holds no matrix. Give a row of byte counts for each sender.")
     rows = {line: cells for line, cells in rows.items() if line >= first}
+    filled = sorted({i for cells in rows.values() for i, cell in enumerate(cells) if cell})
+    rows = {line: [cells[i] for i in filled if i < len(cells)] for line, cells in rows.items()}
     count = len(rows[first])
     if rows[first][1 - count :] == [str(i) for i in range(count - 1)] and len(rows) == count:
         numbered = [cells[0] for cells in rows.values()][1:] == rows[first][1:]

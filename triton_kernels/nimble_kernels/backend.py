@@ -80,7 +80,7 @@ HOST = Kernels(
     host_rows.scatter_rows,
     scatter_fp8_reference,
     host_rows.reduce_rows,
-    host_rows.weight_grads,
+    weight_grads_reference,  # its dot products keep torch's order, and so stock's bits
 )
 
 

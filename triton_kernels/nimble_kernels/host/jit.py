@@ -6,8 +6,8 @@ from typing import Any
 import numba
 
 
-def compiled(function: Callable[..., Any], **options: Any) -> Any:
-    options |= {"error_model": "numpy", "nogil": True}
+def compiled(function: Callable[..., Any]) -> Any:
+    options = {"error_model": "numpy", "nogil": True}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # nowhere to write the cache: compile in each process instead

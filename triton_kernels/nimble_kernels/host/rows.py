@@ -1,6 +1,5 @@
-"""Moving and summing rows: copy_segments, scatter_rows, reduce_rows and weight_grads."""
+"""Moving and summing rows: copy_segments, scatter_rows and reduce_rows."""
 
-from functools import partial
 from typing import Any
 
 import numba
@@ -14,7 +13,6 @@ from nimble_kernels.host.arrays import borrow
 from nimble_kernels.host.jit import compiled
 from nimble_kernels.reduce_rows import reduce_rows_reference
 from nimble_kernels.tables import RowTree, Step
-from nimble_kernels.weight_grads import weight_grads_reference
 
 # NumPy has no bf16, so its bits stand for it. Other dtypes take the torch references.
 _NUMBERS = {torch.float32: np.float32, torch.bfloat16: np.uint16}
@@ -114,23 +112,3 @@ def reduce_rows(
         matrices = (borrow(each, _NUMBERS[rows.dtype]) for each in (tokens, arena, rows))
         scales = np.empty(0, np.float32) if weights is None else borrow(weights, np.float32)
         _reduce(*matrices, scales, *map(Tensor.numpy, tree), *step)
-
-
-@partial(compiled, fastmath={"reassoc"})
-def _weight_grads(grads: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    result = np.empty_like(weights)
-    for r in range(len(rows)):
-        grad, row, weight, dot = grads[r], rows[r], weights[r], np.float32(0)
-        for i in range(len(row)):
-            dot += _widen(grad[i]) * _widen(row[i])
-        for i in range(len(row)):
-            grad[i] = _narrow(_widen(grad[i]) * weight, grad)
-        result[r] = dot
-    return result
-
-
-def weight_grads(grads: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    if rows.dtype not in _NUMBERS:
-        return weight_grads_reference(grads, rows, weights)
-    matrices = (borrow(each, _NUMBERS[rows.dtype]) for each in (grads, rows))
-    return torch.from_numpy(_weight_grads(*matrices, borrow(weights, np.float32)))
