@@ -31,6 +31,8 @@ class DeepSpeedRace(Race):
 
         join()
         stock_gating, sharded_moe.topkgating = sharded_moe.topkgating, gating
+        if self.options.lockstep:
+            _keep_in_step()
 
     def build(self, mode: str) -> Step:
         import deepspeed
@@ -71,6 +73,26 @@ class DeepSpeedRace(Race):
         ids = self.expert_ids(layer)
         weights = router.gate(inputs[0]).gather(1, ids).softmax(1)
         return weights, ids, ids.flatten().bincount(minlength=EXPERTS).int()
+
+
+def _keep_in_step() -> None:
+    """A barrier after each exchange of rows, forward and backward."""
+    import deepspeed
+    import torch.distributed as dist
+
+    from nimble_moe.exchange import trip
+
+    def stock(output: Any, *rest: Any, **options: Any) -> None:
+        all_to_all(output, *rest, **options)
+        if output.is_floating_point():  # and not counts
+            dist.barrier()
+
+    def ours(*arguments: Any, **options: Any) -> None:
+        run_rounds(*arguments, **options)
+        dist.barrier()
+
+    all_to_all, deepspeed.comm.all_to_all_single = deepspeed.comm.all_to_all_single, stock
+    run_rounds, trip.run_rounds = trip.run_rounds, ours
 
 
 if __name__ == "__main__":

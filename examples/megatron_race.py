@@ -1,10 +1,6 @@
 """Whole Megatron training steps on the testbed, stock against nimble-moe. See race.py.
 
     python examples/megatron_race.py --shares 0.2 0.5 0.8
-
-The ranks share this machine's cores, so one that still waits for its data lends its time to the
-others, as no GPU can. That hides compute behind slow exchanges. --lockstep rules it out: all ranks
-leave each exchange together, under either dispatcher.
 """
 
 import argparse
@@ -60,5 +56,4 @@ def _together(exchange: Callable, rows: Any, *rest: Any) -> object:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--lockstep", action="store_true")
     MegatronRace(parser).run()

@@ -2,6 +2,10 @@
 
 For each share, it sets the links so that stock's all-to-alls, at line rate, take that share of a
 step, and then lets the two take turns. Stock's all-to-all runs at line rate, as in `bench`.
+
+The ranks share this machine's cores, so one that still waits for its data lends its time to the
+others, as no GPU can. That hides compute behind slow exchanges. --lockstep rules it out: all ranks
+leave each exchange together, under either dispatcher.
 """
 
 import argparse
@@ -32,6 +36,7 @@ class Race:
         parser.add_argument("--shares", type=float, nargs="+", default=[0.5])
         parser.add_argument("--steps", type=int, default=4)
         parser.add_argument("--width", type=int, default=512, help="of an expert")
+        parser.add_argument("--lockstep", action="store_true")
         parser.add_argument("--rank", nargs="+", help=argparse.SUPPRESS)
         self.options, self.step = parser.parse_args(), 0
         if self.options.steps < 1 or not all(0.1 <= s <= 0.95 for s in self.options.shares):
