@@ -1,6 +1,6 @@
 """Whole Megatron training steps on the testbed, stock against nimble-moe. See race.py.
 
-    python examples/megatron_race.py --shares 0.2 0.5 0.8
+python examples/megatron_race.py --shares 0.2 0.5 0.8
 """
 
 import argparse
