@@ -79,10 +79,6 @@ class Fabric:
         amounts = np.broadcast_to(sent[:, :, None], self.crossed.shape).ravel()
         return np.bincount(self.crossed.ravel() + 1, amounts, len(self.links) + 1)[1:]
 
-    def number(self, link: Link) -> int:
-        """Its index in `links`, or -1 if no send of the group crosses it."""
-        return self._numbers.get(link, -1)
-
     def _cross(self) -> np.ndarray:
         """Topology.links for all pairs, put together from parts that are far fewer."""
         topology, ranks, everyone = self.topology, self.ranks, np.arange(self.size)

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from nimble_moe.errors import NimbleError
-from nimble_moe.topology import document, reader
+from nimble_moe.topology import reader
+from nimble_moe.topology.document import parse, write
 from nimble_moe.topology.network import Network
 from nimble_moe.topology.node import Node
 from nimble_moe.topology.rates import format_bytes
@@ -73,13 +74,13 @@ class Topology:
         return topology
 
     @classmethod
-    def from_dict(cls, contents: Mapping[str, Any]) -> "Topology":
+    def from_dict(cls, document: Mapping[str, Any]) -> "Topology":
         """From the contents of a topology file."""
-        return cls(**document.parse(contents))
+        return cls(**parse(document))
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of a topology file that loads as this topology."""
-        return document.write(self)
+        return write(self)
 
     # Where ranks are.
 
@@ -125,9 +126,6 @@ class Topology:
     def island_of(self, rank: int) -> int:
         """An island is what planning treats as a node: a whole domain, unless that is tapered."""
         return self.domain_of(rank) if self.taper == 1 else self.node_of(rank)
-
-    def host_of(self, node: int) -> str:
-        return self.hosts[node] if self.hosts else f"node{node}"
 
     # What a send crosses.
 

@@ -23,11 +23,6 @@ def read(path: Path) -> str:
         return ""
 
 
-def port_folder(name: str) -> Path:
-    device, _, number = name.partition(":")
-    return ROOT / "sys/class/infiniband" / device / "ports" / (number or "1")
-
-
 def ports() -> list[Port]:
     """In the order of their PCI addresses, which is the same on like machines."""
     found, layers = [], {}
