@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nimble_moe.config import Config
-    from nimble_moe.errors import NimbleError
+    from nimble_moe.errors import ExchangeFailed, NimbleError
     from nimble_moe.exchange.all_to_all import all_to_all, all_to_all_single, install, uninstall
     from nimble_moe.exchange.dispatcher import Dispatcher, Routed
+    from nimble_moe.exchange.steering import force_direct
     from nimble_moe.monitor.metrics import metrics
     from nimble_moe.planning.planner import Plan, Planner
     from nimble_moe.topology import Topology
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Config": "config",
     "Dispatcher": "exchange.dispatcher",
+    "ExchangeFailed": "errors",
     "NimbleError": "errors",
     "Plan": "planning.planner",
     "Planner": "planning.planner",
@@ -27,6 +29,7 @@ _HOMES = {
     "Topology": "topology",
     "all_to_all": "exchange.all_to_all",
     "all_to_all_single": "exchange.all_to_all",
+    "force_direct": "exchange.steering",
     "install": "exchange.all_to_all",
     "metrics": "monitor.metrics",
     "uninstall": "exchange.all_to_all",
@@ -35,6 +38,7 @@ _HOMES = {
 __all__ = [
     "Config",
     "Dispatcher",
+    "ExchangeFailed",
     "NimbleError",
     "Plan",
     "Planner",
@@ -42,6 +46,7 @@ __all__ = [
     "Topology",
     "all_to_all",
     "all_to_all_single",
+    "force_direct",
     "install",
     "metrics",
     "uninstall",

@@ -73,10 +73,32 @@ class Config:
     startup_seconds: float = _setting(
         "startup_seconds", 60.0, "how long a DeepSpeed engine waits to hear from all ranks", least=1
     )
+    monitor: bool = _setting("monitor", True, "steer round slow links, and name them")
+    counters: bool = _setting("counters", True, "read link counters; without, timings alone steer")
+    guard: bool = _setting("guard", True, "go direct when planned routes are measured to lose")
+    direct_file: str = _setting(
+        "direct_file", "nimble-moe.direct", "routes are direct while any rank finds this file"
+    )
+    stall_seconds: float = _setting(
+        "stall_seconds", 60.0, "how long a rank waits before it logs for whom", least=0.1
+    )
+    traffic_class: int = _setting(
+        "traffic_class",
+        -1,
+        "the InfiniBand service level or RoCE class of expert groups; -1 leaves NCCL's",
+        least=-1,
+        most=255,
+    )
+    observe: bool = _setting("observe", False, "run the stock path, and report what would be saved")
+    record: str = _setting("record", "", "a folder in which to record traffic and routing")
+    record_bytes: int = _setting(
+        "record_bytes", 256 << 20, "the most that one group's recording takes", least=1
+    )
 
     def __post_init__(self) -> None:
-        if isinstance(self.topology, os.PathLike):
-            object.__setattr__(self, "topology", os.fspath(self.topology))
+        for name in ("topology", "direct_file", "record"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(path))
         for setting in fields(self):
             _check(setting.name, getattr(self, setting.name), **setting.metadata)
         if self.fp8 and self.mode == "exact":

@@ -1,4 +1,4 @@
-"""The error that nimble-moe raises for bad input."""
+"""The errors that nimble-moe raises."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -13,6 +13,17 @@ class NimbleError(ValueError, RuntimeError):
 
 class ExpertOutOfRange(NimbleError):
     """An expert id that names no expert."""
+
+
+class ExchangeFailed(RuntimeError):
+    """A peer died or stalled. Outputs are not to be used, and nor is the group."""
+
+
+def name_ranks(ranks: list[int], most: int = 4) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    more = f" and {len(ranks) - most} more" if len(ranks) > most else ""
+    return f"ranks {', '.join(map(str, ranks[:most]))}{more}"
 
 
 def unknown(what: str, given: object, known: Iterable[str]) -> NimbleError:

@@ -178,9 +178,9 @@ def send(traffic, config):
     )
 
 
-def balanced_then_skewed(debug):
-    config = Config(topology=topology_file(2, 2), min_bytes=0, debug=debug)
-    balanced = [send(uniform(4, 30), config) for _ in range(200)]
+def balanced_then_skewed(debug, rows=1):
+    config = Config(topology=topology_file(2, 2), min_bytes=0, debug=debug, guard=False)
+    balanced = [send(uniform(4, rows), config) for _ in range(200)]
     return balanced, [send(one_pair(4, 0, 3, 500), config) for _ in range(110)]
 
 
@@ -191,6 +191,11 @@ def test_a_balanced_group_stops_gathering_until_a_probe_finds_skew():
     found = skewed.index((1, 1))
     assert 0 < found <= channel.QUIET_CALLS
     assert set(skewed[found:]) == {(1, 1)}
+
+
+def test_long_exchanges_keep_gathering():
+    balanced, _ = run_ranks(4, balanced_then_skewed, False, 300)[0]
+    assert set(balanced) == {(1, 0)}
 
 
 def test_debug_checks_every_call():

@@ -155,7 +155,9 @@ def exchange_on_stand_ins(blind_rank):
     for nic in range(4):
         machine.set_port(f"mlx5_{nic}", rate="0.0001 Gb/sec")
     patch.setenv("NCCL_HOSTID", f"host{rank % 2}")
-    patch.setattr(channel, "own_gpu", lambda _: "none" if rank == blind_rank else f"{rank}f-beef")
+    patch.setattr(
+        channel.Transport, "own_gpu", lambda _: "none" if rank == blind_rank else f"{rank}f-beef"
+    )
     rows = one_pair(4, 0, 1, 400)
     sent = torch.arange(rows[rank].sum() * 128.0).view(-1, 128)
     received = nimble_moe.all_to_all(sent, rows[:, rank], rows[rank])

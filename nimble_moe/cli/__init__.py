@@ -11,6 +11,7 @@ from nimble_moe.errors import NimbleError
 _COMMANDS = {
     "demo": "watch a real model's token traffic go faster, with the same results",
     "bench": "race nimble-moe against its baselines",
+    "trial": "slow, load or damage a link under a running job, on the testbed",
     "topo": "show a machine's links, and save them as a topology file",
     "simulate": "predict the gain on any cluster, without GPUs",
     "testbed": "run any command as ranks on shaped links",

@@ -12,11 +12,13 @@ from nimble_moe.bench.results import FORMAT_VERSION, Links, new_console, show
 from nimble_moe.cli.common import (
     add_size_options,
     add_topology_options,
+    check_writable,
     is_rank,
     positive,
     relaunch,
     size_of,
     testbed_topology,
+    unwritable,
 )
 from nimble_moe.errors import NimbleError
 
@@ -45,15 +47,8 @@ def main(options: argparse.Namespace) -> int:
         return _race(options, size)
     topology = testbed_topology(options)
     make_cases(options.cases, topology, size)  # to refuse once, and not on every rank
-    if problem := _unwritable(options.json):
-        raise NimbleError(problem)
+    check_writable(options.json)
     return relaunch(topology, options)
-
-
-def _unwritable(path: Path | None) -> str:
-    if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
-        return f"{path} cannot be written. Give --json a file in a folder that exists."
-    return ""
 
 
 def _race(options: argparse.Namespace, size: Size) -> int:
@@ -63,7 +58,7 @@ def _race(options: argparse.Namespace, size: Size) -> int:
     # The testbed hands its ranks the topology that it built, already scaled.
     source = os.environ["NIMBLE_TOPOLOGY"] if "NIMBLE_TESTBED" in os.environ else options.topology
     with join(source) as job:
-        if job.gather(bool(_unwritable(options.json)))[0, 0]:
+        if job.gather(unwritable(options.json))[0, 0]:
             raise NimbleError(f"Rank 0 cannot write {options.json}. Give --json another file.")
         cases, console = make_cases(options.cases, job.topology, size), new_console()
         steps = options.steps or (100 if job.links is Links.GPU else 5)

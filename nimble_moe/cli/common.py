@@ -5,8 +5,10 @@ import math
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from nimble_moe.bench.cases import Size
+from nimble_moe.errors import NimbleError
 from nimble_moe.topology import Topology
 
 
@@ -51,6 +53,17 @@ def size_of(options: argparse.Namespace) -> Size:
 
 def testbed_topology(options: argparse.Namespace) -> Topology:
     return Topology.load(options.topology or "testbed").scaled(options.scale)
+
+
+def unwritable(path: Path | None) -> bool:
+    if path is None:
+        return False
+    return path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
+
+
+def check_writable(path: Path | None) -> None:
+    if unwritable(path):
+        raise NimbleError(f"{path} cannot be written. Name a file in a folder that exists.")
 
 
 def is_rank() -> bool:

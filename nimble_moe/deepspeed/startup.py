@@ -16,8 +16,8 @@ from nimble_moe import __version__
 from nimble_moe.config import Config
 from nimble_moe.deepspeed.options import parse_options
 from nimble_moe.deepspeed.support import Layer, moved
-from nimble_moe.errors import NimbleError
-from nimble_moe.exchange.agreement import explain, name_ranks
+from nimble_moe.errors import NimbleError, name_ranks
+from nimble_moe.exchange.agreement import explain
 from nimble_moe.exchange.channel import channel_for, is_first, transport_for
 from nimble_moe.exchange.roll_call import RollCall
 

@@ -3,7 +3,7 @@
 A rank that raised on its own would leave the others waiting. So it joins the gather with a flag
 set, and each record also carries a checksum of the *facts* on which all ranks must agree. If either
 shows a problem, all ranks see it at once, gather the details as text, and raise the same error.
-Nothing is left in flight, so the group stays usable.
+Nothing is left in flight, so the group stays usable. Notes on the links ride along too.
 """
 
 import json
@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 
 from nimble_kernels.tables import upload
-from nimble_moe.errors import NimbleError
+from nimble_moe.errors import NimbleError, name_ranks
+from nimble_moe.exchange.steering import Steering
 from nimble_moe.exchange.transport import Transport
 from nimble_moe.monitor.metrics import totals
+from nimble_moe.monitor.pilot import NOTES
 
 _REPORT_BYTES = 16384
 
@@ -30,6 +32,7 @@ class Agreement:
         self.transport, self.device = transport, device
         self.facts = {"which call this is": call}
         self.failure = ""
+        self.steering: Steering | None = None
 
     @contextmanager
     def checking(self) -> Iterator[dict[str, str]]:
@@ -45,7 +48,9 @@ class Agreement:
         Their lengths must not depend on anything that is still to be agreed.
         """
         checksum = zlib.crc32(repr(self.facts).encode()) >> 1
-        header = np.array([checksum, bool(self.failure)], numbers.dtype)
+        notes = self.steering.notes(self.device) if self.steering else [0] * NOTES
+        header = np.array([checksum, bool(self.failure), *notes], numbers.dtype)
+        self.transport.doing = self.facts["which call this is"]
         record = upload(np.concatenate([header, numbers]), self.device)
         if counts is not None:
             record = torch.cat([record, counts])
@@ -53,7 +58,9 @@ class Agreement:
         totals.count_gathers += 1
         if (records[:, 0] != checksum).any() or records[:, 1].any():
             raise NimbleError(explain(self._reports(), self.transport.global_ranks))
-        return records[:, 2:]
+        if self.steering:
+            self.steering.hear(records[:, 2 : 2 + NOTES], self.device)
+        return records[:, 2 + NOTES :]
 
     def raise_locally(self) -> None:
         """For calls that gather nothing, and so can tell only their own rank."""
@@ -105,10 +112,3 @@ def explain(reports: list[dict], ranks: list[int]) -> str:
             listed = "; ".join(f"{value} on {who}" for value, who in list(values.items())[:4])
             return f"Ranks disagree on {name}: {listed}. Make it the same on every rank."
     return "Ranks disagree on a long setting. Give every rank the same Config and topology."
-
-
-def name_ranks(ranks: list[int]) -> str:
-    if len(ranks) == 1:
-        return f"rank {ranks[0]}"
-    more = f" and {len(ranks) - 4} more" if len(ranks) > 4 else ""
-    return f"ranks {', '.join(map(str, ranks[:4]))}{more}"

@@ -21,6 +21,11 @@ from nimble_moe.exchange.transfer import Transfer
 from nimble_moe.exchange.transport import stock_all_to_all_single
 from nimble_moe.planning.scheduler import warm_up
 
+# What an exchange and its backward pass are called.
+_PLAIN, _WEIGHTS = ("all_to_all",) * 2, ("weights",) * 2
+_DISPATCH = "dispatch_forward", "dispatch_backward"
+_COMBINE = "combine_forward", "combine_backward"
+
 
 def all_to_all_single(
     output: Tensor,
@@ -62,18 +67,22 @@ def send(
     input_split_sizes: SplitSizes,
     group: dist.ProcessGroup | None,
     config: Config | None,
+    layer: str = "",
 ) -> tuple[Tensor, "Route"]:
-    """`all_to_all`, and the route that its rows took, which more rows can take with no new plan."""
+    """`all_to_all`, and the route that its rows took, which more rows can take with no new plan.
+
+    With the name of a `layer`, it counts as that layer's dispatch.
+    """
 
     def allocate() -> Tensor:
         rows = splits.whole_numbers(output_split_sizes, "output")
         return input.new_empty(sum(rows) if rows else len(input), *input.shape[1:])
 
     transfer, output = _prepare(
-        allocate, input, output_split_sizes, input_split_sizes, group, config, differentiable=True
+        allocate, input, output_split_sizes, input_split_sizes, group, config, True, layer
     )
-    route = Route(transfer, bytes_per_row(input))
-    return _AllToAll.apply(input, transfer, lambda: output, False), route
+    route, names = Route(transfer, bytes_per_row(input)), _DISPATCH if layer else _PLAIN
+    return _AllToAll.apply(input, transfer, lambda: output, False, names), route
 
 
 class Route(NamedTuple):
@@ -94,11 +103,13 @@ class Route(NamedTuple):
         given, rows = (sum(side) // self.row_bytes for side in sides[:: -1 if transposed else 1])
         if len(input) != given:
             raise NimbleError(f"The route is for {given} rows, not {len(input)}. Do not pad them.")
+        names = _COMBINE if transposed else _DISPATCH
         if row_bytes != self.row_bytes:
+            names = names if transposed else _WEIGHTS
             sent, received = ([n // self.row_bytes * row_bytes for n in side] for side in sides)
             transfer = Transfer(transfer.channel, sent, received, None)
         allocate = partial(input.new_empty, rows, *input.shape[1:])
-        return _AllToAll.apply(input, transfer, allocate, transposed)
+        return _AllToAll.apply(input, transfer, allocate, transposed, names)
 
 
 class _AllToAll(torch.autograd.Function):
@@ -109,17 +120,19 @@ class _AllToAll(torch.autograd.Function):
         transfer: Transfer,
         allocate: Callable[[], Tensor],
         transposed: bool,
+        names: tuple[str, str],
     ) -> Tensor:
+        ctx.names = names[::-1]
         ctx.transfer, ctx.shape, ctx.transposed = transfer, input.shape, transposed
         output = allocate()
-        transfer.run(output, input, transposed=transposed)
+        transfer.run(output, input, transposed=transposed, name=names[0])
         return output
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         allocate = partial(grads[0].new_empty, ctx.shape)
-        grad = _AllToAll.apply(grads[0], ctx.transfer, allocate, not ctx.transposed)
-        return grad, None, None, None
+        grad = _AllToAll.apply(grads[0], ctx.transfer, allocate, not ctx.transposed, ctx.names)
+        return grad, None, None, None, None
 
 
 def _prepare(
@@ -130,6 +143,7 @@ def _prepare(
     group: dist.ProcessGroup | None,
     config: Config | None,
     differentiable: bool = False,
+    layer: str = "",
 ) -> tuple[Transfer, Tensor]:
     """Check the call and, unless the group has gone quiet, gather its counts and plan it."""
     transport = transport_for(group)
@@ -137,6 +151,7 @@ def _prepare(
     gather, numbers = True, np.zeros(all_to_all_numbers(transport.size), np.int64)
     with agreement.checking() as facts:
         channel = channel_for(transport, config)
+        agreement.steering = channel.steering
         gather = (channel.probe.is_due() or channel.config.debug) and not capturing(input)
         sent = splits.side_of(input, input_split_sizes, transport.size, "input")
         output = get_output()
@@ -154,8 +169,8 @@ def _prepare(
 
     traffic = splits.traffic_from(agreement.gather(numbers), transport.global_ranks)
     channel.settle()
-    transfer = Transfer.planned(channel, traffic, input.device, round_trip=differentiable)
-    channel.probe.saw(planned=transfer.relayed is not None)
+    transfer = Transfer.planned(channel, traffic, input.device, differentiable, layer)
+    channel.probe.saw(not transfer.gather_share, transfer.gather_share)
     return transfer, output
 
 

@@ -11,6 +11,8 @@ from torch.autograd.function import once_differentiable
 
 from nimble_kernels.reduce_rows import accumulator
 from nimble_kernels.tables import aligned
+from nimble_moe.exchange.phases import phase
+from nimble_moe.exchange.steering import Lap
 from nimble_moe.exchange.streams import Flight
 from nimble_moe.exchange.trip import Trip
 
@@ -20,11 +22,13 @@ class Dispatch(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, tokens: Tensor, weights: Tensor, trip: Trip, flight: Flight, fp8: bool
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, tokens: Tensor, weights: Tensor, trip: Trip, flight: Flight, fp8: bool,
+        lap: Lap | None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         ctx.trip = trip
-        routed_weights = trip.send_weights(flight, weights.detach())
-        rows = trip.spread(flight, tokens.detach(), fp8)
+        with phase(trip.transport, "dispatch_forward", flight, lap):
+            routed_weights = trip.send_weights(flight, weights.detach())
+            rows = trip.spread(flight, tokens.detach(), fp8)
         outputs = zip((rows, routed_weights), ctx.needs_input_grad, strict=False)
         ctx.mark_non_differentiable(*(output for output, needed in outputs if not needed))
         return rows, routed_weights
@@ -34,10 +38,11 @@ class Dispatch(torch.autograd.Function):
     def backward(ctx: Any, row_grads: Tensor, weight_grads: Tensor) -> tuple[Tensor | None, ...]:
         flight = Flight(row_grads.device)
         of_tokens, of_weights = ctx.needs_input_grad[:2]
-        weights = ctx.trip.return_weights(flight, weight_grads) if of_weights else None
-        tokens = ctx.trip.collect(flight, row_grads) if of_tokens else None
+        with phase(ctx.trip.transport, "dispatch_backward", flight):
+            weights = ctx.trip.return_weights(flight, weight_grads) if of_weights else None
+            tokens = ctx.trip.collect(flight, row_grads) if of_tokens else None
         flight.wait()
-        return tokens, weights, None, None, None
+        return tokens, weights, None, None, None, None
 
 
 class Combine(torch.autograd.Function):
@@ -46,17 +51,18 @@ class Combine(torch.autograd.Function):
         ctx: Any, rows: Tensor, weights: Tensor | None, trip: Trip, flight: Flight
     ) -> Tensor:
         ctx.trip, ctx.weighted = trip, weights is not None
-        if weights is None:
-            return trip.collect(flight, rows)
-        ctx.save_for_backward(rows, weights)
-        return trip.collect(flight, rows, _widened(weights, rows))
+        if weights is not None:
+            ctx.save_for_backward(rows, weights)
+        with phase(trip.transport, "combine_forward", flight):
+            return trip.collect(flight, rows, None if weights is None else _widened(weights, rows))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, token_grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # may recompute a checkpoint, so do it before we issue anything
         flight = Flight(token_grads.device)
-        grads = ctx.trip.spread(flight, token_grads)
+        with phase(ctx.trip.transport, "combine_backward", flight):
+            grads = ctx.trip.spread(flight, token_grads)
         flight.wait()
         if not ctx.weighted:
             return grads, None, None, None

@@ -2,12 +2,15 @@
 
 import hashlib
 import logging
+import socket
+import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
@@ -16,35 +19,44 @@ from nimble_kernels import Kernels, choose_kernels
 from nimble_moe import __version__
 from nimble_moe.config import Config, default_config
 from nimble_moe.errors import NimbleError
+from nimble_moe.exchange.accounts import Accounts, new_run_name
 from nimble_moe.exchange.agreement import Agreement, gather_reports
+from nimble_moe.exchange.steering import Lap, Sensors, Steering
 from nimble_moe.exchange.transport import Transport
+from nimble_moe.monitor.pilot import Member
 from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS
-from nimble_moe.planning.scheduler import Scheduler, warm_up
+from nimble_moe.planning.planner import Plan
+from nimble_moe.planning.scheduler import AS_BUILT, Conditions, Decision, Scheduler, warm_up
 from nimble_moe.topology import Topology, discovery
 from nimble_moe.topology.assumed import assumed_topology
 
 log = logging.getLogger("nimble_moe")
 
 PATIENCE = 32  # direct calls in a row, after which a group stops gathering counts
-QUIET_CALLS = 100  # the calls that it then leaves unplanned
+QUIET_CALLS = 100  # the most calls that it then leaves unplanned
 PROBE_CALLS = 4  # several, since a layer's calls differ: tokens, probabilities, combine
+_GATHER_SHARE = 0.01  # of the exchanges' time
+_MAY_DIFFER = ("topology", "kernels", "startup_seconds", "counters", "direct_file", "stall_seconds")
 
 
 class Probe:
     """Decides which all-to-alls gather counts. It moves only on what all ranks have seen."""
 
     def __init__(self) -> None:
-        self._direct_left, self._quiet_left = PATIENCE, 0
+        self._direct_left, self._quiet_left, self._cheapest = PATIENCE, 0, 1.0
 
     def is_due(self) -> bool:
         """Ask once for each call."""
         self._quiet_left -= 1
         return self._quiet_left < 0
 
-    def saw(self, planned: bool) -> None:
+    def saw(self, planned: bool, gather_share: float = 1.0) -> None:
+        """Beside a long exchange a gather costs little, and it finds a slow link sooner."""
         self._direct_left = PATIENCE if planned else self._direct_left - 1
+        self._cheapest = 1.0 if planned else min(self._cheapest, gather_share)
         if self._direct_left == 0:
-            self._direct_left, self._quiet_left = PROBE_CALLS, QUIET_CALLS
+            quiet = min(int(PROBE_CALLS * self._cheapest / _GATHER_SHARE), QUIET_CALLS)
+            self._direct_left, self._quiet_left, self._cheapest = PROBE_CALLS, quiet, 1.0
 
 
 class Channel:
@@ -60,14 +72,19 @@ class Channel:
         self._settled = False
         self._schedulers: dict[tuple[str, bool], Scheduler] = {}
         self._warned: set[str] = set()
-        settings = asdict(config)
-        del settings["topology"], settings["kernels"], settings["startup_seconds"]  # may differ
+        self.steering: Steering | None = None  # until it has settled
+        transport.watchdog.patience = min(config.stall_seconds, transport.watchdog.timeout / 2)
+        settings = {
+            name: value for name, value in asdict(config).items() if name not in _MAY_DIFFER
+        }
+        settings["record"] = bool(config.record)
         digest = hashlib.sha256(repr(self.topology).encode()).hexdigest()[:6]
         self.facts = {
             "nimble-moe's version": __version__,
             "the topology": f"({digest}) {self.topology}" if source else "none named",
             **{f"Config.{name}": repr(value) for name, value in settings.items()},
         }
+        self.accounts = Accounts(transport, config, str(zlib.crc32(repr(self.facts).encode())))
         warm_up()
 
     @property
@@ -80,12 +97,61 @@ class Channel:
             return
         if not self.config.topology and self.transport.size > 1:
             self._discover()
-        for round_trip in (False, True):
-            self.scheduler(torch.device("cuda" if _is_nccl(self.transport) else "cpu"), round_trip)
+        device = torch.device("cuda" if _is_nccl(self.transport) else "cpu")
+        one_way, _ = (self.scheduler(device, round_trip) for round_trip in (False, True))
+        if self.transport.size > 1:
+            self._start_monitoring(one_way)
         self._settled = True
 
+    def _start_monitoring(self, scheduler: Scheduler) -> None:
+        transport, config, topology = self.transport, self.config, self.topology
+        steered = self.knows_links and config.monitor and config.routes == "planned"
+        sensors = Sensors(transport, config, scheduler.fabric if steered else None)
+        self.steering = Steering(transport, config, sensors, self.accounts.ledger.health)
+        if not (steered or config.record):
+            return
+        own = {"host": socket.gethostname(), "nic": sensors.nic, "run": new_run_name(transport)}
+        reports = gather_reports(transport, own, transport.device_for())
+        hosts = {
+            topology.node_of(r): each["host"] for r, each in zip(self.ranks, reports, strict=True)
+        }
+        hosts |= enumerate(topology.hosts)
+        if steered:
+            members = [
+                Member(rank, hosts[topology.node_of(place)], each["nic"])
+                for rank, place, each in zip(
+                    transport.global_ranks, self.ranks, reports, strict=True
+                )
+            ]
+            self.steering.take_off(scheduler.fabric, scheduler.costs, members)
+        if config.record:
+            names = tuple(hosts.get(node, f"node{node}") for node in range(topology.nodes))
+            ours = replace(topology, hosts=names).of_ranks(self.ranks)
+            self.accounts.start_recording(reports[0]["run"], ours)
+
+    def conditions(self, scheduler: Scheduler) -> Conditions:
+        return self.steering.conditions(scheduler.fabric) if self.steering else AS_BUILT
+
+    def expect(self, decision: Decision) -> Lap | None:
+        """The lap to end with this call's first exchange, if that is timed."""
+        return self.steering.expect(decision) if self.steering and not self.config.observe else None
+
+    def enter(
+        self, decision: Decision, stock: Callable[[], np.ndarray], row_bytes: int, passes: int,
+        device: torch.device,
+    ) -> None:  # fmt: skip
+        """Put a call in the ledger. `stock` gives the stock path's bytes [s, d]."""
+
+        def on_stock_path() -> tuple[Plan, float]:
+            one_way = self.scheduler(device, round_trip=False)
+            plan = one_way.planner.direct(stock(), rates=self.conditions(one_way).rates)
+            counting = one_way.costs.gather_seconds * (passes > 1)
+            return plan, counting + passes * (plan.seconds + one_way.costs.round_seconds)
+
+        self.accounts.enter(decision, on_stock_path, row_bytes, passes)
+
     def _discover(self) -> None:
-        uuid = own_gpu(self.transport)
+        uuid = self.transport.own_gpu()
         report: discovery.Report = (
             {"failure": "the group does not use NCCL"} if uuid is None else discovery.report(uuid)
         )
@@ -143,13 +209,6 @@ class Channel:
             f"{len(self.ranks)} ranks in an expert group, {each} on each of {len(counts)} node(s); "
             f"{self.origin}: {self.topology}"
         )
-
-
-def own_gpu(transport: Transport) -> str | None:
-    """The UUID of this rank's GPU, if the group sends over that GPU's links."""
-    if not _is_nccl(transport):
-        return None
-    return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
 
 
 def _is_nccl(transport: Transport) -> bool:

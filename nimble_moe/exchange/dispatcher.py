@@ -1,8 +1,9 @@
 """Tokens to their experts and back: the public class."""
 
 import time
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Generic, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,17 +15,18 @@ from nimble_kernels.scatter_fp8 import FP8_DTYPES, fp8_row_bytes
 from nimble_kernels.tables import aligned
 from nimble_kernels.warm import warm_token_kernels
 from nimble_moe.config import Config
-from nimble_moe.errors import ExpertOutOfRange, NimbleError
-from nimble_moe.exchange.agreement import Agreement, name_ranks
+from nimble_moe.errors import ExpertOutOfRange, NimbleError, name_ranks
+from nimble_moe.exchange.accounts import next_layer_name, recomputing
+from nimble_moe.exchange.agreement import Agreement
 from nimble_moe.exchange.autograd import Combine, Dispatch
-from nimble_moe.exchange.channel import channel_for, connecting, transport_for
+from nimble_moe.exchange.channel import Channel, channel_for, connecting, transport_for
 from nimble_moe.exchange.lists import Census, Sorter
 from nimble_moe.exchange.streams import Flight, capturing
 from nimble_moe.exchange.tables import draw_up
 from nimble_moe.exchange.trip import Trip
-from nimble_moe.monitor.metrics import totals
 from nimble_moe.planning.layout import lay_out
 from nimble_moe.planning.schedule import Schedule
+from nimble_moe.planning.scheduler import Decision
 
 Result = TypeVar("Result")
 _ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -56,12 +58,14 @@ class Dispatcher:
     """Sends tokens to experts that are spread over a group, and sums what comes back.
 
     Expert e lives on rank `e // (num_experts // group size)`. Building a Dispatcher and calling it
-    are collective: every rank of the group does so, in the same order.
+    are collective: every rank of the group does so, in the same order. `name` is that of its layer,
+    for metrics and recordings.
     """
 
     def __init__(
-        self, num_experts: int, group: dist.ProcessGroup | None = None, config: Config | None = None
-    ) -> None:
+        self, num_experts: int, group: dist.ProcessGroup | None = None, config: Config | None = None,
+        name: str = "",
+    ) -> None:  # fmt: skip
         transport = transport_for(group)
         with connecting(transport, config, "building a Dispatcher") as facts:
             whole = isinstance(num_experts, int | np.integer)
@@ -74,8 +78,19 @@ class Dispatcher:
         self._channel = channel_for(transport, config)
         self.num_experts, self.config = int(num_experts), self._channel.config
         self._transport, self._facts = transport, {"num_experts": str(num_experts)}
-        self._sorters: dict[torch.device, Sorter] = {}
+        self.name = name or next_layer_name()
+        self._sorters: dict[tuple[torch.device, bool], Sorter] = {}
         self._warm: set[tuple] = set()
+
+    @cached_property
+    def _carrier(self) -> Channel:
+        """The channel that tokens take. While we only observe, it does what stock would."""
+        if not self.config.observe:
+            return self._channel
+        stock = replace(self.config, mode="exact", routes="direct", fp8=False, record="")
+        channel = channel_for(self._transport, stock)
+        channel.settle()
+        return channel
 
     def dispatch(self, tokens: Tensor, expert_ids: Tensor, weights: Tensor) -> Routed:
         """Send tokens [T, H] to experts [T, K] with weights [T, K]. An id of -1 is no expert."""
@@ -89,36 +104,37 @@ class Dispatcher:
         self, tokens: Tensor, expert_ids: Tensor, weights: Tensor
     ) -> Pending[Routed]:
         """`dispatch`, without waiting for the tokens. Leave the inputs as they are until `wait`."""
-        if capturing(tokens):
-            raise NimbleError(
-                "A dispatch cannot be captured in a CUDA graph, since its sizes change with every "
-                "step. Capture the layers around it instead."
-            )
-        device = self._transport.device_for(tokens)
-        agreement, sorter = Agreement(self._transport, "a dispatch", device), self._sorter(device)
-        with agreement.checking() as facts:
-            facts |= self._facts | _check_dispatch(tokens, expert_ids, weights, self.config.fp8)
-            kernels, ids = self._kernels(sorter, tokens, expert_ids), aligned(expert_ids.long())
-            counts = kernels.count_routes(ids, sorter.lists, sorter.blocks)
-        record = sorter.blank_record() if agreement.failure else sorter.record(counts)
-        census = sorter.census(agreement.gather(np.empty(0, np.int32), record))
-        self._check_ids(census)
-
-        flight, rank = Flight(device), self._transport.rank
+        if self.config.observe:
+            self.observe(tokens, expert_ids)
+        channel, rank = self._carrier, self._transport.rank
+        sorter, kernels, ids, counts, census = self._count(channel, tokens, expert_ids, weights)
+        flight = Flight(tokens.device)
         with flight.issue(ids, counts, *sorter.lists):
             places = kernels.place_routes(ids, sorter.lists, counts)
             parents, choices = kernels.link_routes(ids, sorter.lists, places)
             began = time.perf_counter()  # the device works on those while the host plans
-            schedule = self._schedule(census, tokens)
+            decision = self._decide(channel, census, tokens)
+            schedule = cast(Schedule, decision.schedule)
             layout = lay_out(schedule, rank)
             blueprint = draw_up(schedule, layout, census, rank, *ids.shape)
-            totals.planning_seconds += time.perf_counter() - began
+            channel.accounts.planned_in(time.perf_counter() - began)
             trip = Trip.build(
                 self._transport, kernels, layout, blueprint, census, parents, choices, ids.shape
             )
-        rows, routed_weights = Dispatch.apply(tokens, weights, trip, flight, self.config.fp8)
+        lap = None if self.config.observe else channel.expect(decision)
+        rows, routed_weights = Dispatch.apply(
+            tokens, weights, trip, flight, channel.config.fp8, lap
+        )
+        if not self.config.observe:  # while the tokens travel
+            self._account(decision, census, tokens, ids)
         per_expert = torch.from_numpy(census.choices[:, rank].sum(axis=0))
         return Pending(flight, Routed(rows, routed_weights, per_expert, trip))
+
+    def observe(self, tokens: Tensor, expert_ids: Tensor) -> None:
+        """Count and plan a dispatch, for the metrics and the recording, and send nothing."""
+        if not recomputing():
+            _, _, ids, _, census = self._count(self._channel, tokens, expert_ids, expert_ids)
+            self._account(self._decide(self._channel, census, tokens), census, tokens, ids)
 
     def start_combine(
         self, rows: Tensor, routed: Routed, weighted: bool = False
@@ -135,20 +151,47 @@ class Dispatcher:
         flight, weights = Flight(rows.device), routed.weights if weighted else None
         return Pending(flight, Combine.apply(rows, weights, routed._trip, flight))
 
-    def _sorter(self, device: torch.device) -> Sorter:
-        if device not in self._sorters:
-            fabric, dedup = self._channel.scheduler(device).fabric, self.config.mode == "dedup"
-            rank = self._transport.rank
-            self._sorters[device] = Sorter.of(fabric, rank, self.num_experts, dedup, device)
-        return self._sorters[device]
+    def _count(
+        self, channel: Channel, tokens: Tensor, expert_ids: Tensor, weights: Tensor
+    ) -> tuple[Sorter, Kernels, Tensor, Tensor, Census]:
+        """Check the call, count its ids, and gather every rank's counts."""
+        if capturing(tokens):
+            raise NimbleError(
+                "A dispatch cannot be captured in a CUDA graph, since its sizes change with every "
+                "step. Capture the layers around it instead."
+            )
+        device = self._transport.device_for(tokens)
+        agreement = Agreement(self._transport, "a dispatch", device)
+        agreement.steering, sorter = channel.steering, self._sorter(channel, device)
+        with agreement.checking() as facts:
+            facts |= self._facts | _check_dispatch(tokens, expert_ids, weights, self.config.fp8)
+            kernels, ids = self._kernels(sorter, tokens, expert_ids), aligned(expert_ids.long())
+            counts = kernels.count_routes(ids, sorter.lists, sorter.blocks)
+        record = sorter.blank_record() if agreement.failure else sorter.record(counts)
+        census = sorter.census(agreement.gather(np.empty(0, np.int32), record))
+        self._check_ids(census)
+        return sorter, kernels, ids, counts, census
+
+    def _account(self, decision: Decision, census: Census, tokens: Tensor, ids: Tensor) -> None:
+        channel, row_bytes = self._channel, tokens.shape[1] * tokens.element_size()
+        channel.accounts.add_load(self.name, census.choices.sum(axis=0).ravel())
+        channel.accounts.record(self.name, ids, self.num_experts, row_bytes)
+        channel.enter(decision, lambda: census.choices.sum(2) * row_bytes, row_bytes, 4, ids.device)
+
+    def _sorter(self, channel: Channel, device: torch.device) -> Sorter:
+        key = device, channel.config.mode == "dedup"
+        if key not in self._sorters:
+            fabric, rank = channel.scheduler(device).fabric, self._transport.rank
+            self._sorters[key] = Sorter.of(fabric, rank, self.num_experts, key[1], device)
+        return self._sorters[key]
 
     def _kernels(self, sorter: Sorter, tokens: Tensor, expert_ids: Tensor) -> Kernels:
         """The kernels, with all that these shapes will need compiled, backward passes included."""
         kernels = self._channel.kernels(tokens.device)
         shapes = (tokens.shape[1], tokens.dtype, expert_ids.shape[1], self.config.fp8)
-        if (tokens.is_cuda or kernels is HOST) and (tokens.device, *shapes) not in self._warm:
+        if (tokens.is_cuda or kernels is HOST) and (id(sorter), *shapes) not in self._warm:
             warm_token_kernels(kernels, sorter.lists, sorter.blocks, *shapes)
-            self._warm.add((tokens.device, *shapes))
+            self._warm.add((id(sorter), *shapes))
         return kernels
 
     def _check_ids(self, census: Census) -> None:
@@ -159,20 +202,22 @@ class Dispatcher:
                 f"range. Use 0 to {self.num_experts - 1}, or -1 for no expert."
             )
 
-    def _schedule(self, census: Census, tokens: Tensor) -> Schedule:
+    def _decide(self, channel: Channel, census: Census, tokens: Tensor) -> Decision:
         # Combine and backward reuse the schedule at full width, so that is what it is made for.
         row_bytes = tokens.shape[1] * tokens.element_size()
         if self.config.fp8:
             row_bytes = max(row_bytes, fp8_row_bytes(tokens.shape[1]))
-        scheduler = self._channel.scheduler(tokens.device)
-        schedule = scheduler.for_tokens(census.ends, row_bytes, int(census.choices.sum()))
-        if (needed := schedule.buffer_rows * row_bytes) > self.config.relay_memory:
-            self._channel.warn_once(
+        scheduler, copies = channel.scheduler(tokens.device), int(census.choices.sum())
+        conditions = channel.conditions(scheduler)
+        decision = scheduler.decide_tokens(census.ends, row_bytes, copies, conditions)
+        needed = cast(Schedule, decision.schedule).buffer_rows * row_bytes
+        if needed > self.config.relay_memory:
+            channel.warn_once(
                 f"relay_memory is {self.config.relay_memory} bytes, but the smallest rounds for "
                 f"these tokens need {needed}, and take that. Raise it, or dispatch fewer at once.",
                 about="relay_memory",
             )
-        return schedule
+        return decision
 
 
 def _check_dispatch(

@@ -6,13 +6,13 @@ pipeline stage without experts belongs to none of our groups.
 
 import hashlib
 import json
-import os
 import time
 from collections import Counter
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
+
+from nimble_moe.monitor.bulletin import job_store
 
 _POLL_SECONDS = 0.05
 _held: Counter[str] = Counter()
@@ -23,9 +23,7 @@ class RollCall:
 
     def __init__(self, subject: str, answer: Any) -> None:
         _held[subject] += 1
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # the store outlives a restart
-        prefix = f"nimble-moe/{attempt}/{subject}/{_held[subject]}"
-        self._store = dist.PrefixStore(prefix, c10d._get_default_store())
+        self._store = job_store(f"{subject}/{_held[subject]}")
         # Most ranks answer alike, so each text is kept once and the list of ranks stays short.
         text = json.dumps(answer)
         digest = hashlib.sha256(text.encode()).hexdigest()[:12]

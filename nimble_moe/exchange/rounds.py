@@ -33,7 +33,8 @@ def run_rounds(
             round = round.transposed() if transposed else round
             sent = rows.narrow(0, round.send_at, sum(round.send_splits))
             received = rows.narrow(0, round.receive_at, sum(round.receive_splits))
-            transport.exchange(received, sent, round.receive_splits, round.send_splits)
+            part = f"round {count - t if transposed else t + 1} of {count}"
+            transport.exchange(received, sent, round.receive_splits, round.send_splits, part=part)
             totals.rounds += 1
             totals.bytes_sent += sent.numel()
         launch(t if transposed else t + 1)

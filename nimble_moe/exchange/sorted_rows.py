@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nimble_moe.config import Config
+from nimble_moe.exchange.accounts import next_layer_name
 from nimble_moe.exchange.agreement import Agreement
 from nimble_moe.exchange.all_to_all import Route
 from nimble_moe.exchange.channel import channel_for, connecting, transport_for
@@ -27,7 +28,10 @@ class Counted(NamedTuple):
 class SortedRows:
     """Building one is collective, and so is `count`."""
 
-    def __init__(self, num_experts: int, group: dist.ProcessGroup, config: Config) -> None:
+    def __init__(
+        self, num_experts: int, group: dist.ProcessGroup, config: Config, name: str = ""
+    ) -> None:
+        self.name = name or next_layer_name()
         self._transport = transport = transport_for(group)
         with connecting(transport, config, "building an MoE layer") as facts:
             facts["num_experts"] = str(num_experts)
@@ -37,6 +41,7 @@ class SortedRows:
         """Plan for `counts[e]` rows like those of `tokens` [..., H] to each expert e."""
         size, rank = self._transport.size, self._transport.rank
         agreement = Agreement(self._transport, "a dispatch", tokens.device)
+        agreement.steering = self._channel.steering
         with agreement.checking() as facts:
             self._channel.kernels(tokens.device)
             needs_grad = tokens.requires_grad and torch.is_grad_enabled()
@@ -46,8 +51,8 @@ class SortedRows:
         records = agreement.gather(np.array([capacity], np.int64), counts.long())
         rows = records[:, 1:].reshape(size, size, -1)
         row_bytes = tokens.shape[-1] * tokens.element_size()
-        transfer = Transfer.planned(
-            self._channel, rows.sum(2) * row_bytes, tokens.device, round_trip=True
-        )
+        traffic = rows.sum(2) * row_bytes
+        transfer = Transfer.planned(self._channel, traffic, tokens.device, True, self.name)
+        self._channel.accounts.add_load(self.name, rows.sum(0).ravel())
         route = Route(transfer, row_bytes)
         return Counted(route, rows[rank], rows[:, rank], int(records[:, 0].max()))

@@ -11,6 +11,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from nimble_moe.exchange.clock import Stamp
+
 
 @cache
 def _stream(device: torch.device) -> "torch.cuda.Stream":
@@ -23,7 +25,7 @@ class Flight:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._landed: torch.cuda.Event | None = None
+        self.landed: Stamp | None = None  # None on a CPU
 
     @contextmanager
     def issue(self, *crossing: Tensor) -> Iterator[None]:
@@ -37,15 +39,15 @@ class Flight:
             tensor.record_stream(stream)
         with torch.cuda.device(self.device), torch.cuda.stream(stream):
             yield
-        self._landed = stream.record_event()
+            self.landed = Stamp(self.device)
 
     def wait(self) -> None:
         """Make the current stream wait. The host does not."""
-        if self._landed is not None:
-            torch.cuda.current_stream(self.device).wait_event(self._landed)
+        if self.landed is not None:
+            torch.cuda.current_stream(self.device).wait_event(self.landed.event)
 
     def has_landed(self) -> bool:
-        return self._landed is None or self._landed.query()
+        return self.landed is None or self.landed.has_passed()
 
 
 def capturing(tensor: object) -> bool:

@@ -2,7 +2,8 @@
 
 import math
 import time
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -12,7 +13,9 @@ from torch import Tensor
 from nimble_kernels.copy_segments import SEGMENT, Segments
 from nimble_kernels.tables import as_bytes, stack_records
 from nimble_moe.exchange.channel import Channel
+from nimble_moe.exchange.phases import phase
 from nimble_moe.exchange.rounds import run_rounds
+from nimble_moe.exchange.steering import Lap
 from nimble_moe.exchange.streams import Flight
 from nimble_moe.monitor.metrics import totals
 from nimble_moe.planning.layout import Layout, lay_out
@@ -94,32 +97,49 @@ class Transfer:
     send_bytes: list[int]
     receive_bytes: list[int]
     relayed: Relayed | None  # None for one direct round, which needs no buffer
+    laps: list[Lap] = field(default_factory=list)  # the one that its first run ends, if any
+    gather_share: float = 1.0  # the gather's predicted time over its own; 0 if the next must gather
 
     @classmethod
     def planned(
-        cls, channel: Channel, traffic: np.ndarray, device: torch.device, round_trip: bool
-    ) -> "Transfer":
+        cls, channel: Channel, traffic: np.ndarray, device: torch.device, round_trip: bool,
+        layer: str = "",
+    ) -> "Transfer":  # fmt: skip
         """For `traffic[s, d]` bytes, which all ranks have gathered."""
         began, rank = time.perf_counter(), channel.transport.rank
         unit = math.gcd(_UNIT_BYTES, int(np.bitwise_or.reduce(traffic, axis=None)))
-        units = traffic // unit
-        schedule = channel.scheduler(device, round_trip).for_bytes(units, unit)
+        units, scheduler = traffic // unit, channel.scheduler(device, round_trip)
+        decision = scheduler.decide_bytes(units, unit, channel.conditions(scheduler))
+        schedule = None if channel.config.observe else decision.schedule
         relayed = None if schedule is None else Relayed.of(schedule, rank, units, unit)
-        totals.planning_seconds += time.perf_counter() - began
-        return cls(channel, traffic[rank].tolist(), traffic[:, rank].tolist(), relayed)
+        channel.accounts.planned_in(time.perf_counter() - began)
+        channel.accounts.record(layer, traffic[rank], 0, 1)
+        channel.enter(decision, lambda: traffic, unit, 4 if round_trip else 1, device)
+        lap = channel.expect(decision)
+        sides = traffic[rank].tolist(), traffic[:, rank].tolist()
+        calm = not (decision.relays or channel.config.record or (lap and lap.is_busy))
+        share = scheduler.costs.gather_seconds / decision.seconds if calm else 0.0
+        return cls(channel, *sides, relayed, [lap] if lap else [], share)
 
     def run(
-        self, output: Tensor, input: Tensor, async_op: bool = False, transposed: bool = False
-    ) -> dist.Work | None:
+        self, output: Tensor, input: Tensor, async_op: bool = False, transposed: bool = False,
+        name: str = "all_to_all",
+    ) -> dist.Work | None:  # fmt: skip
         source = as_bytes(input.detach().resolve_conj().resolve_neg().contiguous())
         target, flight, work = as_bytes(output.detach()), Flight(output.device), None
         if _overlap(source, target):
             source = source.clone()
-        if self.relayed is None:
-            work = self._direct(target, source, async_op, transposed)
+        lap = self.laps.pop() if self.laps else None
+        if self.relayed is None and async_op and lap is None:  # its end is on no stream of ours
+            self.channel.transport.doing = name
+            work = self._direct(target, source, True, transposed)
         else:
-            with flight.issue(source, target):
-                self._in_rounds(self.relayed, target, source, transposed)
+            aside = flight.issue(source, target) if self.relayed or async_op else nullcontext()
+            with phase(self.channel.transport, name, flight, lap), aside:
+                if self.relayed is None:
+                    self._direct(target, source, False, transposed)
+                else:
+                    self._in_rounds(self.relayed, target, source, transposed)
         if async_op:
             return work or FlightWork(flight, output)
         flight.wait()

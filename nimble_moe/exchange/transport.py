@@ -1,6 +1,10 @@
 """The only two collectives that nimble-moe issues, always on the group that it was given."""
 
+import logging
+import time
 import weakref
+from contextlib import suppress
+from datetime import timedelta
 from itertools import accumulate
 
 import numpy as np
@@ -10,7 +14,12 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from nimble_kernels.tables import bytes_per_row
-from nimble_moe.errors import NimbleError
+from nimble_moe.errors import ExchangeFailed, NimbleError
+from nimble_moe.exchange.clock import Stamp
+from nimble_moe.exchange.streams import capturing
+from nimble_moe.exchange.watchdog import Wait, Watchdog
+
+log = logging.getLogger("nimble_moe")
 
 stock_all_to_all_single = c10d.all_to_all_single  # install() leaves this name alone
 _all_gather = getattr(c10d, "all_gather_single", None) or c10d.all_gather_into_tensor
@@ -32,6 +41,11 @@ class Transport:
         # Far peers first, each rank in another order, so that senders do not all meet at one NIC.
         self._peers = sorted(range(self.size), key=lambda peer: -(peer ^ self.rank))[:-1]
         self.bytes_to = np.zeros(self.size, np.int64)  # all that this rank has sent to each
+        self._bytes_from = np.zeros(self.size, np.int64)
+        self.doing = "an exchange"  # for the watchdog's lines
+        self.finished: Stamp | None = None  # the end of the last collective
+        self.watchdog = Watchdog(group)
+        self._issued, self._failure = 0, ""
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -48,13 +62,23 @@ class Transport:
             return torch.device("cpu")
         return torch.device("cuda", torch.cuda.current_device())
 
+    def own_gpu(self) -> str | None:
+        """The UUID of this rank's GPU, if the group sends over that GPU's links."""
+        if self.backends.get("cuda") != "nccl":
+            return None
+        return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+
+    def is_alive(self) -> bool:
+        return self._group() in c10d._world.pg_map
+
+    def bytes_moved(self) -> np.ndarray:
+        """[2, size]: all that this rank has sent to each peer, and received from it."""
+        return np.stack([self.bytes_to, self._bytes_from])
+
     def gather(self, record: Tensor) -> Tensor:
         """[size, length]: every rank's flat record."""
         records, ones = record.new_empty(self.size, len(record)), [1] * self.size
-        if self._sends_itself(record):
-            self._send_and_receive(records, record.expand_as(records), ones, ones)
-        else:
-            _all_gather(records.view(-1), record, group=self.group)
+        self._issue(records, record, ones, ones, "the count gather", gather=True)
         return records
 
     def exchange(
@@ -64,35 +88,80 @@ class Transport:
         receive_splits: list[int],
         send_splits: list[int],
         async_op: bool = False,
+        part: str = "its one round",
     ) -> dist.Work | None:
         """An uneven all-to-all of contiguous rows. It returns a Work only if it has not finished.
 
         All ranks enter, even with nothing to move: NCCL needs that.
         """
-        self.bytes_to += np.multiply(send_splits, bytes_per_row(sent))
-        if not self._sends_itself(sent):
-            return stock_all_to_all_single(
-                received, sent, receive_splits, send_splits, self.group, async_op
-            )
-        self._send_and_receive(received, sent, receive_splits, send_splits)
-        return None
+        row_bytes = bytes_per_row(sent)
+        self.bytes_to += np.multiply(send_splits, row_bytes)
+        self._bytes_from += np.multiply(receive_splits, row_bytes)
+        return self._issue(received, sent, receive_splits, send_splits, part, async_op)
 
-    def _sends_itself(self, tensor: Tensor) -> bool:
-        return self.point_to_point and tensor.device.type == "cpu"
+    def _issue(
+        self, received: Tensor, sent: Tensor, receive_splits: list[int], send_splits: list[int],
+        part: str, async_op: bool = False, gather: bool = False,
+    ) -> dist.Work | None:  # fmt: skip
+        """One collective, under the watchdog's eye."""
+        if self._failure:
+            raise ExchangeFailed(f"This group failed earlier. Build a new one. {self._failure}")
+        group, waits, work = self.group, self.watchdog.waits, None
+        self._issued += 1
+        splits = [*receive_splits], [*send_splits]
+        wait = Wait(self._issued, self.doing, part, splits, time.monotonic())
+        waits.append(wait)
+        try:
+            if self.point_to_point and sent.device.type == "cpu":
+                rows = sent.expand_as(received) if gather else sent
+                self._send_and_receive(group, received, rows, *splits)
+            elif gather:
+                _all_gather(received.view(-1), sent, group=group)
+            else:
+                work = stock_all_to_all_single(
+                    received, sent, receive_splits, send_splits, group, async_op
+                )
+        except RuntimeError as error:
+            waits.remove(wait)
+            raise self._fail(wait, error) from error
+        except BaseException:
+            waits.remove(wait)
+            raise
+        if not capturing(sent):
+            self.finished = Stamp(sent.device)
+            if work is not None or sent.is_cuda:
+                wait.is_over = self.finished.has_passed if work is None else work.is_completed
+        if wait.is_over is None:
+            waits.remove(wait)
+        return work
 
     def _send_and_receive(
-        self, received: Tensor, sent: Tensor, receive_splits: list[int], send_splits: list[int]
-    ) -> None:
-        group, works = self.group, []
+        self, group: dist.ProcessGroup, received: Tensor, sent: Tensor, receive_splits: list[int],
+        send_splits: list[int],
+    ) -> None:  # fmt: skip
+        """Each split is set to 0 once it is done."""
+        works, me = [], self.rank
         into, out_of = ([0, *accumulate(splits)] for splits in (receive_splits, send_splits))
         for peer in self._peers:  # receives first, or a peer's "ready" queues behind our data
             if receive_splits[peer]:
-                works.append(group.recv([received[into[peer] : into[peer + 1]]], peer, _TAG))
+                work = group.recv([received[into[peer] : into[peer + 1]]], peer, _TAG)
+                works.append((work, receive_splits, peer))
         for peer in self._peers:
             if send_splits[peer]:
-                works.append(group.send([sent[out_of[peer] : out_of[peer + 1]]], peer, _TAG))
-        me = self.rank
+                work = group.send([sent[out_of[peer] : out_of[peer + 1]]], peer, _TAG)
+                works.append((work, send_splits, peer))
         if send_splits[me]:
             received[into[me] : into[me + 1]] = sent[out_of[me] : out_of[me + 1]]
-        for work in works:
+        for work, splits, peer in works:
             work.wait()
+            splits[peer] = 0
+
+    def _fail(self, wait: Wait, error: RuntimeError) -> ExchangeFailed:
+        rank = self.global_ranks[self.rank]
+        self._failure = f"Rank {rank} was waiting in {self.watchdog.describe(wait)}: {error}"
+        log.error("nimble-moe: %s", self._failure)
+        # A timeout closes all of gloo's connections. So those who wait for us fail at once too.
+        for peer in self._peers if self.point_to_point else ():
+            with suppress(RuntimeError):
+                self.group.recv([torch.zeros(1)], peer, _TAG + 1).wait(timedelta(milliseconds=1))
+        return ExchangeFailed(self._failure)

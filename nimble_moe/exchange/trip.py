@@ -54,7 +54,8 @@ class Trip:
         received = parents.new_empty(sum(blueprint.manifest_received))
         segments, packed = Segments(blueprint.manifest, 1, parents.device), as_bytes(sent)
         kernels.copy_segments(as_bytes(parents), packed, packed, segments, 0)
-        transport.exchange(received, sent, blueprint.manifest_received, blueprint.manifest_sent)
+        splits = blueprint.manifest_received, blueprint.manifest_sent
+        transport.exchange(received, sent, *splits, part="the manifests")
         table = parents.new_full((blueprint.sections[-1].stop,), -1)
         kernels.fill_runs(table, received, blueprint.runs)
         slots, address, entry, by_source = (table[section] for section in blueprint.sections)
@@ -122,5 +123,5 @@ class Trip:
     def _swap(self, sent: Tensor, receive_splits: list[int], send_splits: list[int]) -> Tensor:
         received = sent.new_empty(sum(receive_splits))
         into, out_of = (as_bytes(each).view(-1, sent.element_size()) for each in (received, sent))
-        self.transport.exchange(into, out_of, receive_splits, send_splits)
+        self.transport.exchange(into, out_of, receive_splits, send_splits, part="the weights")
         return received

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,27 @@ from nimble_moe.planning.schedule import EVERYONE, Schedule, cut
 from nimble_moe.topology import Topology
 
 _NEGLIGIBLE_BUFFERS = 16 << 20  # bytes that are not worth another round
+
+
+class Conditions(NamedTuple):
+    """What a running job knows, and the topology does not."""
+
+    rates: np.ndarray | None = None  # of `fabric.links`
+    direct: bool = False  # spread nothing
+
+
+AS_BUILT = Conditions()
+
+
+class Decision(NamedTuple):
+    schedule: Schedule | None  # None for one direct round of plain bytes
+    direct: Plan  # the same traffic, not spread
+    seconds: float  # predicted
+    ahead: float = 0.0  # the part of them that combine and backward do not take again
+
+    @property
+    def relays(self) -> bool:
+        return self.schedule is not None and not self.schedule.plan.direct
 
 
 class Scheduler:
@@ -38,40 +60,56 @@ class Scheduler:
 
     def for_bytes(self, units: np.ndarray, unit_bytes: int) -> Schedule | None:
         """The schedule for `units[s, d]` of plain data, or None if one direct round is better."""
-        traffic = units * unit_bytes
-        if self.config.routes == "direct":
-            return None
-        direct = self.planner.direct(traffic)
-        plan = self._plan(direct, traffic)
-        if plan.direct:
-            return None
-        ends = np.stack([np.zeros_like(units), units], axis=2)
-        budget = self._budget((traffic.sum(axis=0) + traffic.sum(axis=1)).max())
-        schedule = self._fit(plan, ends, unit_bytes, budget, waves=False)
-        fits = schedule.buffer_rows * unit_bytes <= self.config.relay_memory
-        seconds = self.seconds(schedule, unit_bytes) + self.overhead(direct)
-        pays = self._ordered or seconds < direct.seconds + self.costs.round_seconds
-        return schedule if fits and pays else None
+        return self.decide_bytes(units, unit_bytes).schedule
 
     def for_tokens(self, ends: np.ndarray, row_bytes: int, copies: int) -> Schedule:
         """The schedule for tokens counted per block, as `cut` takes them.
 
         `copies` is the number of rows that a stock dispatch would send, over all ranks.
         """
+        schedule = self.decide_tokens(ends, row_bytes, copies).schedule
+        assert schedule is not None
+        return schedule
+
+    def decide_bytes(
+        self, units: np.ndarray, unit_bytes: int, conditions: Conditions = AS_BUILT
+    ) -> Decision:
+        traffic = units * unit_bytes
+        direct = self.planner.direct(traffic, rates=conditions.rates)
+        plain = Decision(None, direct, direct.seconds + self.costs.round_seconds)
+        if self.config.routes == "direct":
+            return plain
+        plan = self._plan(direct, conditions, traffic)
+        if plan.direct:
+            return plain
+        ends = np.stack([np.zeros_like(units), units], axis=2)
+        budget = self._budget((traffic.sum(axis=0) + traffic.sum(axis=1)).max())
+        schedule = self._fit(plan, ends, unit_bytes, budget, waves=False)
+        fits = schedule.buffer_rows * unit_bytes <= self.config.relay_memory
+        seconds = self.seconds(schedule, unit_bytes) + self.overhead(direct)
+        pays = self._ordered or seconds < plain.seconds
+        return (
+            Decision(schedule, direct, seconds, self.overhead(direct)) if fits and pays else plain
+        )
+
+    def decide_tokens(
+        self, ends: np.ndarray, row_bytes: int, copies: int, conditions: Conditions = AS_BUILT
+    ) -> Decision:
         traffic = traffic_of(ends, row_bytes)
-        direct = self.planner.direct(*traffic)
-        plan = self._plan(direct, *traffic)
+        direct = self.planner.direct(*traffic, rates=conditions.rates)  # type: ignore[misc]
+        plan = self._plan(direct, conditions, *traffic)
         budget = self._budget(2 * copies * row_bytes / self.fabric.size)
         schedule = self._fit(plan, ends, row_bytes, budget, waves=True)
-        if plan.direct or self._ordered:
-            return schedule
-        plain = self._fit(direct, ends, row_bytes, budget, waves=True)
 
         def worse(one: Schedule) -> tuple[int, float]:
             excess = max(one.buffer_rows * row_bytes - self.config.relay_memory, 0)
             return excess, self.seconds(one, row_bytes)
 
-        return min(plain, schedule, key=worse)
+        if not (plan.direct or self._ordered):
+            plain = self._fit(direct, ends, row_bytes, budget, waves=True)
+            schedule = min(plain, schedule, key=worse)
+        ahead = self.overhead(direct) + 2 * self.costs.round_seconds  # manifests and weights
+        return Decision(schedule, direct, self.seconds(schedule, row_bytes) + ahead, ahead)
 
     def seconds(self, schedule: Schedule, row_bytes: int) -> float:
         """The predicted time of a schedule: links, launches and copies."""
@@ -86,10 +124,12 @@ class Scheduler:
         """Round buffers stay well under half of the stock path's send and receive buffers."""
         return min(self.config.relay_memory, max(_NEGLIGIBLE_BUFFERS, int(0.4 * stock_bytes)))
 
-    def _plan(self, direct: Plan, *traffic: np.ndarray) -> Plan:
+    def _plan(self, direct: Plan, conditions: Conditions, *traffic: np.ndarray) -> Plan:
         """Plan, unless that takes longer than even halving the transfer would save."""
         hopeless = direct.seconds < 2 * self.overhead(direct)
-        return direct if hopeless and not self._ordered else self.planner.plan(*traffic)
+        if conditions.direct or (hopeless and not self._ordered):
+            return direct
+        return self.planner.plan(*traffic, rates=conditions.rates)  # type: ignore[misc]
 
     def _fit(
         self, plan: Plan, ends: np.ndarray, row_bytes: int, budget: int, waves: bool

@@ -1,7 +1,7 @@
 """A cluster as the planner sees it: which links a send crosses, and how fast they are."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -206,6 +206,12 @@ class Topology:
         """
         kind = "flat" if self.network.kind == "rail" else self.network.kind
         return replace(self, network=replace(self.network, kind=kind, pxn=False))
+
+    def of_ranks(self, ranks: Sequence[int]) -> "Topology":
+        """The same cluster, for a job of only these ranks."""
+        if list(ranks) == list(range(self.ranks)):
+            return self
+        return replace(self, placement=tuple((self.node_of(r), self.gpu_of(r)) for r in ranks))
 
     def scaled(self, factor: float) -> "Topology":
         """The same cluster with every link `factor` times as fast."""

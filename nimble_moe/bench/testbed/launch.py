@@ -20,6 +20,7 @@ from shutil import which
 from pyroute2 import NetlinkError
 
 from nimble_moe.bench.testbed import namespaces
+from nimble_moe.bench.testbed.faults import CONTROL, Fault, Saboteur
 from nimble_moe.bench.testbed.wiring import NIC, address, wire
 from nimble_moe.errors import NimbleError
 from nimble_moe.planning.fabric import Fabric
@@ -44,15 +45,23 @@ class TestbedUnavailable(NimbleError):
     __test__ = False  # despite its name
 
 
-def run(topology: Topology, command: Sequence[str]) -> int:
-    """Run `command` once for each GPU of the topology. Returns the first failure's code, or 0."""
+Timetable = Sequence[tuple[float, Fault]]
+
+
+def run(topology: Topology, command: Sequence[str], faults: Timetable = ()) -> int:
+    """Run `command` once for each GPU of the topology. Returns the first failure's code, or 0.
+
+    Each of `faults` strikes so many seconds after the start.
+    """
     _check(topology, command)
     _check_rates(topology)
+    for _, fault in faults:
+        fault.check(sorted({link.cable for link in Fabric(topology).links}))
     sys.stdout.flush()
     sys.stderr.flush()
     with _topology_file(topology) as file:
         listen, report = os.pipe()  # closes once the links are up, or says why they are not
-        outer = _fork(lambda: _isolated(topology, command, file, report))
+        outer = _fork(lambda: _isolated(topology, command, faults, file, report))
         os.close(report)
         try:
             with os.fdopen(listen) as pipe:
@@ -137,7 +146,9 @@ def _fork(main: Callable[[], int]) -> int:
         os._exit(code)
 
 
-def _isolated(topology: Topology, command: Sequence[str], file: int, report: int) -> int:
+def _isolated(
+    topology: Topology, command: Sequence[str], faults: Timetable, file: int, report: int
+) -> int:
     def give_up(error: Exception) -> int:
         os.write(report, str(error).encode())
         return 1
@@ -145,7 +156,7 @@ def _isolated(topology: Topology, command: Sequence[str], file: int, report: int
     def init() -> int:
         try:
             namespaces.mount_proc()
-            networks = wire(topology)
+            networks, cables = wire(topology)
         except (OSError, NetlinkError) as error:
             return give_up(error)
         os.close(report)
@@ -154,9 +165,12 @@ def _isolated(topology: Topology, command: Sequence[str], file: int, report: int
         holder = subprocess.Popen(["sleep", "infinity"], stdin=file)
         path = f"/proc/{holder.pid}/fd/0"
         shared, ranks = _variables(topology, path, "shaped", address(0), 29500, NIC), []
+        saboteur = Saboteur(cables, list(faults))
         for rank, network in enumerate(networks):
-            with namespaces.inside(network):
-                ranks.append(_start(topology, command, rank, shared))
+            with namespaces.inside(network), saboteur.new_line() as line:
+                variables = shared | {CONTROL: str(line.fileno())}
+                ranks.append(_start(topology, command, rank, variables, line.fileno()))
+        saboteur.start()
         return _watch(ranks)
 
     try:
@@ -185,13 +199,14 @@ def _variables(
 
 
 def _start(
-    topology: Topology, command: Sequence[str], rank: int, shared: dict[str, str]
+    topology: Topology, command: Sequence[str], rank: int, shared: dict[str, str], *kept_open: int
 ) -> subprocess.Popen:
     own = {"RANK": rank, "LOCAL_RANK": topology.gpu_of(rank), "GROUP_RANK": topology.node_of(rank)}
     return subprocess.Popen(
         command,
         env=shared | {name: str(value) for name, value in own.items()},
         stdin=subprocess.DEVNULL,
+        pass_fds=kept_open,
         preexec_fn=namespaces.die_with_parent,
     )
 

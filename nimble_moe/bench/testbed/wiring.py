@@ -9,17 +9,15 @@ duplex. GPUs that share a NIC meet on a small bridge in front of it. Addresses c
 from contextlib import suppress
 from itertools import combinations, permutations
 from pathlib import Path
+from typing import NamedTuple
 
 from pyroute2 import IPRoute
 
 from nimble_moe.bench.testbed.namespaces import inside, new_network
-from nimble_moe.topology import Topology
+from nimble_moe.bench.testbed.shaping import MTU, shape
+from nimble_moe.topology import Link, Topology
 
 NIC = "nic"
-_MTU = 9000
-_SHAPER, _DATA = 0x10000, 0x10001  # HTB does not shape what a filter sends to its own handle
-_SIGNAL = "0x0000/0xff80+2"  # an IP packet under 128 bytes
-_IP = 0x0800
 _SETTINGS = {
     "tcp_slow_start_after_idle": "0",
     "tcp_congestion_control": "reno",  # no pacing and no probing: the shaper alone sets the rate
@@ -27,6 +25,17 @@ _SETTINGS = {
     "conf/all/rp_filter": "0",
     "conf/default/rp_filter": "0",
 }
+
+
+class End(NamedTuple):
+    network: int
+    name: str
+    index: int  # type: ignore[assignment]
+
+
+class Cable(NamedTuple):
+    rate: float
+    ends: tuple[End, End]
 
 
 def address(rank: int) -> str:
@@ -62,41 +71,14 @@ class _Host:
         self.netlink.link("add", ifname=name, kind="bridge", state="up")
         return self.index(name)
 
-    def raise_end(self, name: str, rate: float | None, bridge: int | None) -> int:
+    def raise_end(self, name: str, rate: float | None, bridge: int | None) -> End:
         index = self.index(name)
         # One packet at a time: bursts of 64 kB collide at the receivers' NICs and leave gaps.
-        settings = {"mtu": _MTU, "gso_max_segs": 1, "master": bridge or 0}
+        settings = {"mtu": MTU, "gso_max_segs": 1, "master": bridge or 0}
         self.netlink.link("set", index=index, state="up", **settings)
         if rate is not None:
-            self._shape(index, rate)
-        return index
-
-    def _shape(self, index: int, rate: float) -> None:
-        # Two milliseconds of burst ride out late timers. The queue is deep enough to drop nothing.
-        burst = int(_MTU + rate * 0.002)
-        tc = self.netlink.tc
-        tc("add", "htb", index, _SHAPER, default=_DATA & 0xFFFF)
-        limits = {
-            "rate": f"{round(rate * 8)}bit",
-            "burst": burst,
-            "cburst": burst,
-            "quantum": 65536,
-        }
-        tc("add-class", "htb", index, _DATA, parent=_SHAPER, **limits)
-        tc("add", "pfifo", index, 0x20000, parent=_DATA, limit=100_000)
-        # TCP's acknowledgements and gloo's "ready to receive" skip the queue. Otherwise traffic
-        # in one direction would stall behind that in the other.
-        keys = [_SIGNAL]
-        tc(
-            "add-filter",
-            "u32",
-            index,
-            parent=_SHAPER,
-            prio=1,
-            protocol=_IP,
-            target=_SHAPER,
-            keys=keys,
-        )
+            shape(self.netlink, index, rate)
+        return End(self.network, name, index)
 
 
 class _Wiring:
@@ -105,6 +87,7 @@ class _Wiring:
         self.hub = _Host(new_network())
         self.ranks = [_Host(new_network()) for _ in range(topology.ranks)]
         self._nvlink_to: dict[tuple[int, int], int] = {}  # a rank's interface towards another
+        self.cables: dict[str, Cable] = {}
         switches = self._wire_switches()
         for node in range(topology.nodes):
             self._wire_nics(topology.ranks_on(node), switches)
@@ -120,47 +103,47 @@ class _Wiring:
         leaves = {name: hub.bridge(f"leaf{i}") for i, name in enumerate(dict.fromkeys(names))}
         if kind == "dragonfly":
             for i, (a, b) in enumerate(combinations(leaves, 2)):
-                rate = topology.between(a, b)[0].rate
-                for end in _cable(
-                    hub, f"global{i}a", hub, f"global{i}b", rate, leaves[a], leaves[b]
-                ):
+                link, ends = topology.between(a, b)[0], (hub, f"global{i}a", hub, f"global{i}b")
+                for end in self._cable(link, *ends, leaves[a], leaves[b]):
                     # What came over one global link takes no second, so there are no loops.
                     hub.netlink.brport("set", index=end, isolated=1)
         elif kind != "rail" and len(leaves) > 1:
             spine = hub.bridge("spine")
             for i, (name, leaf) in enumerate(leaves.items()):
-                _cable(
-                    hub, f"up{i}", hub, f"down{i}", topology.uplink(name, "up").rate, leaf, spine
-                )
+                link = topology.uplink(name, "up")
+                self._cable(link, hub, f"up{i}", hub, f"down{i}", leaf, spine)
         return [leaves[name] for name in names]
 
     def _wire_nics(self, members: list[int], switches: list[int]) -> None:
         topology, hub = self.topology, self.hub
         for rail in sorted({topology.rail_of(rank) for rank in members}):
             sharing = [rank for rank in members if topology.rail_of(rank) == rail]
-            rate = topology.nic(sharing[0], "out").rate if topology.nodes > 1 else None
-            uplink, name = switches[sharing[0]], f"rail{sharing[0]}"
+            link = topology.nic(sharing[0], "out") if topology.nodes > 1 else None
+            uplink = switch = switches[sharing[0]]
             if len(sharing) > 1:
+                name = f"rail{sharing[0]}"
                 uplink = hub.bridge(name)
-                _cable(hub, f"{name}.out", hub, f"{name}.in", rate, uplink, switches[sharing[0]])
-                rate = None
+                self._cable(link, hub, f"{name}.out", hub, f"{name}.in", uplink, switch)
+                link = None
             for rank in sharing:
-                nic, _ = _cable(self.ranks[rank], NIC, hub, f"nic{rank}", rate, None, uplink)
+                nic, _ = self._cable(link, self.ranks[rank], NIC, hub, f"nic{rank}", None, uplink)
                 self.ranks[rank].netlink.addr("add", index=nic, address=address(rank), prefixlen=16)
 
     def _wire_nvlinks(self, members: list[int]) -> None:
         topology, ranks, towards = self.topology, self.ranks, self._nvlink_to
         if topology.nvlink_kind == "mesh":
             for a, b in combinations(members, 2):
-                rate = topology.links(a, b)[0].rate
-                ends = _cable(ranks[a], f"nvlink{b}", ranks[b], f"nvlink{a}", rate, None, None)
-                towards[a, b], towards[b, a] = ends
+                link, ends = (
+                    topology.links(a, b)[0],
+                    (ranks[a], f"nvlink{b}", ranks[b], f"nvlink{a}"),
+                )
+                towards[a, b], towards[b, a] = self._cable(link, *ends, None, None)
         elif len(members) > 1:
             switch = self.hub.bridge(f"switch{members[0]}")
             for rank in members:
                 peers = [peer for peer in members if peer != rank]
-                rate = topology.links(rank, peers[0])[0].rate
-                port, _ = _cable(ranks[rank], "nvlink", self.hub, f"port{rank}", rate, None, switch)
+                ends = ranks[rank], "nvlink", self.hub, f"port{rank}"
+                port, _ = self._cable(topology.links(rank, peers[0])[0], *ends, None, switch)
                 towards |= {(rank, peer): port for peer in peers}
         for rank, peer in permutations(members, 2):
             self._route(rank, peer, oif=towards[rank, peer], scope="link")
@@ -179,18 +162,21 @@ class _Wiring:
             "add", dst=f"{address(peer)}/32", prefsrc=address(rank), **how
         )
 
+    def _cable(
+        self, link: Link | None, a: _Host, a_name: str, b: _Host, b_name: str, *bridges: int | None
+    ) -> tuple[int, int]:
+        """Join two hosts, at the link's rate or with none. Returns the interfaces' numbers."""
+        peer, rate = {"ifname": b_name, "net_ns_fd": b.network}, link.rate if link else None
+        a.netlink.link("add", ifname=a_name, kind="veth", peer=peer)
+        ends = a.raise_end(a_name, rate, bridges[0]), b.raise_end(b_name, rate, bridges[1])
+        if link:
+            self.cables[link.cable] = Cable(link.rate, ends)
+        return ends[0].index, ends[1].index
 
-def _cable(
-    a: _Host, a_name: str, b: _Host, b_name: str, rate: float | None, *bridges: int | None
-) -> tuple[int, int]:
-    peer = {"ifname": b_name, "net_ns_fd": b.network}
-    a.netlink.link("add", ifname=a_name, kind="veth", peer=peer)
-    return a.raise_end(a_name, rate, bridges[0]), b.raise_end(b_name, rate, bridges[1])
 
-
-def wire(topology: Topology) -> list[int]:
-    """Build the links. Returns each rank's network namespace."""
+def wire(topology: Topology) -> tuple[list[int], dict[str, Cable]]:
+    """Build the links. Returns each rank's network namespace, and the shaped cables by name."""
     wiring = _Wiring(topology)
     for host in (wiring.hub, *wiring.ranks):
         host.netlink.close()
-    return [host.network for host in wiring.ranks]
+    return [host.network for host in wiring.ranks], wiring.cables

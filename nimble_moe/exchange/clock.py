@@ -1,0 +1,37 @@
+"""Times that are taken on the device and read late, so that they cost no sync."""
+
+import time
+
+import torch
+
+
+class Stamp:
+    """The moment at which the current stream gets here. On a CPU, that is now."""
+
+    __slots__ = ("_seconds", "event")
+
+    def __init__(self, device: torch.device) -> None:
+        self._seconds, self.event = time.perf_counter(), None
+        if device.type == "cuda":
+            self.event = torch.cuda.Event(enable_timing=True)
+            self.event.record(torch.cuda.current_stream(device))
+
+    def has_passed(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def since(self, earlier: "Stamp") -> float:
+        """Seconds. Both must have passed."""
+        if self.event is None or earlier.event is None:
+            return self._seconds - earlier._seconds
+        return earlier.event.elapsed_time(self.event) / 1e3
+
+
+class Download:
+    """A copy of a tensor on the host, which may be read once `stamp` has passed."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.host = torch.empty(
+            tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
+        )
+        self.host.copy_(tensor.detach(), non_blocking=True)
+        self.stamp = Stamp(tensor.device)

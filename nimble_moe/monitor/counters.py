@@ -1,0 +1,147 @@
+"""Where link counters come from: NVML, the RDMA ports in sysfs, and ordinary interfaces.
+
+Any counter may be missing. Each is read on its own, so that it costs no other its signal.
+"""
+
+from contextlib import closing, suppress
+from enum import Enum
+from typing import Any, NamedTuple, Protocol
+
+import pynvml
+
+from nimble_moe.topology import nvml, sysfs
+
+
+class Kind(Enum):
+    SENT = "bytes sent"
+    RECEIVED = "bytes received"
+    ERRORS = "drops and retransmits"
+    CONGESTION = "stalls, pause frames and congestion marks"
+
+
+class Sample(NamedTuple):
+    counts: dict[tuple[Kind, str], int]  # running totals, which may stick, wrap or be reset
+    rate: float | None  # negotiated, in bytes a second. 0 if the port is down.
+
+
+class Source(Protocol):
+    name: str
+
+    def read(self) -> Sample: ...
+
+
+_RDMA = {
+    Kind.SENT: {"counters/port_xmit_data": 4, "hw_counters/tx_bytes": 1},
+    Kind.RECEIVED: {"counters/port_rcv_data": 4, "hw_counters/rx_bytes": 1},
+    Kind.ERRORS: {
+        "counters/port_xmit_discards": 1,
+        "counters/port_rcv_errors": 1,
+        "hw_counters/out_of_sequence": 1,
+        "hw_counters/packet_seq_err": 1,
+        "hw_counters/local_ack_timeout_err": 1,
+        "hw_counters/roce_adp_retrans": 1,
+        "hw_counters/retrans_pkts": 1,
+        "hw_counters/rx_drops": 1,
+    },
+    Kind.CONGESTION: {
+        "counters/port_xmit_wait": 1,
+        "hw_counters/np_cnp_sent": 1,
+        "hw_counters/rp_cnp_handled": 1,
+    },
+}
+
+
+class RdmaPort:
+    """InfiniBand, RoCE or EFA. `name` is "mlx5_0", or "mlx4_0:2" on a device with several ports."""
+
+    def __init__(self, name: str) -> None:
+        self.name, (device, _, number) = name, name.partition(":")
+        self._folder = sysfs.ROOT / "sys/class/infiniband" / device / "ports" / (number or "1")
+
+    def read(self) -> Sample:
+        counts = {}
+        for kind, files in _RDMA.items():
+            for file, unit in files.items():
+                if (text := sysfs.read(self._folder / file)).isdecimal():  # or "N/A (no PMA)"
+                    counts[kind, file] = int(text) * unit
+                    if kind in (Kind.SENT, Kind.RECEIVED):  # the other file counts the same bytes
+                        break
+        counts |= _pause_frames(sysfs.read(self._folder / "gid_attrs/ndevs/0"))
+        state = sysfs.read(self._folder / "state")
+        is_down = state and "ACTIVE" not in state  # it still shows a rate
+        return Sample(counts, 0 if is_down else sysfs.port_rate(self._folder) or None)
+
+
+class Interface:
+    """What gloo and NCCL's sockets use. /proc follows a network namespace, and sysfs may not."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def read(self) -> Sample:
+        counts = _pause_frames(self.name)
+        for line in sysfs.read(sysfs.ROOT / "proc/net/dev").splitlines():
+            name, _, rest = line.partition(":")
+            if name.strip() == self.name:
+                numbers = list(map(int, rest.split()))
+                counts |= {(Kind.RECEIVED, "rx"): numbers[0], (Kind.SENT, "tx"): numbers[8]}
+                counts[Kind.ERRORS, "errs and drop"] = sum(numbers[2:4] + numbers[10:12])
+        lines = sysfs.read(sysfs.ROOT / "proc/net/snmp").splitlines()
+        tcp = dict(zip(*(line.split() for line in lines if line.startswith("Tcp:")), strict=True))
+        if "RetransSegs" in tcp:
+            counts[Kind.ERRORS, "RetransSegs"] = int(tcp["RetransSegs"])
+        folder = sysfs.ROOT / "sys/class/net" / self.name
+        if sysfs.read(folder / "operstate") == "down":
+            return Sample(counts, 0)
+        megabits = sysfs.read(folder / "speed")
+        return Sample(counts, int(megabits) * 1e6 / 8 or None if megabits.isdecimal() else None)
+
+
+def _pause_frames(interface: str) -> dict[tuple[Kind, str], int]:
+    """Only the driver counts them, under names such as rx_prio3_pause or tx_flow_control_xoff."""
+    if not interface or not (sysfs.ROOT / "sys/class/net" / interface / "device").exists():
+        return {}
+    from pyroute2.ethtool.ioctl import IoctlEthtool
+
+    with suppress(Exception), closing(IoctlEthtool(interface)) as driver:
+        return {
+            (Kind.CONGESTION, name): count
+            for name, count in driver.get_statistics()
+            if name.endswith(("_pause", "_pause_ctrl_phy", "_pause_frames", "_xoff"))
+        }
+    return {}
+
+
+# NVML's field ids, with the unit of each. NVLink 5 has the second of each pair, and not the first.
+_NVLINK = {
+    Kind.SENT: {138: 1024, 202: 1},
+    Kind.RECEIVED: {139: 1024, 204: 1},
+    Kind.ERRORS: {161: 1, 208: 1},  # replays, and receive errors
+}
+
+
+class NvLinks:
+    """All NVLinks of one GPU. Its rate is that of the links that are up."""
+
+    name = "NVLink"
+
+    def __init__(self, handle: Any) -> None:
+        self._handle, self._links = handle, list(nvml.far_ends(handle))
+        self._link_rate = nvml.read_card(handle).link_rate
+        self._fields = [
+            (kind, field, unit, link)
+            for kind, fields in _NVLINK.items()
+            for field, unit in fields.items()
+            for link in self._links
+        ]
+
+    def read(self) -> Sample:
+        wanted = [(field, link) for _, field, _, link in self._fields]
+        values = nvml.ask(pynvml.nvmlDeviceGetFieldValues, self._handle, wanted, otherwise=[])
+        counts: dict[tuple[Kind, str], int] = {}
+        for (kind, _, unit, link), value in zip(self._fields, values, strict=False):
+            if value.nvmlReturn == pynvml.NVML_SUCCESS:
+                counts.setdefault((kind, f"link {link}"), value.value.ullVal * unit)
+        states = [nvml.ask(pynvml.nvmlDeviceGetNvLinkState, self._handle, i) for i in self._links]
+        known = states and None not in states
+        return Sample(counts, sum(map(bool, states)) * self._link_rate if known else None)

@@ -1,0 +1,94 @@
+"""What one group has seen lately. All of its ranks hold the same counts, so any can report it."""
+
+from collections import deque
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from nimble_moe.monitor.budget import Budget
+from nimble_moe.monitor.health import Health
+from nimble_moe.monitor.scene import Scene, pooled
+
+MOST_LAYERS = 128
+_RECENT = 16  # calls of one layer, or sampled exchanges
+
+
+class Load:
+    """One layer's routing. Skew is the busiest over the mean, as a mean of recent calls."""
+
+    def __init__(self, experts: int, ranks: int) -> None:
+        self.total, self._ranks = np.zeros(experts, np.int64), ranks
+        self._recent: deque[np.ndarray] = deque(maxlen=_RECENT)
+
+    def add(self, per_expert: np.ndarray) -> None:
+        self.total += per_expert
+        self._recent.append(per_expert)
+
+    def recent(self) -> np.ndarray:
+        """[calls, experts]"""
+        return np.array(self._recent.copy()).reshape(-1, len(self.total))
+
+    def skews(self) -> tuple[float, float]:
+        """Over experts, and over ranks."""
+        recent = self.recent()
+        return skew(recent), skew(
+            recent.reshape(len(recent), self._ranks, len(self.total) // self._ranks).sum(2)
+        )
+
+
+def skew(loads: np.ndarray) -> float:
+    """Of [calls, anything]."""
+    loads = loads[loads.any(axis=1)]
+    return float((loads.max(axis=1) / loads.mean(axis=1)).mean()) if len(loads) else 1.0
+
+
+class Ledger:
+    def __init__(self, ranks: list[int], speaks: bool, observing: bool) -> None:
+        self.ranks, self.observing, self.health = ranks, observing, Health(speaks)
+        self.budget = Budget(0.002)  # for scenes, which take as long as a plan
+        self.entries = 0
+        self._layers: dict[str, Load] = {}
+        self._figures: deque[dict[str, float]] = deque(maxlen=_RECENT)
+        self._scene: Scene | None = None
+
+    def add_load(self, layer: str, per_expert: np.ndarray) -> None:
+        load = self._layers.get(layer)
+        if load is None or len(load.total) != len(per_expert):
+            if load is None and len(self._layers) == MOST_LAYERS:
+                return
+            load = self._layers[layer] = Load(len(per_expert), len(self.ranks))
+        load.add(per_expert)
+        self.entries += 1
+
+    def add_scene(self, scene: Scene, more: dict[str, float]) -> None:
+        self._figures.append(scene.figures | more)
+        self._scene = scene
+        self.entries += 1
+
+    def summary(self) -> dict[str, Any]:
+        """Plain JSON. Like `pictures`, it may be called from another thread."""
+        figures, layers, health = self._figures.copy(), self._layers.copy(), self.health
+        numbers = {key: fmean(each[key] for each in figures) for key in (figures or [{}])[0]}
+        numbers["routed_rows"] = sum(int(load.total.sum()) for load in layers.values())
+        numbers["observing"] = int(self.observing)
+        numbers["health/direct_groups"] = int(bool(health.direct_because))
+        return {
+            "numbers": numbers,
+            "layers": {name: load.skews() for name, load in layers.items()},
+            "links": list(health.links.values()),
+            "late": [health.late] if health.late else [],
+        }
+
+    def pictures(self) -> dict[str, Any]:
+        loads = {name: load.recent().sum(axis=0) for name, load in self._layers.copy().items()}
+        return (self._scene.pictures() if self._scene else {}) | {"experts": relative(loads)}
+
+
+def relative(loads: dict[str, np.ndarray]) -> dict[str, list[float]]:
+    """Each layer's experts over their mean."""
+    return {
+        name: pooled(load / load.mean(), np.maximum, 256).round(3).tolist()
+        for name, load in loads.items()
+        if load.any()
+    }
