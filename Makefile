@@ -37,6 +37,6 @@ gpu-check:
 	@touch $@
 
 .venv/.dev: .venv/.core
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev,megatron,deepspeed]" \
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev,megatron,deepspeed,wandb]" \
 		megatron-core==0.16.1 deepspeed==0.20.3 transformers==5.27.1
 	@touch $@

@@ -32,6 +32,8 @@ def test_the_testbeds_counters_show_that_tokens_cross_the_network_once(tmp_path)
     assert all(0 < each["share_of_lp_bound"] < 1.1 for each in granite["entrants"].values())
     stock, ours = (granite["entrants"][name]["nic_bytes"] for name in ("direct", "nimble-moe"))
     assert stock >= 3.5 * ours > 0
+    run(*NIMBLE, "report", tmp_path / "out.json", "-o", tmp_path / "out.html")
+    assert (tmp_path / "out.html").read_text().count("<img") == 3 + 4
 
 
 def test_bench_under_torchrun():
@@ -42,8 +44,9 @@ def test_bench_under_torchrun():
     assert "across nodes" not in printed
 
 
-def test_without_namespaces_the_demo_says_so_and_still_checks_results():
-    printed = run(sys.executable, "-c", WITHOUT_NAMESPACES, "demo", "--tokens", 64)
+def test_without_namespaces_the_demo_says_so_and_still_checks_results(tmp_path):
+    printed = run(sys.executable, "-c", WITHOUT_NAMESPACES, "demo", "--tokens", 64, cwd=tmp_path)
+    assert (tmp_path / "nimble-moe-demo.html").read_text().count("<img") == 4 + 3
     assert "does not allow the testbed" in printed and printed.count("simulated time") == 2
     assert printed.count("identical") == 2 and "(rounding)" in printed
     assert printed.count("node1.nic3") == 2 and "measured" not in printed

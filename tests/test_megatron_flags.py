@@ -15,6 +15,7 @@ import pytest
 import nimble_moe.megatron
 from commands import NIMBLE, TORCHRUN, run
 from nimble_moe import Config
+from wandb_files import dashboard_keys, offline, read_run
 
 ROOT = Path(__file__).parents[1]
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -103,13 +104,20 @@ def test_pretrain_gpt_trains_with_the_flag_unedited_and_patched(tmp_path):
     def pretrain(*flags, launcher=()):
         command = [ROOT / "tests" / "pretrain_on_cpu.py", checkout, *launcher]
         command += [checkout / "pretrain_gpt.py", *TINY_GPT.split(), *flags]
-        printed = run(*TORCHRUN, "--nproc-per-node=2", "--", *command, env=ENV, cwd=tmp_path)
+        env = ENV | offline(tmp_path)
+        printed = run(*TORCHRUN, "--nproc-per-node=2", "--", *command, env=env, cwd=tmp_path)
         modes = re.findall(r"nimble-moe: (\w+) mode", printed)
         return modes, [float(loss) for loss in re.findall(r"lm loss: (\S+)", printed)]
 
     _, stock = pretrain("--moe-token-dispatcher-type=alltoall")
     flag, unedited = "--moe-dispatcher=nimble", ("-m", "nimble_moe", "run")
     assert len(stock) == 4
-    assert pretrain(flag, "--nimble-mode=exact", launcher=unedited) == (["exact"], stock)
+    writers = ["--wandb-project=a", "--wandb-exp-name=b", f"--wandb-save-dir={tmp_path}"]
+    writers += [f"--tensorboard-dir={tmp_path}"]
+    assert pretrain(flag, "--nimble-mode=exact", *writers, launcher=unedited) == (["exact"], stock)
+    rows = [row for row in read_run(tmp_path)[0] if "lm loss" in row]
+    assert [(row["_step"], row["nimble/groups"]) for row in rows] == [(i, 1) for i in (1, 2, 3, 4)]
+    assert dashboard_keys() <= {key for row in rows for key in row}
+    assert b"nimble/expert_skew/layer2" in next(tmp_path.glob("events.out.*")).read_bytes()
     subprocess.run(["git", "apply", ROOT / "patches" / "megatron.patch"], cwd=checkout, check=True)
     assert pretrain(flag) == (["dedup"], pytest.approx(stock, rel=1e-5))

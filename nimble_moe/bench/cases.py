@@ -14,6 +14,7 @@ from nimble_moe.planning.simulator import Workload, rows_of
 from nimble_moe.topology import Topology
 from nimble_moe.workloads import routing, traffic
 from nimble_moe.workloads.files import read_steps
+from nimble_moe.workloads.recording import is_recording, read_recording
 
 DIRECT, NIMBLE = "direct", "nimble-moe"
 Entrants = dict[str, Config | None]  # None is the stock path
@@ -32,6 +33,16 @@ class Case(NamedTuple):
     row_bytes: int
     workload: Callable[[int], Workload]  # for each step
     steps: int = 0  # of a file, after which it starts again
+    layer: Callable[[int], str] = "step {}".format
+
+    def last(self, steps: int) -> "Case":
+        """A file's last so many steps."""
+        first = max(self.steps - steps, 0)
+        return self._replace(
+            workload=lambda step: self.workload(first + step),
+            layer=lambda step: self.layer(first + step),
+            steps=self.steps - first,
+        )
 
 
 Maker = Callable[[Topology, Size], Case]
@@ -117,7 +128,30 @@ def _routed(title: str, hot_rank: float = 1, exponent: float = 0, ragged: bool =
     return make
 
 
+def _recorded(path: Path, topology: Topology) -> Case:
+    """Its dispatches if it has any, and otherwise its plain transfers."""
+    recording = read_recording(path)
+    if recording.topology.ranks != topology.ranks:
+        raise NimbleError(
+            f"{path} was recorded on {recording.topology.ranks} ranks, and the topology has "
+            f"{topology.ranks}. Give --topology one of that size."
+        )
+    calls = recording.dispatches or range(len(recording))
+    row_bytes = recording[calls[0]].row_bytes if recording.dispatches else _ROW_BYTES
+
+    def workload(step: int) -> Workload:
+        found = recording[calls[step % len(calls)]].workload
+        return found if isinstance(found, routing.Routing) else -(-found // _ROW_BYTES)
+
+    def layer(step: int) -> str:
+        return recording[calls[step % len(calls)]].layer
+
+    return Case(f"the recording {recording.folder.name}", row_bytes, workload, len(calls), layer)
+
+
 def _file(path: Path, topology: Topology, size: Size) -> Case:
+    if is_recording(path):
+        return _recorded(path, topology)
     steps: list = read_steps(path, topology.ranks)
     row_bytes = 2 * size.hidden
     if not isinstance(steps[0], routing.Routing):

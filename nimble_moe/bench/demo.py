@@ -1,10 +1,12 @@
 """A real expert layer, forward and backward, on a real model's routing. Then a hotspot."""
 
+from typing import Any
+
 import torch
 from rich.console import Console
 from torch import Tensor
 
-from nimble_moe.bench.cases import CASES, Case, Size
+from nimble_moe.bench.cases import CASES, Case, Size, busiest_rank
 from nimble_moe.bench.job import Job, Lap
 from nimble_moe.bench.picture import draw_links
 from nimble_moe.bench.race import (
@@ -17,7 +19,16 @@ from nimble_moe.bench.race import (
     take_turns,
     transfers,
 )
-from nimble_moe.bench.results import DIRECT, NIMBLE, Links, format_seconds, new_console, new_table
+from nimble_moe.bench.results import (
+    DIRECT,
+    NIMBLE,
+    Links,
+    document_of,
+    format_seconds,
+    new_console,
+    new_table,
+    scene_of_bytes,
+)
 from nimble_moe.config import Config
 from nimble_moe.planning.simulator import Workload
 from nimble_moe.workloads.routing import Routing, granite
@@ -55,7 +66,7 @@ def layers(job: Job, case: Case, entrants: Entrants) -> Prepare:
         ids = torch.from_numpy(routing.expert_ids[job.rank]).to(job.device)
         tokens, grad = random_tensor(job, 2, len(ids), _HIDDEN, dtype=torch.float32)
         weights = random_tensor(job, *ids.shape, dtype=torch.float32).softmax(1)
-        experts = Experts(job, routing.num_experts // job.topology.ranks)
+        experts = Experts(job, routing.num_experts // job.transport.size)
         leaves = [tokens.requires_grad_(), weights.requires_grad_(), experts.weights]
 
         def step() -> list[Tensor]:
@@ -69,7 +80,8 @@ def layers(job: Job, case: Case, entrants: Entrants) -> Prepare:
     return prepare
 
 
-def run_demo(job: Job, tokens: int) -> None:
+def run_demo(job: Job, tokens: int) -> dict[str, Any]:
+    """Returns the figures, as a report takes them."""
     console = new_console()
     console.quiet = job.rank > 0
     exact, dedup = (Config(mode, job.source, fp8=False) for mode in ("exact", "dedup"))
@@ -77,19 +89,20 @@ def run_demo(job: Job, tokens: int) -> None:
 
     routing = granite(_LAYER, [tokens] * job.topology.ranks)
     title = f"An expert layer, forward and backward: Granite's routing, {tokens} tokens a rank"
-    case = Case(title, 4 * _HIDDEN, lambda step: routing)
+    case = Case(title, 4 * _HIDDEN, lambda step: routing, layer=lambda step: f"layer {_LAYER}")
     entrants: Entrants = {DIRECT: None, _EXACT: exact, NIMBLE: dedup}
-    _act(console, job, case, entrants, layers(job, case, entrants), passes=2)
+    layer = _act(console, job, case, entrants, layers(job, case, entrants), passes=2)
 
     case = CASES["hotspot"](job.topology, Size(megabytes=Size().megabytes * tokens / 512))
     case = case._replace(title="A hotspot: every rank sends 90% of its data to rank 0")
     entrants = {DIRECT: None, NIMBLE: exact}
-    _act(console, job, case, entrants, transfers(job, case, entrants), passes=1)
+    hotspot = _act(console, job, case, entrants, transfers(job, case, entrants), passes=1)
+    return document_of(job.topology, job.links.value, [layer, hotspot])
 
 
 def _act(
     console: Console, job: Job, case: Case, entrants: Entrants, prepare: Prepare, passes: int
-) -> None:
+) -> dict[str, Any]:
     console.print(f"\n{case.title}", style="bold")
     laps: dict[str, Lap] = {}
     results = {}
@@ -116,3 +129,11 @@ def _act(
         )
     sent = {name: laps[name].sent for name in (DIRECT, NIMBLE)}
     console.print("", draw_links(job.topology, sent, console.options.ascii_only), "", table)
+    seconds = {name: laps[name].seconds * (passes if simulated else 1) for name in entrants}
+    return {
+        "title": case.title,
+        "busiest_rank_bytes": busiest_rank(case.workload(0)) * case.row_bytes,
+        "over_direct": seconds[DIRECT] / seconds[NIMBLE],
+        "entrants": {name: {"median_seconds": each} for name, each in seconds.items()},
+        **scene_of_bytes(job.topology, sent, case, 1),
+    }

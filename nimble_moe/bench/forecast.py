@@ -6,12 +6,15 @@ import numpy as np
 from rich.console import Console
 
 from nimble_moe.bench.cases import DIRECT, NIMBLE, Case, busiest_rank, entrants_for
-from nimble_moe.bench.results import format_seconds, new_table
+from nimble_moe.bench.results import describe_scene, format_seconds, new_table
 from nimble_moe.errors import NimbleError
+from nimble_moe.monitor.scene import Scene
 from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS
-from nimble_moe.planning.simulator import Simulator, bound
+from nimble_moe.planning.planner import Planner
+from nimble_moe.planning.simulator import Simulator, bound, rows_of
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
+from nimble_moe.workloads.routing import Routing
 
 _SLOWEST_REAL_LINK = 1e9  # a topology with none so fast is one for the testbed
 
@@ -27,11 +30,15 @@ def forecast(name: str, case: Case, topology: Topology, steps: int) -> dict[str,
     for entrant, config in entrants_for(case, "").items():
         simulator = Simulator(topology, costs, config)
         runs = (simulator.step(each, case.row_bytes) for each in workloads)
-        times = sorted((run.seconds, run.plan.busiest_link or ("",)) for run in runs)
+        unsorted = [(run.seconds, run.plan.busiest_link or ("",)) for run in runs]
+        times, times_order = sorted(unsorted), np.argsort([seconds for seconds, _ in unsorted])
         entrants[entrant] = {
             "median_seconds": float(np.median([seconds for seconds, _ in times])),
             "limiting_link": times[len(times) // 2][1][0],
         }
+    typical = workloads[times_order[len(workloads) // 2]]  # of the last entrant, which is ours
+    stock = Planner(topology).direct(rows_of(typical) * case.row_bytes)
+    scene = Scene(stock, simulator.step(typical, case.row_bytes).plan)
     medians = {entrant: each["median_seconds"] for entrant, each in entrants.items()}
     best_static = min((each for each in medians if each != NIMBLE), key=medians.__getitem__)
     for entrant, each in entrants.items():
@@ -47,6 +54,7 @@ def forecast(name: str, case: Case, topology: Topology, steps: int) -> dict[str,
         "best_static": best_static,
         "over_best_static": medians[best_static] / medians[NIMBLE],
         "entrants": entrants,
+        **describe_scene(scene, case, steps, 1 + isinstance(workloads[0], Routing)),
     }
 
 

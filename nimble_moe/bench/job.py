@@ -66,7 +66,7 @@ class Job:
 
 
 @contextmanager
-def join(source: str) -> Iterator[Job]:
+def join(source: str, needs_links: bool = True) -> Iterator[Job]:
     """Join the other ranks: on NCCL where there are GPUs, unless the testbed started us."""
     started_on = {"shaped": Links.TESTBED, "loopback": Links.SIMULATED}
     found = Links.GPU if torch.cuda.is_available() else Links.CPU
@@ -76,11 +76,16 @@ def join(source: str) -> Iterator[Job]:
         local = int(os.environ.get("LOCAL_RANK", 0))
         device = torch.device("cuda", local % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if links is Links.GPU else "gloo")
+    alone: dict = (
+        {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    )
+    if alone and links is not Links.GPU:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl" if links is Links.GPU else "gloo", **alone)
     transport, config = transport_for(None), Config(topology=source)
     with connecting(transport, config, "starting a benchmark"):
         channel = channel_for(transport, config)
-    if not channel.knows_links:
+    if needs_links and not channel.knows_links:
         raise NimbleError("The links are not known. Set NIMBLE_TOPOLOGY to a preset or a file.")
     job = Job(source, channel.topology, links, device, transport)
     yield job

@@ -36,6 +36,7 @@ def run_race(job: Job, name: str, case: Case, steps: int, progress: Callable[[st
             results[entrant] = outputs
             if step >= 0:
                 race.record(entrant, lap.seconds, lap.nic_bytes)
+                race.sent[entrant] = lap.sent
         for entrant, (moved, *sums) in results.items():
             wrong = difference(job, [moved], results[DIRECT][:1]) > 0
             if wrong or difference(job, sums, results[DIRECT][1:]) > 2**-6:

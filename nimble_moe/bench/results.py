@@ -9,12 +9,17 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from nimble_moe import __version__
 from nimble_moe.bench.cases import DIRECT, NIMBLE, Case, busiest_rank, entrants_for
 from nimble_moe.config import Config
+from nimble_moe.monitor.ledger import relative
+from nimble_moe.monitor.scene import Scene
 from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS
+from nimble_moe.planning.planner import Planner
 from nimble_moe.planning.simulator import Simulator, Workload, bound, break_even, line_rate, predict
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
+from nimble_moe.workloads.routing import Routing
 
 FORMAT_VERSION = 1
 _REAL_NIC = 50e9  # 400 Gb/s
@@ -39,6 +44,7 @@ class Race:
     config: Config  # nimble-moe's
     seconds: dict[str, list[float]] = field(default_factory=dict)
     nic_bytes: dict[str, int] = field(default_factory=dict)
+    sent: dict[str, np.ndarray] = field(default_factory=dict)  # [s, d] bytes of the last step
 
     def record(self, entrant: str, seconds: float, nic_bytes: int) -> None:
         self.seconds[entrant].append(seconds)
@@ -64,6 +70,7 @@ class Race:
             "best_static": best_static,
             "over_best_static": medians[best_static] / medians[NIMBLE],
             "predicted_at_400_gbps": None if self.links is Links.GPU else self._projection(),
+            **self._scene(len(workloads)),
             "entrants": {
                 name: {
                     "median_seconds": medians[name],
@@ -77,6 +84,9 @@ class Race:
                 for name, seconds in self.seconds.items()
             },
         }
+
+    def _scene(self, steps: int) -> dict[str, Any]:
+        return scene_of_bytes(self.topology, self.sent, self.case, steps) if self.sent else {}
 
     def _simulated(self, workloads: list[Workload]) -> dict[str, float]:
         """What `simulate` predicts for the same steps."""
@@ -102,6 +112,34 @@ class Race:
             "over_direct": stock / ours,
             "break_even_bytes": even and even * busiest_rank(workload),
         }
+
+
+def document_of(topology: Topology, times_are: str, cases: list[dict]) -> dict[str, Any]:
+    """What --json writes, and `report` reads."""
+    about = {"version": FORMAT_VERSION, "nimble_moe": __version__, "times_are": times_are}
+    return about | {"topology": topology.to_dict(), "cases": cases}
+
+
+def scene_of_bytes(
+    topology: Topology, sent: dict[str, np.ndarray], case: Case, steps: int
+) -> dict[str, Any]:
+    """From the bytes that the entrants handed to the transport."""
+    plans = (Planner(topology).direct(sent[name].astype(np.int64)) for name in (DIRECT, NIMBLE))
+    return describe_scene(Scene(*plans), case, steps)
+
+
+def describe_scene(scene: Scene, case: Case, steps: int, passes: int = 1) -> dict[str, Any]:
+    """A case's pictures, and its busiest link over so many passes."""
+    loads: dict[str, np.ndarray] = {}
+    for step in range(steps):
+        if isinstance(routing := case.workload(step), Routing):
+            ids, layer = np.concatenate(routing.expert_ids).ravel(), case.layer(step)
+            loads[layer] = loads.get(layer, 0) + np.bincount(
+                ids[ids >= 0], None, routing.num_experts
+            )
+    if busiest := scene.busiest():
+        busiest["seconds"] *= passes
+    return {"busiest": busiest, "pictures": scene.pictures() | {"experts": relative(loads)}}
 
 
 def format_seconds(seconds: float) -> str:

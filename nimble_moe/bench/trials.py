@@ -1,7 +1,7 @@
 """What happens to a running job when a link goes bad, and when none does. On the testbed only."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ from nimble_moe.bench.results import format_seconds
 from nimble_moe.bench.testbed import Fault, inject
 from nimble_moe.config import Config
 from nimble_moe.exchange.channel import channel_for, forget
-from nimble_moe.monitor.health import Health
 from nimble_moe.monitor.metrics import totals
 from nimble_moe.workloads import traffic
 
@@ -24,25 +23,38 @@ _GRACE_STEPS, _TIMED_STEPS, _HEALING_STEPS = 10, 20, 30
 Figures = dict[str, Any]
 
 
-class Runner:
-    """Steps of one case, each checked against the stock path's result."""
+class Watched(NamedTuple):
+    seconds: float
+    steered: bool
+    named: bool
 
-    def __init__(self, job: Job, case: Case, **configs: Config) -> None:
+
+class Runner:
+    """Steps of one case. Once the stock path has run, each is checked against its result."""
+
+    def __init__(self, job: Job, case: Case, config: Config) -> None:
         forget(job.transport)
-        self.job, self.case, self._configs = job, case, configs
-        self._prepare = transfers(job, case, {DIRECT: None, **configs})
+        self.job, self.case, self._channel = job, case, channel_for(job.transport, config)
+        self.prepare = transfers(job, case, {DIRECT: None, NIMBLE: config})
+        self.reported: dict[str, str] = {}
         self._wanted: list = []
 
-    def step(self, name: str = NIMBLE, step: int = 0) -> float:
-        lap, outputs = self.job.time(self._prepare(name, self.case.workload(step)))
+    def step(self, name: str = NIMBLE) -> float:
+        lap, outputs = self.job.time(self.prepare(name, self.case.workload(0)))
         self._wanted = outputs if name == DIRECT else self._wanted
         if self._wanted and difference(self.job, outputs, self._wanted):
             raise AssertionError(f"{name} and direct give different results.")
+        self.note_reports()
         return lap.seconds
 
-    @property
-    def health(self) -> Health:
-        return channel_for(self.job.transport, self._configs[NIMBLE]).accounts.ledger.health
+    def watched_step(self) -> Watched:
+        seconds, channel = self.step(), self._channel
+        rates = channel.conditions(channel.scheduler(self.job.device, round_trip=False)).rates
+        return Watched(seconds, rates is not None, bool(channel.accounts.ledger.health.links))
+
+    def note_reports(self) -> None:
+        links = self._channel.accounts.ledger.health.links
+        self.reported |= {name: str(link) for name, link in links.items()}
 
     def change(self, fault: Fault) -> None:
         if self.job.rank == 0:
@@ -54,56 +66,58 @@ class Trial(NamedTuple):
     tell: Callable[[Figures], str]
 
 
-def _uniform(job: Job, size: Size, inside: bool = False) -> Case:
-    case = CASES["uniform"](job.topology, size)
+def _uniform(job: Job, size: Size, inside: bool) -> Case:
+    """An NVLink matters little beside NICs, so its trial keeps all traffic `inside` the nodes."""
     node = np.array([job.topology.node_of(rank) for rank in range(job.topology.ranks)])
-    rows = case.workload(0) * np.where(node[:, None] == node, 4 if inside else 1, not inside)  # type: ignore[operator]
-    return case._replace(workload=lambda step: rows)
+    pairs = (node[:, None] == node) | (not inside)
+    np.fill_diagonal(pairs, False)
+    rows = pairs * round(size.megabytes * 1e6 / pairs[0].sum() / 512)
+    return Case("uniform", 512, lambda step: rows)
 
 
 def _fault(fault: Fault, counters: bool = True) -> Trial:
     def run(job: Job, size: Size, steps: int | None) -> Figures:
         case = _uniform(job, size, inside=".gpu" in fault.link)
-        runner = Runner(job, case, **{NIMBLE: Config(topology=job.source, counters=counters)})
+        runner = Runner(job, case, Config(topology=job.source, counters=counters))
         runner.step(DIRECT)
-        healthy = [runner.step() for _ in range(6)][1:]
+        healthy = [runner.step() for _ in range(1 + _TIMED_STEPS // 2)][1:]
         runner.change(fault)
-        slow, named_in, reported = [], None, {}
-        for step in range(_GRACE_STEPS + (steps or _TIMED_STEPS)):
-            slow.append(runner.step())
-            reported |= {name: str(link) for name, link in runner.health.links.items()}
-            named_in = named_in or (step + 1 if reported else None)
+        slow = [runner.watched_step() for _ in range(_GRACE_STEPS + (steps or _TIMED_STEPS))]
         direct = [runner.step(DIRECT) for _ in range(5)]
         runner.change(Fault(fault.link))
-        healed = [runner.step() for _ in range(_HEALING_STEPS)]
-        steered, usual = slow[_GRACE_STEPS - 1 :], float(np.median(healthy))
-        quick = [i + 1 for i, seconds in enumerate(slow) if seconds < 1.1 * np.median(steered)]
-        back = [i + 1 for i, seconds in enumerate(healed) if seconds < 1.05 * usual]
+        healing = [runner.watched_step() for _ in range(_HEALING_STEPS - 10)]
+        # TCP remembers a fault too, so the stock path on the healed links is timed in turns.
+        healed = np.array([(runner.step(), runner.step(DIRECT)) for _ in range(10)])
+        steered = [step.seconds for step in slow[_GRACE_STEPS - 1 :]]
         return {
             "fault": fault._asdict(),
-            "seconds": {"healthy": healthy, "slow": slow, DIRECT: direct, "healed": healed},
             "median_seconds": float(np.median(steered)),
             "p99_seconds": float(np.percentile(steered, 99)),
             "direct_seconds": float(np.median(direct)),
-            "steered_in_step": quick[0],
-            "named_in_step": named_in,
-            "reported": reported,
-            "healed_in_step": back[0] if back else None,
-            "healed_over_healthy": float(np.median(healed[-5:])) / usual,
-            "still_reported": list(runner.health.links),
+            "steered_in_step": _first(step.steered for step in slow),
+            "named_in_step": _first(step.named for step in slow),
+            "forgiven_in_step": _first(not step.steered for step in healing),
+            "healed_over_healthy": float(np.median(healed[:, 0]) / np.median(healthy)),
+            "healed_over_stock": float(np.divide(*np.median(healed, axis=0))),
+            "reported": runner.reported,
         }
 
     def tell(f: Figures) -> str:
         ours, p99, direct = (format_seconds(f[f"{k}_seconds"]) for k in ("median", "p99", DIRECT))
         return (
             f"{f['direct_seconds'] / f['median_seconds']:.2f}x over direct: {ours}, p99 {p99}, "
-            f"against {direct}. Steered in step {f['steered_in_step']}, and named in step "
-            f"{f['named_in_step']}: {list(f['reported'].values())}. Healed, it is within 5% in step "
-            f"{f['healed_in_step']}, and steps 26 to 30 take {f['healed_over_healthy']:.3f}x of "
-            f"healthy. Still reported: {f['still_reported']}."
+            f"against {direct}.\n Steered in step {f['steered_in_step']}, and named in step "
+            f"{f['named_in_step']}. All that was reported: {list(f['reported'])}.\n Healed, it has "
+            f"its share back in step {f['forgiven_in_step']}. Steps 21 to 30 take "
+            f"{f['healed_over_healthy']:.3f}x of the time before the fault, and "
+            f"{f['healed_over_stock']:.3f}x of stock's."
         )
 
     return Trial(run, tell)
+
+
+def _first(flags: Iterable[bool]) -> int | None:
+    return next((step for step, flag in enumerate(flags, 1) if flag), None)
 
 
 def _false_alarms(job: Job, size: Size, steps: int | None) -> Figures:
@@ -115,11 +129,11 @@ def _false_alarms(job: Job, size: Size, steps: int | None) -> Figures:
         shape = traffic.hotspot(ranks, 10**9, ratio, int(hot * ranks))
         return np.ceil(shape / shape.sum(0).max() * whole / 512).astype(np.int64)
 
-    runner = Runner(job, Case("", 512, rows), **{NIMBLE: Config(topology=job.source)})
+    runner = Runner(job, Case("", 512, rows), Config(topology=job.source))
     data_parallel, gradients = dist.new_group(), torch.zeros(whole // 8)
-    reported, probes, burst, sleeps, reduces = {}, totals.probe_rounds, 0, 0, 0
+    probes, burst, sleeps, reduces = totals.probe_rounds, 0, 0, 0
     for step in range(steps or 500):
-        exchange = runner._prepare(NIMBLE, rows(step))  # no barrier: lateness is to be felt
+        exchange = runner.prepare(NIMBLE, rows(step))  # no barrier: lateness is to be felt
         nap, start = rng.random(2)
         if nap < 0.2:
             sleeps += 1
@@ -130,9 +144,9 @@ def _false_alarms(job: Job, size: Size, steps: int | None) -> Figures:
         if work is not None:
             reduces += 1
             work.wait()
-        reported |= {name: str(link) for name, link in runner.health.links.items()}
+        runner.note_reports()
     counts = {"steps": step + 1, "sleeps": sleeps, "all_reduces": reduces}
-    return counts | {"probe_rounds": totals.probe_rounds - probes, "reported": reported}
+    return counts | {"probe_rounds": totals.probe_rounds - probes, "reported": runner.reported}
 
 
 def _overhead(job: Job, size: Size, steps: int | None) -> Figures:
@@ -140,7 +154,7 @@ def _overhead(job: Job, size: Size, steps: int | None) -> Figures:
     case, config = CASES["hotspot"](job.topology, size), Config(topology=job.source)
     seconds: dict[str, list[float]] = {"on": [], "off": []}
     for name in ("on", "off", "off", "on") * 2:
-        runner = Runner(job, case, **{NIMBLE: replace(config, monitor=name == "on")})
+        runner = Runner(job, case, replace(config, monitor=name == "on"))
         seconds[name] += [runner.step() for _ in range((steps or 100) // 4 + 1)][1:]
     on, off = seconds.values()
     error = np.hypot(np.std(on), np.std(off)) / len(on) ** 0.5 / np.mean(off)

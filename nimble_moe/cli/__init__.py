@@ -14,6 +14,9 @@ _COMMANDS = {
     "trial": "slow, load or damage a link under a running job, on the testbed",
     "topo": "show a machine's links, and save them as a topology file",
     "simulate": "predict the gain on any cluster, without GPUs",
+    "doctor": "check the installation, the results and every link",
+    "report": "one HTML page from a recording or a benchmark",
+    "dashboard": "create a W&B workspace for nimble-moe's metrics",
     "testbed": "run any command as ranks on shaped links",
     "run": "run a Megatron script with --moe-dispatcher nimble among its flags",
 }

@@ -6,9 +6,8 @@ import os
 import sys
 from pathlib import Path
 
-from nimble_moe import __version__
 from nimble_moe.bench.cases import CASES, USUAL, Size, make_cases
-from nimble_moe.bench.results import FORMAT_VERSION, Links, new_console, show
+from nimble_moe.bench.results import Links, document_of, new_console, show
 from nimble_moe.cli.common import (
     add_size_options,
     add_topology_options,
@@ -71,13 +70,7 @@ def _race(options: argparse.Namespace, size: Size) -> int:
                 print(f"\033[K{text}\r", end="", file=sys.stderr, flush=True)
 
         figures: list[dict] = []
-        document = {
-            "version": FORMAT_VERSION,
-            "nimble_moe": __version__,
-            "times_are": job.links.value,
-            "topology": job.topology.to_dict(),
-            "cases": figures,
-        }
+        document = document_of(job.topology, job.links.value, figures)
         for name, case in cases.items():
             race = run_race(job, name, case, steps, progress)
             progress("")

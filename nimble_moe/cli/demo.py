@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from pathlib import Path
 
 from nimble_moe.cli.common import is_rank, positive, relaunch
 from nimble_moe.topology import Topology
@@ -10,6 +11,9 @@ from nimble_moe.topology import Topology
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tokens", type=positive(int), default=512, help="on each rank (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--report", type=Path, default="nimble-moe-demo.html", help="(default: %(default)s)"
     )
 
 
@@ -20,5 +24,13 @@ def main(options: argparse.Namespace) -> int:
     from nimble_moe.bench.job import join
 
     with join(os.environ.get("NIMBLE_TOPOLOGY", "")) as job:
-        run_demo(job, options.tokens)
+        document = run_demo(job, options.tokens)
+    if job.rank == 0:
+        from nimble_moe.bench.report import page
+
+        try:
+            options.report.write_text(page(document, "the demo"), "utf-8")
+            print(f"\nThe same in pictures: {options.report}")
+        except OSError as error:
+            print(f"\nNo report was written ({error}). Name another file with --report.")
     return 0

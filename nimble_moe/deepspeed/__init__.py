@@ -1,10 +1,12 @@
 """`"nimble": true` in a DeepSpeed config. All that knows DeepSpeed's private names is here.
 
-    options  the key's value, as a Config
-    startup  checks the whole job, and switches over the layers of one engine
-    support  refuses what has moved or been overridden
-    classic  deepspeed.moe.layer.MoE
-    autoep   Hugging Face models under "expert_parallel"
+    options    the key's value, as a Config
+    startup    checks the whole job, and switches over the layers of one engine
+    support    refuses what has moved or been overridden
+    groups     a traffic class for the expert groups
+    classic    deepspeed.moe.layer.MoE
+    autoep     Hugging Face models under "expert_parallel"
+    reporting  our metrics in DeepSpeed's W&B run and its other monitors
 
 Every program that imports DeepSpeed imports this module, so the others wait for a key.
 """

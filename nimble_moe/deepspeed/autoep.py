@@ -39,14 +39,22 @@ class AutoEP:
         folded = folding is not None and folding.spec.tp_size > 1
         self.why_not_dedup = "AutoTP folding deals a token's copies to its peers" if folded else ""
 
-    def switch_over(self, config: Config) -> None:
+    def observe(self, config: Config, name: str) -> None:
+        dispatcher = Dispatcher(self.layer.num_experts, self.group, config, name)
+
+        def count(router: Any, inputs: tuple, outputs: tuple) -> None:
+            dispatcher.observe(inputs[0], auto_ep_layer.RouterOutput(*outputs).selected_experts)
+
+        self.layer.router.register_forward_hook(torch.compiler.disable(count))
+
+    def switch_over(self, config: Config, name: str) -> None:
         layer = self.layer
         layer.async_split_plan = False  # our gather replaces the exchange that it would overlap
         if config.mode == "exact":
-            self._sorted = SortedRows(layer.num_experts, self.group, config)
+            self._sorted = SortedRows(layer.num_experts, self.group, config, name)
             layer._forward = torch.compiler.disable(self._exact)
         else:
-            self._dispatcher = Dispatcher(layer.num_experts, self.group, config)
+            self._dispatcher = Dispatcher(layer.num_experts, self.group, config, name)
             layer._deepep_route = self._through_experts
             layer._forward = torch.compiler.disable(self._dedup)
 

@@ -52,12 +52,21 @@ class Classic:
         plain = type(layer.experts).forward is Experts.forward
         self.why_not_dedup = "" if plain else f"{type(layer.experts).__name__} expects padded rows"
 
-    def switch_over(self, config: Config) -> None:
+    def observe(self, config: Config, name: str) -> None:
+        dispatcher = Dispatcher(self.num_experts, self.group, config, name)
+
+        def count(gate: Any, inputs: tuple, outputs: tuple) -> None:
+            peers, peer = _tensor_parallel()  # they hold the same tokens: each sends a share
+            dispatcher.observe(inputs[0][peer::peers], outputs[3].T[peer::peers])
+
+        self.layer.gate.register_forward_hook(torch.compiler.disable(count))
+
+    def switch_over(self, config: Config, name: str) -> None:
         if config.mode == "exact":
-            self._sorted = SortedRows(self.num_experts, self.group, config)
+            self._sorted = SortedRows(self.num_experts, self.group, config, name)
             self._through_experts = self._exact
         else:
-            self._dispatcher = Dispatcher(self.num_experts, self.group, config)
+            self._dispatcher = Dispatcher(self.num_experts, self.group, config, name)
             self._through_experts = self._dedup
             self.layer.gate.ep_group = None  # it would all-reduce a capacity that nothing needs
         self.layer.forward = torch.compiler.disable(self._forward)

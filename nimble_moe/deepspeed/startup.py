@@ -5,8 +5,8 @@ Whatever any rank finds wrong, all ranks raise, those of stages without experts 
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import fields, replace
 from typing import Any
 
 import deepspeed
@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from nimble_moe import __version__
 from nimble_moe.config import Config
+from nimble_moe.deepspeed import groups, reporting
 from nimble_moe.deepspeed.options import parse_options
 from nimble_moe.deepspeed.support import Layer, moved
 from nimble_moe.errors import NimbleError, name_ranks
@@ -32,32 +33,40 @@ def starting(engine: Any, value: object) -> Iterator[None]:
     # Ranks answer before the engine's collectives and listen after them. So one that has not
     # answered by then is not merely late.
     present = RollCall("present", {"nimble-moe": __version__, "DeepSpeed": deepspeed.__version__})
-    yield
-    deepspeed.get_accelerator().synchronize()
-    seconds = Config.__dataclass_fields__["startup_seconds"].metadata["default"]
-    with suppress(NimbleError):  # raised below, on all ranks
-        seconds = parse_options(value).startup_seconds
-    _check_presence(present.answers(seconds), seconds)
-
-    failure, facts, layers = "", {}, []
+    failure, facts, layers = "", {}, dict[str, Layer]()
     try:
         config = parse_options(value)
-        layers = _layers_of(engine.module)
-        active = [(layer, _config_for(layer, config)) for layer in layers if layer.ranks > 1]
+    except NimbleError as error:  # raised below, on all ranks
+        config, failure = (
+            Config(**{each.name: each.metadata["default"] for each in fields(Config)}),
+            str(error),
+        )
+    with groups.creating_with(config.traffic_class):
+        yield
+    deepspeed.get_accelerator().synchronize()
+    _check_presence(present.answers(config.startup_seconds), config.startup_seconds)
+
+    try:
+        layers = {} if failure else _layers_of(engine.module)
+        active = {
+            name: _config_for(layer, config) for name, layer in layers.items() if layer.ranks > 1
+        }
         facts = {"the mode": config.mode}
-        for layer, settled in active:
-            channel_for(transport_for(layer.group), settled)
+        for name, settled in active.items():
+            channel_for(transport_for(layers[name].group), settled)
     except NimbleError as error:
         failure = str(error)
-    ranks = max((layer.ranks for layer in layers), default=0)
+    ranks = max((layer.ranks for layer in layers.values()), default=0)
     reports = RollCall("ready", {"failure": failure, "facts": facts, "ranks": ranks})
     most_ranks = _check_reports(reports.answers(_PATIENCE))
 
     if most_ranks < 2 and dist.get_rank() == 0 and is_first(f"deepspeed/idle/{most_ranks}"):
         log.warning('nimble-moe: "nimble" has no effect, since %s', _IDLE[most_ranks])
-    for layer, settled in active:
-        layer.switch_over(settled)
-        _announce(layer, config, settled)
+    for name, settled in active.items():
+        start = layers[name].observe if config.observe else layers[name].switch_over
+        start(settled, name.removesuffix(".deepspeed_moe"))
+        _announce(layers[name], config, settled)
+    reporting.install(engine)
 
 
 _IDLE = (
@@ -88,20 +97,20 @@ def _check_reports(reports: dict[int, dict[str, Any]]) -> int:
     return max(each["ranks"] for each in listed)
 
 
-def _layers_of(model: Any) -> list[Layer]:
+def _layers_of(model: Any) -> dict[str, Layer]:
     """Each kind's module is imported only if the model needs it: its internals may have moved."""
-    layers: list[Layer] = []
-    for module in model.modules():
+    layers: dict[str, Layer] = {}
+    for name, module in model.named_modules():
         kinds = {kind.__name__ for kind in type(module).__mro__ if _is_deepspeeds(kind)}
         try:
             if "MOELayer" in kinds:
                 from nimble_moe.deepspeed.classic import Classic
 
-                layers.append(Classic(module))
+                layers[name] = Classic(module)
             elif "AutoEPMoELayer" in kinds:
                 from nimble_moe.deepspeed.autoep import AutoEP
 
-                layers.append(AutoEP(module))
+                layers[name] = AutoEP(module)
         except (ImportError, AttributeError) as error:
             raise moved(str(error)) from error
     return layers
@@ -122,7 +131,6 @@ def _config_for(layer: Layer, config: Config) -> Config:
 def _announce(layer: Layer, asked: Config, settled: Config) -> None:
     transport = transport_for(layer.group)
     because = f" (not dedup: {layer.why_not_dedup})" if settled != asked else ""
-    mode = f"{settled.mode} mode{because}"
-    if transport.rank == 0 and is_first(f"deepspeed/{mode}/{transport.size}"):
+    if transport.rank == 0 and is_first(f"deepspeed/{settled.mode}{because}/{transport.size}"):
         # Not logged: most programs hide INFO.
-        print(f"nimble-moe: {mode}; {channel_for(transport, settled).describe()}", flush=True)
+        print(f"nimble-moe: {channel_for(transport, settled).describe(because)}", flush=True)

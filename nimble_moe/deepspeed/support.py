@@ -17,8 +17,11 @@ class Layer(Protocol):
     group: dist.ProcessGroup
     why_not_dedup: str  # empty if dedup mode can serve it
 
-    def switch_over(self, config: Config) -> None:
+    def switch_over(self, config: Config, name: str) -> None:
         """Collective. It leaves the layer's class, parameters and checkpoints as they are."""
+
+    def observe(self, config: Config, name: str) -> None:
+        """Collective. The layer runs as it did, and its router's choices are counted."""
 
 
 def check_method(layer: Any, stock: type, name: str, uses: set[str]) -> None:

@@ -96,6 +96,6 @@ class Accounts:
     ) -> None:
         """This rank's expert ids or, with no experts, its bytes for each peer."""
         if self._recorder is not None and not recomputing():
-            slow = {name: link.share for name, link in self.ledger.health.links.items()}
+            slow = {name: link.measured for name, link in self.ledger.health.links.items()}
             facts = {"layer": layer, "experts": experts, "row_bytes": row_bytes, "slow": slow}
             self._recorder.add(facts, torch.as_tensor(numbers))

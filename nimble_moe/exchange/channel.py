@@ -200,12 +200,13 @@ class Channel:
             if is_first(subject):
                 log.warning("nimble-moe: %s", message)
 
-    def describe(self) -> str:
-        """The topology, and where the group lies in it."""
+    def describe(self, because: str = "") -> str:
+        """The mode, the topology, and where the group lies in it."""
         counts = Counter(map(self.topology.node_of, self.ranks))
         fewest, most = min(counts.values()), max(counts.values())
         each = str(most) if fewest == most else f"{fewest} to {most}"
         return (
+            f"{'only observing, for ' * self.config.observe}{self.config.mode} mode{because}; "
             f"{len(self.ranks)} ranks in an expert group, {each} on each of {len(counts)} node(s); "
             f"{self.origin}: {self.topology}"
         )

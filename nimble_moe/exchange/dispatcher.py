@@ -58,7 +58,7 @@ class Dispatcher:
     """Sends tokens to experts that are spread over a group, and sums what comes back.
 
     Expert e lives on rank `e // (num_experts // group size)`. Building a Dispatcher and calling it
-    are collective: every rank of the group does so, in the same order. `name` is that of its layer,
+    are collective: every rank of the group does so, in the same order. `name` is its layer's,
     for metrics and recordings.
     """
 

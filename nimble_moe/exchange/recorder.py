@@ -1,4 +1,4 @@
-"""Writes this rank's part of a recording, off the training thread. Trouble ends only the recording."""
+"""Writes this rank's part of a recording, off the training thread. Trouble ends that alone."""
 
 import atexit
 import logging

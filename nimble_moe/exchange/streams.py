@@ -43,7 +43,7 @@ class Flight:
 
     def wait(self) -> None:
         """Make the current stream wait. The host does not."""
-        if self.landed is not None:
+        if self.landed is not None and self.landed.event is not None:
             torch.cuda.current_stream(self.device).wait_event(self.landed.event)
 
     def has_landed(self) -> bool:

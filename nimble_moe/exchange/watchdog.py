@@ -104,7 +104,7 @@ class Watchdog:
             log.error(
                 "nimble-moe: rank %d: %s",
                 self._ranks[self._rank],
-                f"not waiting with the others, and so dead, stuck or done: {name_ranks(absent, 16)}."
+                f"not among those waiting, so dead or stuck: {name_ranks(absent, 16)}."
                 if absent
                 else "all of its group are waiting. A link may be down: run nimble-moe doctor.",
             )

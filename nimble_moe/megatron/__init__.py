@@ -1,10 +1,12 @@
 """nimble-moe in Megatron's MoELayer. All that knows Megatron's private names is in this package.
 
-flags    --moe-dispatcher nimble and --nimble-*
-support  which of Megatron's settings are refused, and which take exact mode
-hook     puts our dispatcher into layers as they are built
-exact    Megatron's own dispatcher, with its all-to-alls on our routes
-dedup    a dispatcher that sends each token once
+flags      --moe-dispatcher nimble and --nimble-*
+support    which of Megatron's settings are refused, and which take exact mode
+hook       puts our dispatcher into layers as they are built
+exact      Megatron's own dispatcher, with its all-to-alls on our routes
+dedup      a dispatcher that sends each token once
+observe    Megatron's own dispatcher, watched
+reporting  our metrics in Megatron's W&B run and TensorBoard
 """
 
 import sys

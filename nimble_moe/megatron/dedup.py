@@ -24,6 +24,8 @@ from nimble_moe.exchange.dispatcher import Dispatcher
 
 
 class DedupDispatcher(MoEAlltoAllTokenDispatcher):
+    layer_name: Any  # a function, since a layer learns its number after it is built
+
     def __init__(self, nimble: Config, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._dispatcher = Dispatcher(self.num_experts, self.ep_group, nimble)
@@ -46,6 +48,7 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
 
     def token_dispatch(self, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         self._hold_shared_experts()
+        self._dispatcher.name = self.layer_name()
         try:
             self._routed = self._dispatcher.dispatch(tokens, self._ids, weights)
         except ExpertOutOfRange:

@@ -4,6 +4,7 @@ Its methods run as they are, whatever a release does in them around the all-to-a
 serves the tokens, their way back and both backward passes.
 """
 
+from collections import deque
 from typing import Any
 from unittest.mock import patch
 
@@ -11,18 +12,42 @@ from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
 
 from nimble_moe.config import Config
+from nimble_moe.exchange.accounts import recomputing
 from nimble_moe.exchange.all_to_all import Route, send
+from nimble_moe.exchange.channel import channel_for, transport_for
+from nimble_moe.exchange.clock import Download
 from nimble_moe.exchange.splits import SplitSizes
+from nimble_moe.exchange.streams import capturing
 
 
 class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
+    layer_name: Any  # a function, since a layer learns its number after it is built
+
     def __init__(self, nimble: Config, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._nimble = nimble
         self._route: Route | None = None
+        self._accounts = channel_for(transport_for(self.ep_group), nimble).accounts
+        self._loads: deque[Download] = deque()
+
+    def preprocess(self, routing_map: Tensor) -> Tensor:
+        """Megatron gathers every expert's count here. We read it late, and so without a sync."""
+        stock = token_dispatcher.gather_from_sequence_parallel_region
+
+        def gather(counts: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            gathered = stock(counts, *args, **kwargs)
+            if not (recomputing() or capturing(gathered)):
+                self._loads.append(Download(gathered))
+            return gathered
+
+        with patch.object(token_dispatcher, "gather_from_sequence_parallel_region", gather):
+            return super().preprocess(routing_map)
 
     def token_dispatch(self, *args: Any, **kwargs: Any) -> Any:
         self._route = None
+        while self._loads and self._loads[0].stamp.has_passed():
+            counts = self._loads.popleft().host.view(-1, self.num_experts)
+            self._accounts.add_load(self.layer_name(), counts.sum(0).long().numpy())
         with patch.object(token_dispatcher, "all_to_all", self._there):
             return super().token_dispatch(*args, **kwargs)
 
@@ -35,7 +60,7 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
     ) -> Tensor:
         if self._route is not None:  # the probabilities follow their tokens
             return self._route.there(rows)
-        output, self._route = send(rows, received, sent, group, self._nimble)
+        output, self._route = send(rows, received, sent, group, self._nimble, self.layer_name())
         return output
 
     def _back(self, group: Any, rows: Tensor, *splits: SplitSizes, **stream: Any) -> Tensor:

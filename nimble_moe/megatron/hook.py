@@ -4,23 +4,28 @@ The dispatcher type stays "alltoall", since Megatron's own checks know no other 
 """
 
 import inspect
+import weakref
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
 from unittest.mock import patch
 
-from megatron.core import __version__
+from megatron.core import __version__, parallel_state
 from megatron.core.transformer.moe import moe_layer
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher as Stock
 
 from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange.channel import channel_for, connecting, is_first, transport_for
+from nimble_moe.exchange.traffic_class import with_traffic_class
+from nimble_moe.megatron import reporting
 from nimble_moe.megatron.dedup import DedupDispatcher
 from nimble_moe.megatron.exact import ExactDispatcher
+from nimble_moe.megatron.observe import ObservingDispatcher
 from nimble_moe.megatron.support import check_supported, why_not_dedup
 
-_replaced: list[Any] = []
+_installed = ExitStack()
 # The steps that MoELayer takes, with how many arguments it must pass.
 _STEPS = {
     "dispatch_preprocess": 3,
@@ -45,14 +50,33 @@ def install(nimble: Config) -> None:
             stock_init(layer, config, *args, **kwargs)
         if built != [layer.token_dispatcher]:
             raise _moved("MoELayer built another dispatcher")
+        own = weakref.ref(layer)
+        layer.token_dispatcher.layer_name = lambda: f"layer{getattr(own(), 'layer_number', '')}"
 
-    _replaced.append(stock_init)
-    moe_layer.MoELayer.__init__ = init
+    _installed.enter_context(patch.object(moe_layer.MoELayer, "__init__", init))
+    reporting.install()
+    _installed.callback(reporting.uninstall)
+    if nimble.traffic_class >= 0:
+        _classify_expert_groups(nimble.traffic_class)
 
 
 def uninstall() -> None:
-    if _replaced:
-        moe_layer.MoELayer.__init__ = _replaced.pop()
+    _installed.close()
+
+
+def _classify_expert_groups(traffic_class: int) -> None:
+    if parallel_state.model_parallel_is_initialized():
+        raise NimbleError(
+            "traffic_class comes too late: the expert groups exist. "
+            "Call nimble_moe.megatron.enable before initialize_model_parallel."
+        )
+    stock = parallel_state.get_nccl_options
+
+    def get_nccl_options(name: str, *args: Any) -> Any:
+        options = stock(name, *args)
+        return with_traffic_class(options, traffic_class) if name == "ep" else options
+
+    _installed.enter_context(patch.object(parallel_state, stock.__name__, get_nccl_options))
 
 
 def _build(nimble: Config, built: list, *args: Any, config: Any, pg_collection: Any) -> Any:
@@ -70,8 +94,9 @@ def _build(nimble: Config, built: list, *args: Any, config: Any, pg_collection: 
         built.append(Stock(*args, config=config, pg_collection=pg_collection))
     else:
         because = f" (not dedup: {reason})" if reason else ""
-        line = f"{nimble.mode} mode{because}; {channel.describe()}"
-        kind = DedupDispatcher if nimble.mode == "dedup" else ExactDispatcher
+        line = channel.describe(because)
+        kind: Any = DedupDispatcher if nimble.mode == "dedup" else ExactDispatcher
+        kind = ObservingDispatcher if nimble.observe else kind
         built.append(kind(nimble, *args, config=config, pg_collection=pg_collection))
     if transport.rank == 0 and is_first(f"megatron/{nimble.mode}/{reason}/{transport.size}"):
         print(f"nimble-moe: {line}", flush=True)  # not logged: most programs hide INFO

@@ -30,7 +30,7 @@ class Bulletin:
     """This process's end, for one default group."""
 
     def __init__(self) -> None:
-        self._world, self._rank = weakref.ref(dist.group.WORLD), str(dist.get_rank())  # type: ignore[arg-type]
+        self._world, self._rank = weakref.ref(dist.group.WORLD), str(dist.get_rank())
         self.listens, self.heard = False, threading.Event()
         self.news: dict[str, News] = {}
         self.pictures: dict[str, Any] = {}
@@ -63,7 +63,7 @@ class Bulletin:
                 self._posted[kind] = state
         if not self._announced:
             self._announced = True
-            store.append("ranks", f"{self._rank} ")  # type: ignore[attr-defined]
+            store.append("ranks", f"{self._rank} ")
 
     def _read(self, store: dist.Store) -> None:
         if not store.check(["listening"]):

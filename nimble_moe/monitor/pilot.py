@@ -132,9 +132,9 @@ class Pilot:
             self.epoch += 1
             self._doubt.rates_changed()
         named = {cable: case.share for cable, case in cases.items() if case.named} | self._capped
-        self.health.set_links({names[c]: self._slow_link(c, share) for c, share in named.items()})
+        self.health.set_links({names[c]: self.describe(c, share) for c, share in named.items()})
 
-    def _slow_link(self, cable: int, share: float) -> SlowLink:
+    def describe(self, cable: int, share: float) -> SlowLink:
         names, topology, cases = self._prober.cables, self.fabric.topology, self._estimator.cases
         owner, _, device = names[cable].partition(".")
         host, device = "the network", device if owner.startswith("node") else "a switch"

@@ -119,7 +119,7 @@ class Prober:
 
     def _match(self, among: np.ndarray, unseen: np.ndarray) -> list[tuple[int, int]]:
         """Disjoint pairs that cross many unseen cables. Those are then marked as seen."""
-        pairs, free = [], among.any(axis=1)
+        pairs, free = [], among.sum(axis=1) > 0
         for a in np.flatnonzero(free).tolist():
             if free[a]:
                 new = unseen[self._cable_of[self.fabric.crossed[a]]].sum(axis=1) * (among[a] & free)

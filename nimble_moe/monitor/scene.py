@@ -42,6 +42,22 @@ class Scene:
             "after": after.tolist(),
         }
 
+    def busiest(self) -> dict[str, Any] | None:
+        """Our busiest link, and how many others are nearly as busy."""
+        plan, topology = self.ours, self.ours.fabric.topology
+        if (link := plan.busiest_link) is None:
+            return None
+        cables, owner = [each.cable for each in plan.fabric.links], link.cable.partition(".")[0]
+        busy = {cables[i] for i in np.flatnonzero(plan.loads / plan.rates > 0.9 * plan.seconds)}
+        like = [each.rate for each in plan.fabric.links if each.network == link.network]
+        return {
+            "link": link.cable,
+            "host": {f"node{i}": host for i, host in enumerate(topology.hosts)}.get(owner, ""),
+            "seconds": plan.seconds,
+            "equals": len(busy) - 1,
+            "slow": link.cable in dict(topology.overrides) and link.rate < max(like),
+        }
+
 
 def pooled(matrix: np.ndarray, how: np.ufunc, most: int = MOST_CELLS) -> np.ndarray:
     """Neighbours are merged until no side is longer than `most`."""

@@ -9,7 +9,8 @@ import json
 import struct
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ class Call(NamedTuple):
     layer: str
     workload: np.ndarray | Routing  # bytes [sources, destinations], or each rank's expert ids
     row_bytes: int
-    slow: dict[str, float]  # the share of its rate that each slow link delivered
+    slow: dict[str, float]  # the bytes a second that each slow link delivered
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,19 @@ class Recording:
             return _call(facts, [array.astype(np.int64) for _, array in parts])
         except (ValueError, KeyError, TypeError, AttributeError, zlib.error) as error:
             raise NimbleError(f"Recording {str(self.folder)!r} is damaged: {error}.") from None
+
+    @cached_property
+    def dispatches(self) -> list[int]:
+        """The calls that hold routing."""
+        return [i for i, frames in enumerate(self._frames) if _facts(frames[0]).get("experts")]
+
+    def as_found(self) -> Topology:
+        """The topology, with the links that were slow at the last call."""
+        rates = dict(self.topology.overrides)
+        for link, rate in self[-1].slow.items():
+            owner, dot, ports = link.rpartition(".")  # a GPU may stripe over "nic0+nic1"
+            rates |= {owner + dot + port: rate / len(ports.split("+")) for port in ports.split("+")}
+        return replace(self.topology, overrides=tuple(sorted(rates.items())))
 
 
 def is_recording(path: Path) -> bool:
@@ -122,10 +136,12 @@ def _read_file(path: Path) -> tuple[tuple[dict[str, Any], np.ndarray], dict[int,
     facts, ranks = _unpack(first)
     if facts["version"] != FORMAT_VERSION:
         raise NimbleError(f"Its format is version {facts['version']}. Upgrade nimble-moe.")
-    lines = ((zlib.decompressobj().decompress(body, 1 << 16), body) for body in bodies)
-    return (facts, ranks), {
-        json.loads(line.split(b"\n", 1)[0])["call"]: body for line, body in lines
-    }
+    return (facts, ranks), {_facts(body)["call"]: body for body in bodies}
+
+
+def _facts(body: bytes) -> dict[str, Any]:
+    """Without unpacking the array."""
+    return json.loads(zlib.decompressobj().decompress(body, 1 << 16).split(b"\n", 1)[0])
 
 
 def _bodies(data: bytes) -> Iterator[bytes]:
@@ -153,8 +169,8 @@ def _call(facts: dict[str, Any], arrays: list[np.ndarray]) -> Call:
         fits &= all(ids.ndim == 2 and ((ids >= -1) & (ids < experts)).all() for ids in arrays)
     else:
         fits = all(row.shape == (size,) and row.min() >= 0 for row in arrays)
-    slow = {str(link): float(share) for link, share in facts["slow"].items()}
-    if not fits or row_bytes < 1 or not all(0 < share <= 1 for share in slow.values()):
+    slow = {str(link): float(rate) for link, rate in facts["slow"].items()}
+    if not fits or row_bytes < 1 or not all(0 < rate < 1e15 for rate in slow.values()):
         raise ValueError("a call's numbers are out of range")
     workload = Routing(experts, arrays) if experts else np.stack(arrays)
     return Call(str(facts["layer"]), workload, row_bytes, slow)

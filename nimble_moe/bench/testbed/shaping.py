@@ -20,7 +20,7 @@ def shape(netlink: IPRoute, index: int, rate: float) -> None:
     netlink.tc("add", "pfifo", index, 0x20000, parent=_DATA, limit=100_000)
     netlink.tc("add", "pfifo", index, 0x30000, parent=RIVAL, limit=16)
     # TCP's acknowledgements and gloo's "ready to receive" skip the queue. Otherwise traffic in one
-    # direction would stall behind that in the other. HTB does not shape what goes to its own handle.
+    # direction would stall behind that in the other. HTB lets pass what goes to its own handle.
     _filter(netlink, index, _SHAPER, 1, _SIGNAL)
 
 

@@ -1,0 +1,88 @@
+"""One HTML page from the JSON of `bench` or `simulate`. It has no script, and loads nothing."""
+
+import base64
+import io
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from nimble_moe.bench.cases import DIRECT, NIMBLE
+from nimble_moe.bench.results import FORMAT_VERSION, format_seconds
+from nimble_moe.errors import NimbleError
+from nimble_moe.topology import Topology
+from nimble_moe.topology.rates import format_bytes
+from nimble_moe.wandb.pictures import draw, new_figure
+
+_CAPTIONS = {
+    "times": "The median time of each entrant",
+    "links": "How long each NIC, and the busiest link inside each node, is busy",
+    "traffic": "What each rank has for each other, with every copy counted",
+    "experts": "Each expert's tokens, against the mean of its layer",
+}
+
+
+def page(document: dict[str, Any], source: str) -> str:
+    if not isinstance(document, dict) or not document.get("cases"):
+        raise NimbleError(f"{source} has no cases. Give a recording, or what --json wrote.")
+    if document.get("version") != FORMAT_VERSION:
+        raise NimbleError(f"{source} is of version {document.get('version')}. Upgrade nimble-moe.")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters |= {"seconds": format_seconds, "bytes": format_bytes}
+    template = environment.from_string((files(__package__) / "report.html").read_text("utf-8"))
+    try:
+        topology = Topology.from_dict(document["topology"])
+        cases = [
+            case | {"limit": limit(case), "images": _images(case)} for case in document["cases"]
+        ]
+        times_are = document["times_are"]
+        return template.render(source=source, topology=topology, cases=cases, times_are=times_are)
+    except (KeyError, TypeError, ValueError, AttributeError, jinja2.UndefinedError) as error:
+        raise NimbleError(f"{source} is damaged ({error!r}). Write it again with --json.") from None
+
+
+def limit(case: dict[str, Any]) -> str:
+    """What holds nimble-moe back in this case, and what would help."""
+    seconds, busiest = case["entrants"][NIMBLE]["median_seconds"], case.get("busiest")
+    share = (busiest["seconds"] if busiest else case["lp_bound_seconds"]) / seconds
+    if share < 0.6:
+        return (
+            f"The links are not the limit: the busiest needs {share:.0%} of the time. The rest is "
+            "launches, copies and the host, so larger batches would gain more."
+        )
+    if not busiest:
+        return f"The links are the limit: no routes could take less than {share:.0%} of this time."
+    link = busiest["link"] + (f" on {busiest['host']}" if busiest["host"] else "")
+    remedy = (
+        "It is slower than its like. Mend it first."
+        if busiest["slow"]
+        else f"So are {busiest['equals']} more, so only less skew or faster links would help."
+        if busiest["equals"]
+        else "No other link is as busy."
+    )
+    return f"The limit is {link}, which is busy for {min(share, 1):.0%} of the time. {remedy}"
+
+
+def race_chart(entrants: dict[str, Any]) -> Figure:
+    figure = new_figure(9, 0.7 + 0.38 * len(entrants))
+    axes, seconds = figure.subplots(), [each["median_seconds"] for each in entrants.values()]
+    colors = ["#1a7f5a" if name == NIMBLE else "#a9b1bb" for name in entrants]
+    bars = axes.barh(range(len(seconds)), seconds, color=colors)
+    direct = entrants[DIRECT]["median_seconds"]
+    axes.bar_label(bars, [f" {format_seconds(each)}, {direct / each:.2f}x" for each in seconds])
+    axes.set_yticks(range(len(seconds)), list(entrants), parse_math=False)
+    axes.set(xlim=(0, 1.25 * max(seconds)), xticks=[])
+    axes.invert_yaxis()
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    return figure
+
+
+def _images(case: dict[str, Any]) -> dict[str, str]:
+    """Each caption's PNG, in base 64."""
+    figures = {"times": race_chart(case["entrants"])} | draw(case.get("pictures", {}))
+    images = {}
+    for name in filter(figures.__contains__, _CAPTIONS):
+        figures[name].savefig(png := io.BytesIO(), format="png", metadata={"Software": None})
+        images[_CAPTIONS[name]] = base64.b64encode(png.getvalue()).decode()
+    return images

@@ -1,0 +1,56 @@
+"""nimble-moe report"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from nimble_moe.bench.cases import Size, make_cases
+from nimble_moe.bench.forecast import forecast
+from nimble_moe.bench.report import page
+from nimble_moe.bench.results import document_of
+from nimble_moe.cli.common import check_writable, positive
+from nimble_moe.errors import NimbleError
+from nimble_moe.workloads.recording import is_recording, read_recording
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, help="a recording, or the JSON of bench or simulate")
+    parser.add_argument(
+        "--output", "-o", type=Path, default="nimble-moe-report.html", help="(default: %(default)s)"
+    )
+    parser.add_argument(
+        "--steps", type=positive(int), default=64, help="a recording's last so many (default: 64)"
+    )
+
+
+def main(options: argparse.Namespace) -> int:
+    source, output = options.source, options.output
+    check_writable(output)
+    if output.resolve() == source.resolve():
+        raise NimbleError(f"The page would replace {source}. Give --output another file.")
+    document = _replay(source, options.steps) if is_recording(source) else _read(source)
+    text = page(document, source.resolve().name)
+    try:
+        output.write_text(text, "utf-8", "replace")
+    except OSError as error:
+        raise NimbleError(f"{output} cannot be written: {error}.") from None
+    print(f"Wrote {output}")
+    return 0
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise NimbleError(
+            f"{path} cannot be read ({error}). Give a recording, or what --json wrote."
+        ) from None
+
+
+def _replay(path: Path, steps: int) -> dict[str, Any]:
+    topology = read_recording(path).as_found()
+    (name, case), *_ = make_cases([str(path.absolute())], topology, Size()).items()
+    return document_of(
+        topology, "simulated", [forecast(name, case.last(steps), topology, min(steps, case.steps))]
+    )

@@ -1,0 +1,112 @@
+"""Observing only, and the traffic class, in real Megatron layers and DeepSpeed engines."""
+
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch.distributed as dist
+from deepspeed.utils import groups
+from megatron.core import parallel_state
+
+import deepspeed_cases
+import megatron_cases
+import nimble_moe
+from megatron_train import small_config
+from nimble_moe import Config, NimbleError
+from nimble_moe.megatron import disable, enable
+from ranks import assert_same_bits, run_ranks
+
+
+def check_observed(got, want, layer):
+    for each in zip(got, want, strict=True):
+        assert_same_bits(*each)
+    metrics = nimble_moe.metrics()
+    assert (metrics["nimble/exchanges"], metrics["nimble/observing"]) == (0, 1)
+    assert metrics["nimble/bytes/saved_on_network"] > 0 < metrics["nimble/predicted/gain"]
+    assert metrics[f"nimble/expert_skew/{layer}"] > 1
+
+
+def observe_megatron():
+    config = small_config(**megatron_cases.start())
+    want, _ = megatron_cases.through_a_layer(config)
+    enable(megatron_cases.config_for("dedup", observe=True))
+    got, _layer = megatron_cases.through_a_layer(config)
+    check_observed(got, want, "layer1")
+
+
+def observe_deepspeed(make, more, layer):
+    deepspeed_cases.start()
+    keys = None, {"observe": True}
+    engines = [deepspeed_cases.build(make, deepspeed_cases.settings(key, **more)) for key in keys]
+    results = []
+    for engine in engines:
+        deepspeed_cases.torch.manual_seed(0)  # the classic gate draws noise
+        results.append(deepspeed_cases.train(engine))
+    check_observed(*results, layer)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (observe_megatron,),
+        (observe_deepspeed, partial(deepspeed_cases.Classic, k=4), {}, "1.moe"),
+        (
+            observe_deepspeed,
+            deepspeed_cases.hugging_face,
+            deepspeed_cases.expert_parallel(),
+            "model.layers.1.mlp",
+        ),
+    ],
+    ids=["megatron", "classic", "autoep"],
+)
+def test_observing_runs_stock_and_reports_savings(case):
+    run_ranks(4, *case)
+
+
+def classified(create):
+    """The ranks of each group that got a class. This torch has no NCCL, so its options stand in."""
+    found, stock = [], dist.new_group
+
+    def new_group(ranks=None, *args, pg_options=None, **kwargs):
+        if pg_options is not None:
+            found.append((list(ranks), pg_options.config.traffic_class))
+        return stock(ranks, *args, **kwargs)
+
+    nccl = SimpleNamespace(
+        Options=lambda: SimpleNamespace(config=SimpleNamespace(traffic_class=-1))
+    )
+    fake = SimpleNamespace(get_backend_config=lambda: "cuda:nccl", ProcessGroupNCCL=nccl)
+    with (
+        patch.object(dist, "new_group", new_group),
+        patch("nimble_moe.exchange.traffic_class.dist", fake),
+    ):
+        create()
+    return found
+
+
+def megatron_groups():
+    enable(Config(traffic_class=5))
+    found = classified(
+        lambda: parallel_state.initialize_model_parallel(expert_model_parallel_size=2)
+    )
+    disable()
+    with pytest.raises(NimbleError, match="comes too late"):
+        enable(Config(traffic_class=5))
+    return found
+
+
+def deepspeed_groups():
+    deepspeed_cases.start()
+    make, config = (
+        partial(deepspeed_cases.Classic, ep_size=2),
+        deepspeed_cases.settings({"traffic_class": 5}),
+    )
+    found = classified(lambda: deepspeed_cases.train(deepspeed_cases.build(make, config)))
+    assert groups._get_expert_data_parallel_group("ep_size_2").size() == 2
+    return found
+
+
+@pytest.mark.parametrize("framework", [megatron_groups, deepspeed_groups])
+def test_expert_groups_alone_get_the_traffic_class(framework):
+    assert run_ranks(4, framework) == [[([0, 1], 5), ([2, 3], 5)]] * 4
