@@ -42,6 +42,7 @@ def deepspeed_run(folder, pipeline):
             layers = [ends[0], nn.LayerNorm(cases.HIDDEN), cases.Block(ep_size=2), ends[1]]
             return PipelineModule(layers, 2, loss_fn=cases.loss_of, partition_method="uniform")
 
+        writers["gradient_clipping"] = 0  # stock can clip only if every stage has experts
         engine = cases.build(make, cases.settings({"mode": "exact"}, **writers))
         for batch in cases.batches(engine, [48] * 4):
             engine.train_batch(iter([(batch, batch)]))
@@ -62,7 +63,7 @@ def test_deepspeed_logs_ours_beside_its_loss(tmp_path, pipeline):
     assert any(key.startswith("nimble/expert_skew/") for key in rows[0])
     (events,) = tmp_path.glob("*/events.out.*")
     assert b"nimble/skew/rank" in events.read_bytes() and b"pictures/links" in events.read_bytes()
-    assert len(next(tmp_path.glob("*/gain.csv")).read_text().splitlines()) == 5
+    assert len(next(tmp_path.glob("*/nimble_predicted_gain.csv")).read_text().splitlines()) == 5
 
 
 def test_a_slow_nic_in_another_group_raises_one_alert_with_its_host(tmp_path, monkeypatch):

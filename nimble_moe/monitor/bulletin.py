@@ -63,7 +63,7 @@ class Bulletin:
                 self._posted[kind] = state
         if not self._announced:
             self._announced = True
-            store.append("ranks", f"{self._rank} ")
+            store.append("ranks", f"{self._rank} ")  # type: ignore[attr-defined]
 
     def _read(self, store: dist.Store) -> None:
         if not store.check(["listening"]):
@@ -72,7 +72,7 @@ class Bulletin:
         ranks = sorted(set(ranks) - {self._rank})
         if ranks and (self._reading["news"].is_due() or len(ranks) > len(self.news)):
             with self._reading["news"].spending():
-                texts = store.multi_get([f"news/{rank}" for rank in ranks])  # type: ignore[attr-defined]
+                texts = store.multi_get([f"news/{rank}" for rank in ranks])
                 self.news = dict(zip(ranks, map(json.loads, texts), strict=True))
         if ranks and self._reading["pictures"].is_due():
             with self._reading["pictures"].spending():
