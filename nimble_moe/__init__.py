@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from nimble_moe.errors import ExchangeFailed, NimbleError
     from nimble_moe.exchange.all_to_all import all_to_all, all_to_all_single, install, uninstall
     from nimble_moe.exchange.dispatcher import Dispatcher, Routed
-    from nimble_moe.exchange.steering import force_direct
+    from nimble_moe.exchange.sensors import force_direct
     from nimble_moe.monitor.metrics import metrics
     from nimble_moe.planning.planner import Plan, Planner
     from nimble_moe.topology import Topology
@@ -29,7 +29,7 @@ _HOMES = {
     "Topology": "topology",
     "all_to_all": "exchange.all_to_all",
     "all_to_all_single": "exchange.all_to_all",
-    "force_direct": "exchange.steering",
+    "force_direct": "exchange.sensors",
     "install": "exchange.all_to_all",
     "metrics": "monitor.metrics",
     "uninstall": "exchange.all_to_all",

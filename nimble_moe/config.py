@@ -117,14 +117,15 @@ def _check(name: str, value: Any, default: Any, **rules: Any) -> None:
         raise NimbleError(f"Config.{name} is {value!r}. It must be {allowed}.")
 
 
-_VARIABLES = tuple(setting.metadata["variable"] for setting in fields(Config))
+_VARIABLES = tuple(os.fsencode(setting.metadata["variable"]) for setting in fields(Config))
+_ENVIRONMENT = getattr(os.environb, "_data", os.environb)  # twenty times quicker to ask
 
 
 @lru_cache(maxsize=1)
-def _config_while(environment: tuple[str | None, ...]) -> Config:
+def _config_while(environment: tuple[bytes | None, ...]) -> Config:
     return Config()
 
 
 def default_config() -> Config:
     """`Config()`, cheap enough for every call: it is rebuilt only when the environment changes."""
-    return _config_while(tuple(map(os.environ.get, _VARIABLES)))
+    return _config_while(tuple(map(_ENVIRONMENT.get, _VARIABLES)))

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ import exchange_cases
 import kernel_cases
 from nimble_moe import Config, Dispatcher
 from nimble_moe.bench import bandwidth
+from nimble_moe.exchange.watchdog import allow_queries_during_capture
 from nimble_moe.planning.scheduler import warm_up
 from ranks import run_ranks, topology_file
 
@@ -35,6 +37,8 @@ def host_syncs():
 
 
 def over_nccl():
+    with ThreadPoolExecutor() as thread:
+        assert thread.submit(allow_queries_during_capture).result()
     return exchange_cases.run_cases("cuda", scale=50), host_syncs()
 
 

@@ -178,10 +178,11 @@ def send(traffic, config):
     )
 
 
-def balanced_then_skewed(debug, rows=1):
-    config = Config(topology=topology_file(2, 2), min_bytes=0, debug=debug, guard=False)
-    balanced = [send(uniform(4, rows), config) for _ in range(200)]
-    return balanced, [send(one_pair(4, 0, 3, 500), config) for _ in range(110)]
+def balanced_then_skewed(debug, rows=30):
+    topology = topology_file(2, 2, nvlink=2400, nic=900)
+    config = Config(topology=topology, min_bytes=0, debug=debug, guard=False)
+    balanced = [send(uniform(4, rows), config) for _ in range(200 if rows < 100 else 45)]
+    return balanced, [send(one_pair(4, 0, 3, 2000), config) for _ in range(110 * (rows < 100))]
 
 
 def test_a_balanced_group_stops_gathering_until_a_probe_finds_skew():
@@ -193,8 +194,27 @@ def test_a_balanced_group_stops_gathering_until_a_probe_finds_skew():
     assert set(skewed[found:]) == {(1, 1)}
 
 
+def tiny_calls():
+    """Once they are stock's, ranks whose arguments need more care still meet the others."""
+    config, rank = Config(topology=topology_file(2, 2, nvlink=24e6, nic=9e6)), dist.get_rank()
+    for step in range(channel.PATIENCE + 12):
+        tensor, splits = torch.randn(3, 8).T, [None, [2] * 4, np.full(4, 2)][(rank + step) % 3]
+        tensor = tensor if rank == step % 4 else tensor.contiguous()
+        want = stock(tensor.contiguous(), [2] * 4, [2] * 4)
+        output = tensor if rank == 1 and tensor.is_contiguous() else torch.empty(8, 3)
+        nimble_moe.all_to_all_single(output, tensor, splits, splits, config=config)
+        assert_same_bits(output, want)
+    with pytest.raises(nimble_moe.NimbleError, match="add up to 4"):
+        nimble_moe.all_to_all_single(want, want.clone(), None, [1] * 4, config=config)
+    return [nimble_moe.metrics()[f"nimble/{key}"] for key in ("count_gathers", "bytes_sent")]
+
+
+def test_tiny_calls_become_the_stock_call():
+    assert run_ranks(4, tiny_calls) == [[channel.PATIENCE, (channel.PATIENCE + 12) * 72]] * 4
+
+
 def test_long_exchanges_keep_gathering():
-    balanced, _ = run_ranks(4, balanced_then_skewed, False, 300)[0]
+    balanced, _ = run_ranks(4, balanced_then_skewed, False, 30_000)[0]
     assert set(balanced) == {(1, 0)}
 
 

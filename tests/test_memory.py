@@ -69,10 +69,10 @@ def many_steps():
         sys._clear_type_cache()  # it holds on to a few thousand attribute names
         return sys.getallocatedblocks()
 
-    steps(100)
+    steps(300)  # the metrics keep the last 256 times
     before = objects(), tensors()
     gc.disable()  # no tensor may wait for the cycle collector
-    steps(900)
+    steps(700)
     growth = tensors() - before[1], objects() - before[0]
     return *growth, allocated(lambda: steps(2))[2]
 

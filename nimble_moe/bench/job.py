@@ -68,7 +68,7 @@ class Job:
 @contextmanager
 def join(source: str, needs_links: bool = True) -> Iterator[Job]:
     """Join the other ranks: on NCCL where there are GPUs, unless the testbed started us."""
-    started_on = {"shaped": Links.TESTBED, "loopback": Links.SIMULATED}
+    started_on = {"shaped": Links.TESTBED, "loopback": Links.SIMULATED, "unshaped": Links.CPU}
     found = Links.GPU if torch.cuda.is_available() else Links.CPU
     links = started_on.get(os.environ.get("NIMBLE_TESTBED", ""), found)
     device = torch.device("cpu")

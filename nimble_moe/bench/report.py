@@ -29,7 +29,7 @@ def page(document: dict[str, Any], source: str) -> str:
     if document.get("version") != FORMAT_VERSION:
         raise NimbleError(f"{source} is of version {document.get('version')}. Upgrade nimble-moe.")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"seconds": format_seconds, "bytes": format_bytes}
+    environment.filters |= {"bytes": format_bytes}
     template = environment.from_string((files(__package__) / "report.html").read_text("utf-8"))
     try:
         topology = Topology.from_dict(document["topology"])
@@ -45,6 +45,8 @@ def page(document: dict[str, Any], source: str) -> str:
 def limit(case: dict[str, Any]) -> str:
     """What holds nimble-moe back in this case, and what would help."""
     seconds, busiest = case["entrants"][NIMBLE]["median_seconds"], case.get("busiest")
+    if not busiest and "lp_bound_seconds" not in case:
+        return "The links are not the limit: the host's time for each call is."
     share = (busiest["seconds"] if busiest else case["lp_bound_seconds"]) / seconds
     if share < 0.6:
         return (

@@ -6,8 +6,9 @@ import os
 import sys
 from pathlib import Path
 
+from nimble_moe.bench import headline
 from nimble_moe.bench.cases import CASES, USUAL, Size, make_cases
-from nimble_moe.bench.results import Links, document_of, new_console, show
+from nimble_moe.bench.results import FORMAT_VERSION, Links, document_of, new_console, show
 from nimble_moe.cli.common import (
     add_size_options,
     add_topology_options,
@@ -33,6 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--planner", action="store_true", help="time the planner beside an LP solver instead"
     )
+    parser.add_argument(
+        "--small",
+        action="store_true",
+        help="race 4 KB a pair instead, on links that are not shaped",
+    )
+    parser.add_argument(
+        "--headline",
+        action="store_true",
+        help="race the headline cases against their goals instead",
+    )
 
 
 def main(options: argparse.Namespace) -> int:
@@ -42,17 +53,31 @@ def main(options: argparse.Namespace) -> int:
         report(new_console())
         return 0
     size = size_of(options)
+    if options.headline:
+        return _headline(options)
     if is_rank():
         return _race(options, size)
     topology = testbed_topology(options)
     make_cases(options.cases, topology, size)  # to refuse once, and not on every rank
     check_writable(options.json)
-    return relaunch(topology, options)
+    return relaunch(topology, options, shaped=not options.small)
+
+
+def _headline(options: argparse.Namespace) -> int:
+    if is_rank() or options.cases:
+        raise NimbleError("--headline picks its own cases and starts its own ranks. Run it alone.")
+    check_writable(options.json)
+    documents = headline.run_heats(options.steps or 5)
+    headline.show(new_console(), documents)
+    if options.json:
+        options.json.write_text(json.dumps({"version": FORMAT_VERSION, "heats": documents}) + "\n")
+    return 0
 
 
 def _race(options: argparse.Namespace, size: Size) -> int:
     from nimble_moe.bench.job import join
     from nimble_moe.bench.race import run_race
+    from nimble_moe.bench.small import race_small
 
     # The testbed hands its ranks the topology that it built, already scaled.
     source = os.environ["NIMBLE_TOPOLOGY"] if "NIMBLE_TESTBED" in os.environ else options.topology
@@ -71,12 +96,19 @@ def _race(options: argparse.Namespace, size: Size) -> int:
 
         figures: list[dict] = []
         document = document_of(job.topology, job.links.value, figures)
-        for name, case in cases.items():
+
+        def keep(case: dict) -> None:
+            figures.append(case)
+            if options.json and job.rank == 0:  # so that an interrupted run keeps its figures
+                options.json.write_text(json.dumps(document, indent=2) + "\n")
+
+        if options.small:
+            keep(small := race_small(job, steps))
+            console.print(f"\n{small['title']}: {small['over_direct']:.2f}x over the stock call")
+        for name, case in {}.items() if options.small else cases.items():
             race = run_race(job, name, case, steps, progress)
             progress("")
             if job.rank == 0:
-                figures.append(race.to_dict())
+                keep(race.to_dict())
                 show(console, figures[-1])
-                if options.json:  # after each case, so that an interrupted run keeps its figures
-                    options.json.write_text(json.dumps(document, indent=2) + "\n")
     return 0

@@ -71,7 +71,7 @@ def is_rank() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def relaunch(topology: Topology, options: argparse.Namespace) -> int:
+def relaunch(topology: Topology, options: argparse.Namespace, shaped: bool = True) -> int:
     """Run this same command as ranks: on the testbed if this machine allows it."""
     from nimble_kernels.warm import warm_host_kernels
     from nimble_moe.bench import testbed
@@ -82,6 +82,8 @@ def relaunch(topology: Topology, options: argparse.Namespace) -> int:
     warm_host_kernels()
     print(f"Starting {topology.ranks} ranks...", file=sys.stderr)
     command = [sys.executable, "-m", "nimble_moe", *options.arguments]
+    if not shaped:
+        return testbed.run_on_loopback(topology, command, "unshaped")
     try:
         return testbed.run(topology, command)
     except testbed.TestbedUnavailable as error:

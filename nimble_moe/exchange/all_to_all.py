@@ -14,11 +14,12 @@ from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange import splits
 from nimble_moe.exchange.agreement import Agreement, all_to_all_numbers
-from nimble_moe.exchange.channel import channel_for, transport_for
+from nimble_moe.exchange.channel import Channel, channel_for, open_channel, transport_for
 from nimble_moe.exchange.splits import SplitSizes
 from nimble_moe.exchange.streams import capturing
 from nimble_moe.exchange.transfer import Transfer
 from nimble_moe.exchange.transport import stock_all_to_all_single
+from nimble_moe.monitor.metrics import totals
 from nimble_moe.planning.scheduler import warm_up
 
 # What an exchange and its backward pass are called.
@@ -43,10 +44,31 @@ def all_to_all_single(
         return stock_all_to_all_single(
             output, input, output_split_sizes, input_split_sizes, group, async_op
         )
+    transport = transport_for(group)
+    if isinstance(config, Config | None) and (channel := open_channel(transport, config)):
+        rows = channel.vigil.is_stock and splits.as_stock_takes(
+            output, input, output_split_sizes, input_split_sizes, transport.size
+        )
+        if rows and not channel.config.debug:
+            return _stock_call(channel, output, input, *rows, async_op)
     transfer, _ = _prepare(
         lambda: output, input, output_split_sizes, input_split_sizes, group, config
     )
     return transfer.run(output, input, async_op)
+
+
+def _stock_call(
+    channel: Channel, output: Tensor, input: Tensor, received: list[int], sent: list[int],
+    async_op: bool,
+) -> dist.Work | None:  # fmt: skip
+    """The least that can be added to a tiny call."""
+    transport = channel.transport
+    channel.vigil.is_due()
+    transport.doing = "all_to_all"
+    totals.exchanges += 1
+    totals.rounds += 1
+    totals.bytes_sent += input.nbytes - input.nbytes * sent[transport.rank] // sum(sent)
+    return transport.exchange(output, input, received, sent, async_op, stock=True)
 
 
 def all_to_all(
@@ -151,8 +173,8 @@ def _prepare(
     gather, numbers = True, np.zeros(all_to_all_numbers(transport.size), np.int64)
     with agreement.checking() as facts:
         channel = channel_for(transport, config)
-        agreement.steering = channel.steering
-        gather = (channel.probe.is_due() or channel.config.debug) and not capturing(input)
+        agreement.steering, stock = channel.steering, channel.vigil.is_stock
+        gather = (channel.vigil.is_due() or channel.config.debug) and not capturing(input)
         sent = splits.side_of(input, input_split_sizes, transport.size, "input")
         output = get_output()
         received = splits.side_of(output, output_split_sizes, transport.size, "output")
@@ -165,12 +187,14 @@ def _prepare(
             numbers = splits.to_numbers(sent, received)
     if not gather:
         agreement.raise_locally()
-        return Transfer(channel, sent.bytes, received.bytes, None), output
+        return Transfer(channel, sent.bytes, received.bytes, None, stock=stock), output
 
     traffic = splits.traffic_from(agreement.gather(numbers), transport.global_ranks)
     channel.settle()
     transfer = Transfer.planned(channel, traffic, input.device, differentiable, layer)
-    channel.probe.saw(not transfer.gather_share, transfer.gather_share)
+    quiet = channel.vigil.saw(not transfer.gather_share, transfer.gather_share)
+    if quiet and channel.steering and not channel.config.debug:
+        channel.steering.skipped(quiet)
     return transfer, output
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import socket
 import zlib
 from collections import Counter
@@ -13,7 +14,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from nimble_kernels import Kernels, choose_kernels
 from nimble_moe import __version__
@@ -21,8 +21,10 @@ from nimble_moe.config import Config, default_config
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange.accounts import Accounts, new_run_name
 from nimble_moe.exchange.agreement import Agreement, gather_reports
-from nimble_moe.exchange.steering import Lap, Sensors, Steering
+from nimble_moe.exchange.sensors import Sensors
+from nimble_moe.exchange.steering import Lap, Steering
 from nimble_moe.exchange.transport import Transport
+from nimble_moe.monitor.bulletin import job_store
 from nimble_moe.monitor.pilot import Member
 from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS
 from nimble_moe.planning.planner import Plan
@@ -34,29 +36,43 @@ log = logging.getLogger("nimble_moe")
 
 PATIENCE = 32  # direct calls in a row, after which a group stops gathering counts
 QUIET_CALLS = 100  # the most calls that it then leaves unplanned
+TINY_QUIET_CALLS = 1000  # or so many, if none was above min_bytes
 PROBE_CALLS = 4  # several, since a layer's calls differ: tokens, probabilities, combine
 _GATHER_SHARE = 0.01  # of the exchanges' time
 _MAY_DIFFER = ("topology", "kernels", "startup_seconds", "counters", "direct_file", "stall_seconds")
 
 
-class Probe:
+class Vigil:
     """Decides which all-to-alls gather counts. It moves only on what all ranks have seen."""
 
     def __init__(self) -> None:
-        self._direct_left, self._quiet_left, self._cheapest = PATIENCE, 0, 1.0
+        self._direct_left, self._quiet_left = PATIENCE, 0
+        self._shares: list[float] = []
+        self._tiny = False
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether the next call is to be torch's own, as it is after only tiny ones."""
+        return self._tiny and self._quiet_left > 0
 
     def is_due(self) -> bool:
         """Ask once for each call."""
         self._quiet_left -= 1
         return self._quiet_left < 0
 
-    def saw(self, planned: bool, gather_share: float = 1.0) -> None:
-        """Beside a long exchange a gather costs little, and it finds a slow link sooner."""
+    def saw(self, planned: bool, gather_share: float = 1.0) -> int:
+        """Returns the quiet calls that now follow.
+
+        Beside a long exchange a gather costs little, and it finds a slow link sooner.
+        """
         self._direct_left = PATIENCE if planned else self._direct_left - 1
-        self._cheapest = 1.0 if planned else min(self._cheapest, gather_share)
+        self._shares = [] if planned else [*self._shares, gather_share]
         if self._direct_left == 0:
-            quiet = min(int(PROBE_CALLS * self._cheapest / _GATHER_SHARE), QUIET_CALLS)
-            self._direct_left, self._quiet_left, self._cheapest = PROBE_CALLS, quiet, 1.0
+            self._tiny = min(self._shares) == math.inf
+            quiet = min(PROBE_CALLS * min(self._shares) / _GATHER_SHARE, QUIET_CALLS)
+            self._quiet_left = TINY_QUIET_CALLS if self._tiny else int(quiet)
+            self._direct_left, self._shares = PROBE_CALLS, []
+        return max(self._quiet_left, 0)
 
 
 class Channel:
@@ -68,7 +84,7 @@ class Channel:
         self.topology = Topology.load(source, world) if source else assumed_topology(world)
         self.ranks = transport.global_ranks  # the group's, in that topology
         self.origin = "topology" if source else "assumed topology"
-        self.probe = Probe()
+        self.vigil = Vigil()
         self._settled = False
         self._schedulers: dict[tuple[str, bool], Scheduler] = {}
         self._warned: set[str] = set()
@@ -218,7 +234,7 @@ def _is_nccl(transport: Transport) -> bool:
 
 def is_first(subject: str) -> bool:
     """True once in a job. It is no collective, since some pipeline stages have no MoE layer."""
-    return c10d._get_default_store().add(f"nimble-moe/{subject}", 1) == 1
+    return job_store("first").add(subject, 1) == 1
 
 
 _transports: WeakKeyDictionary[dist.ProcessGroup, Transport] = WeakKeyDictionary()
@@ -239,6 +255,14 @@ def transport_for(group: dist.ProcessGroup | None) -> Transport:
 def forget(transport: Transport) -> None:
     """Drop what the group has learnt from its traffic. Call it on every rank."""
     _channels.pop(transport.group, None)
+
+
+def open_channel(transport: Transport, config: Config | None) -> Channel | None:
+    """The one that exists, if any. It never raises: errors must go to all ranks."""
+    try:
+        return _channels[transport.group].get(config or default_config())
+    except (KeyError, NimbleError):
+        return None
 
 
 def channel_for(transport: Transport, config: Config | None) -> Channel:

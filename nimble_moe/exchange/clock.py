@@ -1,8 +1,11 @@
 """Times that are taken on the device and read late, so that they cost no sync."""
 
 import time
+from collections import deque
 
 import torch
+
+from nimble_moe.monitor.metrics import times
 
 
 class Stamp:
@@ -24,6 +27,17 @@ class Stamp:
         if self.event is None or earlier.event is None:
             return self._seconds - earlier._seconds
         return earlier.event.elapsed_time(self.event) / 1e3
+
+
+_unread: deque[tuple[str, Stamp, Stamp]] = deque(maxlen=256)
+
+
+def note_time(name: str, began: Stamp, ended: Stamp) -> None:
+    """It reaches the metrics in a later call, if the device is not there yet."""
+    _unread.append((name, began, ended))
+    while _unread and _unread[0][1].has_passed() and _unread[0][2].has_passed():
+        name, began, ended = _unread.popleft()
+        times.add(name, ended.since(began))
 
 
 class Download:

@@ -63,8 +63,8 @@ class Dispatcher:
     """
 
     def __init__(
-        self, num_experts: int, group: dist.ProcessGroup | None = None, config: Config | None = None,
-        name: str = "",
+        self, num_experts: int, group: dist.ProcessGroup | None = None,
+        config: Config | None = None, name: str = "",
     ) -> None:  # fmt: skip
         transport = transport_for(group)
         with connecting(transport, config, "building a Dispatcher") as facts:
@@ -78,7 +78,7 @@ class Dispatcher:
         self._channel = channel_for(transport, config)
         self.num_experts, self.config = int(num_experts), self._channel.config
         self._transport, self._facts = transport, {"num_experts": str(num_experts)}
-        self.name = name or next_layer_name()
+        self.name = str(name) or next_layer_name()
         self._sorters: dict[tuple[torch.device, bool], Sorter] = {}
         self._warm: set[tuple] = set()
 
@@ -127,7 +127,9 @@ class Dispatcher:
         )
         if not self.config.observe:  # while the tokens travel
             self._account(decision, census, tokens, ids)
-        per_expert = torch.from_numpy(census.choices[:, rank].sum(axis=0))
+        per_expert = torch.from_numpy(
+            census.per_expert.reshape(self._transport.size, -1)[rank].copy()
+        )
         return Pending(flight, Routed(rows, routed_weights, per_expert, trip))
 
     def observe(self, tokens: Tensor, expert_ids: Tensor) -> None:
@@ -174,7 +176,7 @@ class Dispatcher:
 
     def _account(self, decision: Decision, census: Census, tokens: Tensor, ids: Tensor) -> None:
         channel, row_bytes = self._channel, tokens.shape[1] * tokens.element_size()
-        channel.accounts.add_load(self.name, census.choices.sum(axis=0).ravel())
+        channel.accounts.add_load(self.name, census.per_expert)
         channel.accounts.record(self.name, ids, self.num_experts, row_bytes)
         channel.enter(decision, lambda: census.choices.sum(2) * row_bytes, row_bytes, 4, ids.device)
 
@@ -207,7 +209,7 @@ class Dispatcher:
         row_bytes = tokens.shape[1] * tokens.element_size()
         if self.config.fp8:
             row_bytes = max(row_bytes, fp8_row_bytes(tokens.shape[1]))
-        scheduler, copies = channel.scheduler(tokens.device), int(census.choices.sum())
+        scheduler, copies = channel.scheduler(tokens.device), int(census.per_expert.sum())
         conditions = channel.conditions(scheduler)
         decision = scheduler.decide_tokens(census.ends, row_bytes, copies, conditions)
         needed = cast(Schedule, decision.schedule).buffer_rows * row_bytes

@@ -14,6 +14,7 @@ from torch import Tensor
 from nimble_kernels.count_routes import EXPERT, GPU, NODE, Lists
 from nimble_kernels.tables import as_matrix, stack_records, upload
 from nimble_moe.planning.fabric import Fabric
+from nimble_moe.planning.jit import compiled
 from nimble_moe.planning.routes import gateway_nodes, sends_per_node
 from nimble_moe.planning.schedule import block_count
 
@@ -60,11 +61,7 @@ class Sorter:
         return self.lists.keys.new_zeros(length)
 
     def census(self, records: np.ndarray) -> "Census":
-        lists = len(self.lists.ranges)
-        blocks = records[:, lists:].reshape(len(records), self.targets, self.blocks)
-        ends = np.zeros((len(records), self.targets, self.blocks + 1), np.int64)
-        np.cumsum(blocks, axis=2, out=ends[:, :, 1:])
-        return Census(self.experts, records[:, :lists].astype(np.int64), ends)
+        return Census(self.experts, *_unpack(records, self.experts, self.targets, self.blocks))
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +83,26 @@ class Census:
         return self.lengths[:, : self.experts].reshape(size, size, -1)
 
     @cached_property
-    def target_at(self) -> np.ndarray:
-        """[sources, targets]: where a target's list begins, with a source's lists end to end."""
-        return (self.lengths.cumsum(axis=1) - self.lengths)[:, self.experts : -1]
+    def per_expert(self) -> np.ndarray:
+        """[experts]: rows from all sources."""
+        return self.lengths[:, : self.experts].sum(axis=0)
+
+
+@compiled
+def _unpack(
+    records: np.ndarray, experts: int, targets: int, blocks: int
+) -> tuple[np.ndarray, np.ndarray]:
+    size, lists = len(records), experts + targets + 1
+    lengths, ends = (
+        np.empty((size, lists), np.int64),
+        np.empty((size, targets, blocks + 1), np.int64),
+    )
+    for source in range(size):
+        for i in range(lists):
+            lengths[source, i] = records[source, i]
+        for target in range(targets):
+            total = ends[source, target, 0] = 0
+            for block in range(blocks):
+                total += records[source, lists + target * blocks + block]
+                ends[source, target, block + 1] = total
+    return lengths, ends

@@ -68,13 +68,13 @@ class Recorder:
                         data, self._header = self._header + frame(*self._waiting.popleft()), b""
                         self._room -= len(data)
                         if self._room < 0:
-                            return self._stop("it has reached record_bytes", logging.INFO)
+                            return self._stop("it has reached record_bytes")
                         file.write(data)
             except OSError as error:
-                self._stop(str(error), logging.WARNING)
+                self._stop(str(error))
 
-    def _stop(self, reason: str, level: int) -> None:
-        log.log(level, "nimble-moe: the recording %s ends here: %s.", self._path, reason)
+    def _stop(self, reason: str) -> None:
+        log.warning("nimble-moe: the recording %s ends here: %s.", self._path, reason)
         _open.discard(self)
         self._waiting.clear()
 

@@ -8,9 +8,10 @@ collectives in the same order.
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from nimble_kernels.tables import as_bytes
+from nimble_kernels.tables import as_words
 from nimble_moe.exchange.transport import Transport
 from nimble_moe.monitor.metrics import totals
 from nimble_moe.planning.layout import Layout
@@ -24,17 +25,20 @@ def run_rounds(
     transposed: bool,
 ) -> None:
     """`arena` is [layout.arena_rows, any width], and `launch(t)` runs step t on it."""
-    row_bytes = arena.shape[1] * arena.element_size()
-    rows = as_bytes(arena).view(len(arena), row_bytes)  # gloo rejects some dtypes, such as fp8
-    count = len(layout.rounds)
+    rows = as_words(arena, (torch.uint8,))  # gloo rejects some dtypes, such as fp8
+    row_bytes, count = rows.shape[1], len(layout.rounds)
+    sent_rows, received_rows = layout.totals[::-1] if transposed else layout.totals
+    transport.count(received_rows, sent_rows, row_bytes)
     launch(count if transposed else 0)
     for t in reversed(range(count)) if transposed else range(count):
         if round := layout.rounds[t]:
-            round = round.transposed() if transposed else round
-            sent = rows.narrow(0, round.send_at, sum(round.send_splits))
-            received = rows.narrow(0, round.receive_at, sum(round.receive_splits))
+            send_at, send_splits, receive_at, receive_splits = (
+                round.transposed() if transposed else round
+            )
+            sent = rows[send_at : send_at + sum(send_splits)]
+            received = rows[receive_at : receive_at + sum(receive_splits)]
             part = f"round {count - t if transposed else t + 1} of {count}"
-            transport.exchange(received, sent, round.receive_splits, round.send_splits, part=part)
+            transport.issue(received, sent, receive_splits, send_splits, part)
             totals.rounds += 1
             totals.bytes_sent += sent.numel()
         launch(t if transposed else t + 1)

@@ -5,12 +5,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nimble_kernels.tables import bytes_per_row
 from nimble_moe.errors import NimbleError
 
 SplitSizes = Iterable[int] | None
+_USUAL = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.uint8}
 
 
 class Side(NamedTuple):
@@ -70,6 +72,28 @@ def check_pair(output: Tensor, input: Tensor) -> None:
         )
     if not output.is_contiguous():
         raise NimbleError("output is not contiguous. Pass a contiguous tensor.")
+
+
+def as_stock_takes(
+    output: Tensor, input: Tensor, received: SplitSizes, sent: SplitSizes, size: int
+) -> tuple[list[int], list[int]] | None:
+    """Both lists of splits, if a quick look shows that torch's own call needs nothing changed."""
+    if type(output) is not Tensor or type(input) is not Tensor or input.dtype not in _USUAL:
+        return None
+    plain = input.is_contiguous() and output.is_contiguous() and input.dim() and output.dim()
+    if not (plain and input.dtype is output.dtype and input.device == output.device):
+        return None
+    start, end = output.data_ptr() - input.nbytes, output.data_ptr() + output.nbytes
+    if start < input.data_ptr() < end or input.is_neg() or not input.numel():
+        return None
+    both = _rows(received, output.shape[0], size), _rows(sent, input.shape[0], size)
+    return both if all(both) else None
+
+
+def _rows(splits: SplitSizes, rows: int, size: int) -> list[int]:
+    splits = [rows // size] * size if splits is None else splits
+    fits = type(splits) is list and len(splits) == size and set(map(type, splits)) == {int}
+    return splits if fits and sum(splits) == rows and min(splits) >= 0 else []  # type: ignore[arg-type, return-value]
 
 
 def to_numbers(sent: Side, received: Side) -> np.ndarray:

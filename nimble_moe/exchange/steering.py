@@ -4,7 +4,6 @@ Only the exchange that follows a count gather is timed. The gather has just line
 a late rank cannot pass for a slow link. Times are read a call or two later, when they have passed.
 """
 
-import os
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -13,31 +12,24 @@ import numpy as np
 import torch
 
 from nimble_moe.config import Config
-from nimble_moe.exchange.clock import Stamp
+from nimble_moe.exchange.clock import Stamp, note_time
+from nimble_moe.exchange.sensors import Sensors
 from nimble_moe.exchange.streams import Flight
 from nimble_moe.exchange.transport import Transport
 from nimble_moe.monitor import pilot
 from nimble_moe.monitor.health import Health
-from nimble_moe.monitor.metrics import times, totals
-from nimble_moe.monitor.pilot import NOTES, Expected, Member, Pilot, own_cables
+from nimble_moe.monitor.metrics import totals
+from nimble_moe.monitor.pilot import NOTES, Expected, Member, Pilot
 from nimble_moe.monitor.probes import Probe
-from nimble_moe.monitor.signs import Gauge, Signs, nic_sources, nvlink_sources
-from nimble_moe.monitor.ticker import Ticker
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.pipeline import Costs
 from nimble_moe.planning.scheduler import Conditions, Decision
 
-_SAMPLE_SECONDS = 0.5
 _PROBE_BYTES = 32 << 20
 _UNHEARD = 2  # a GPU may still be busy with one call when the host reaches the next
-_forced = [False]
+_HEAD_START_CYCLES = 1_000_000  # for each probe: over half a millisecond
 
 Span = tuple[Stamp, Stamp]
-
-
-def force_direct(on: bool = True) -> None:
-    """Take direct routes until `force_direct(False)`. One rank of a group is enough."""
-    _forced[0] = bool(on)
 
 
 @dataclass(eq=False)
@@ -50,44 +42,6 @@ class Lap:
     spans: list[Span] = field(default_factory=list)  # of the probes
     expected: Expected | None = None
     ended: Stamp | None = None
-
-    @property
-    def is_busy(self) -> bool:
-        """Whether the next call has something to hear of this one."""
-        return bool(self.probes) or bool(self.expected and self.expected.on_trial)
-
-
-class Sensors:
-    """Reads this rank's counters, and looks for the operator's file, off the training thread."""
-
-    def __init__(self, transport: Transport, config: Config, fabric: Fabric | None) -> None:
-        self.signs, self.file_exists = [*Signs(), *Signs()], False
-        self._transport, self._file = transport, os.path.abspath(config.direct_file)
-        self._watches_file, self.gauges = bool(config.direct_file), dict[int, Gauge]()
-        if fabric is not None and config.counters:
-            rank, uuid = transport.rank, transport.own_gpu()
-            sources = nic_sources(fabric.topology, fabric.ranks[rank], uuid), nvlink_sources(uuid)
-            for device, cables in enumerate(own_cables(fabric, rank)):
-                if sources[device] and cables:
-                    self.gauges[device] = Gauge(sources[device], sum(cables.values()))
-            near = fabric.node_of == fabric.node_of[rank]
-            sharing = np.count_nonzero(fabric.nic_of == fabric.nic_of[rank])
-            self._weights = ~near * sharing, near & (np.arange(fabric.size) != rank)
-            self._pxn = fabric.topology.network.pxn  # then our NIC also sends for others
-        Ticker("counters", self._sample, _SAMPLE_SECONDS)
-
-    @property
-    def nic(self) -> str:
-        return "+".join(port.name for port in self.gauges[0].sources) if 0 in self.gauges else ""
-
-    def _sample(self) -> bool:
-        self.file_exists = self._watches_file and os.path.exists(self._file)
-        signs, transport = [Signs(), Signs()], self._transport
-        for device, gauge in self.gauges.items():
-            sent, received = (transport.bytes_moved() @ self._weights[device]).tolist()
-            signs[device] = gauge.sample(time.monotonic(), None if self._pxn else sent, received)
-        self.signs = [*signs[0], *signs[1]]
-        return transport.is_alive()
 
 
 class Steering:
@@ -110,13 +64,13 @@ class Steering:
     def notes(self, device: torch.device) -> list[int]:
         """Call it just before the gather."""
         notes = [0] * NOTES
-        notes[pilot.FORCED] = _forced[0] or self.sensors.file_exists
-        if self.pilot is None:
-            return notes
+        notes[pilot.FORCED] = self.sensors.forced
         arrived = Stamp(device)
         self._arrival = self.transport.finished or arrived, arrived
+        if self.pilot is None:
+            return notes
         lap = self._laps[0] if self._laps else None
-        notes[pilot.SIGNS] = self.sensors.signs
+        notes[pilot.SIGNS] = self.sensors.signs()
         if lap is not None and lap.began.has_passed() and (lap.ended or lap.began).has_passed():
             left, entered, gathered = lap.arrival
             notes[pilot.READY] = left.has_passed()
@@ -132,10 +86,10 @@ class Steering:
     def hear(self, notes: np.ndarray, device: torch.device) -> None:
         """Every rank's notes, just after the gather. This may run probes."""
         forced, self._lap = notes[:, pilot.FORCED].any(), None
+        note_time("count_gather", self._arrival[1], self.transport.finished or self._arrival[1])
         if self.pilot is not None:
             if self._laps and notes[:, pilot.READY].all():
                 heard = self._laps.popleft()
-                times.add("count_gather", notes[self.transport.rank, pilot.WAITED] * 1e-6)
                 self.pilot.hear(notes, heard.expected, heard.probes)
             if len(self._laps) < _UNHEARD:
                 self._laps.append(self._start_lap(self.pilot, device))
@@ -163,14 +117,23 @@ class Steering:
         return self._lap
 
     @property
+    def is_busy(self) -> bool:
+        """Whether the next call must gather, since a probe or a trial is under way."""
+        trying = self.pilot is not None and self.pilot.guard.is_trying and self._on_trial
+        return trying or any(lap.probes for lap in self._laps)
+
+    def skipped(self, calls: int) -> None:
+        if self.pilot is not None:
+            self.pilot.guard.skipped(calls)
+
+    @property
     def _on_trial(self) -> bool:
         guarded = self.pilot is not None and self.config.guard and not self.config.rounds
         return guarded and not self._forced and self.pilot.guard.wants_direct  # type: ignore[union-attr]
 
     def _start_lap(self, pilot: Pilot, device: torch.device) -> Lap:
         arrival = (*self._arrival, self.transport.finished or self._arrival[1])
-        quiet = self._forced or any(lap.probes for lap in self._laps)
-        probes = [] if quiet else pilot.next_probes()
+        probes = [] if any(lap.probes for lap in self._laps) else pilot.next_probes()
         spans = run_probes(self.transport, probes, device) if probes else []
         return Lap(arrival, Stamp(device), probes, spans)
 
@@ -179,10 +142,12 @@ def run_probes(transport: Transport, probes: list[Probe], device: torch.device) 
     """Collective. Each probe starts from a barrier, so that it neither waits nor overlaps."""
     spans, flight, ones = [], Flight(device), [1] * transport.size
     largest = max(transport.size, *(size for probe in probes for size in probe.bytes))
-    transport.doing = "a probe of the links"
+    doing, transport.doing = transport.doing, "a probe of the links"
     totals.probe_rounds += len(probes)
     with flight.issue():
         sent, received = torch.zeros(2, largest, dtype=torch.uint8, device=device)
+        if device.type == "cuda":  # the host gets ahead, so that its launches are not timed
+            torch.cuda._sleep(_HEAD_START_CYCLES * len(probes))
         for i, probe in enumerate(probes):
             splits, part = [0] * transport.size, f"round {i + 1} of {len(probes)}"
             for (a, b), size in zip(probe.pairs, probe.bytes, strict=True):
@@ -195,6 +160,7 @@ def run_probes(transport: Transport, probes: list[Probe], device: torch.device) 
         # The last probe has its links to itself too.
         transport.exchange(received[: len(ones)], sent[: len(ones)], ones, ones, part=part)
     flight.wait()
+    transport.doing = doing
     return spans
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from nimble_kernels.copy_segments import SEGMENT, Segments
 from nimble_kernels.tables import as_bytes, stack_records
 from nimble_moe.exchange.channel import Channel
-from nimble_moe.exchange.phases import phase
+from nimble_moe.exchange.phases import labelled, phase
 from nimble_moe.exchange.rounds import run_rounds
 from nimble_moe.exchange.steering import Lap
 from nimble_moe.exchange.streams import Flight
@@ -98,7 +98,9 @@ class Transfer:
     receive_bytes: list[int]
     relayed: Relayed | None  # None for one direct round, which needs no buffer
     laps: list[Lap] = field(default_factory=list)  # the one that its first run ends, if any
-    gather_share: float = 1.0  # the gather's predicted time over its own; 0 if the next must gather
+    # The count gather's predicted time over ours: inf if we are tiny, 0 if the next must gather.
+    gather_share: float = 1.0
+    stock: bool = False  # through torch's own all-to-all, on gloo too
 
     @classmethod
     def planned(
@@ -117,9 +119,14 @@ class Transfer:
         channel.enter(decision, lambda: traffic, unit, 4 if round_trip else 1, device)
         lap = channel.expect(decision)
         sides = traffic[rank].tolist(), traffic[:, rank].tolist()
-        calm = not (decision.relays or channel.config.record or (lap and lap.is_busy))
-        share = scheduler.costs.gather_seconds / decision.seconds if calm else 0.0
-        return cls(channel, *sides, relayed, [lap] if lap else [], share)
+        calm = not (
+            decision.relays
+            or channel.config.record
+            or (channel.steering and channel.steering.is_busy)
+        )
+        tiny = decision.direct.loads.max(initial=0) <= channel.config.min_bytes
+        share = math.inf if tiny else scheduler.costs.gather_seconds / decision.seconds
+        return cls(channel, *sides, relayed, [lap] if lap else [], share if calm else 0.0)
 
     def run(
         self, output: Tensor, input: Tensor, async_op: bool = False, transposed: bool = False,
@@ -131,8 +138,8 @@ class Transfer:
             source = source.clone()
         lap = self.laps.pop() if self.laps else None
         if self.relayed is None and async_op and lap is None:  # its end is on no stream of ours
-            self.channel.transport.doing = name
-            work = self._direct(target, source, True, transposed)
+            with labelled(self.channel.transport, name, flight):
+                work = self._direct(target, source, True, transposed)
         else:
             aside = flight.issue(source, target) if self.relayed or async_op else nullcontext()
             with phase(self.channel.transport, name, flight, lap), aside:
@@ -154,7 +161,7 @@ class Transfer:
         totals.exchanges += 1
         totals.rounds += 1
         totals.bytes_sent += len(source) - send[transport.rank]
-        return transport.exchange(target, source, receive, send, async_op)
+        return transport.exchange(target, source, receive, send, async_op, stock=self.stock)
 
     def _in_rounds(
         self, relayed: Relayed, target: Tensor, source: Tensor, transposed: bool

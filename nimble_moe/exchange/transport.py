@@ -10,6 +10,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
@@ -40,8 +41,8 @@ class Transport:
         self.point_to_point = self.backends.get("cpu") == "gloo"
         # Far peers first, each rank in another order, so that senders do not all meet at one NIC.
         self._peers = sorted(range(self.size), key=lambda peer: -(peer ^ self.rank))[:-1]
-        self.bytes_to = np.zeros(self.size, np.int64)  # all that this rank has sent to each
-        self._bytes_from = np.zeros(self.size, np.int64)
+        self._bytes = np.zeros((2, self.size), np.int64)
+        self.bytes_to = self._bytes[0]  # all that this rank has sent to each
         self.doing = "an exchange"  # for the watchdog's lines
         self.finished: Stamp | None = None  # the end of the last collective
         self.watchdog = Watchdog(group)
@@ -73,12 +74,12 @@ class Transport:
 
     def bytes_moved(self) -> np.ndarray:
         """[2, size]: all that this rank has sent to each peer, and received from it."""
-        return np.stack([self.bytes_to, self._bytes_from])
+        return self._bytes.copy()
 
     def gather(self, record: Tensor) -> Tensor:
         """[size, length]: every rank's flat record."""
         records, ones = record.new_empty(self.size, len(record)), [1] * self.size
-        self._issue(records, record, ones, ones, "the count gather", gather=True)
+        self.issue(records, record, ones, ones, "the count gather", gather=True)
         return records
 
     def exchange(
@@ -89,30 +90,37 @@ class Transport:
         send_splits: list[int],
         async_op: bool = False,
         part: str = "its one round",
+        stock: bool = False,
     ) -> dist.Work | None:
         """An uneven all-to-all of contiguous rows. It returns a Work only if it has not finished.
 
-        All ranks enter, even with nothing to move: NCCL needs that.
+        All ranks enter, even with nothing to move: NCCL needs that. For tiny exchanges all may
+        choose `stock`, which is quicker on gloo and counts no bytes.
         """
-        row_bytes = bytes_per_row(sent)
-        self.bytes_to += np.multiply(send_splits, row_bytes)
-        self._bytes_from += np.multiply(receive_splits, row_bytes)
-        return self._issue(received, sent, receive_splits, send_splits, part, async_op)
+        if not stock:
+            self.count(receive_splits, send_splits, bytes_per_row(sent))
+        return self.issue(received, sent, receive_splits, send_splits, part, async_op, stock)
 
-    def _issue(
+    def count(self, received: ArrayLike, sent: ArrayLike, row_bytes: int) -> None:
+        """Rows from each peer, and for each."""
+        self._bytes += np.multiply((sent, received), row_bytes)  # type: ignore[arg-type]
+
+    def issue(
         self, received: Tensor, sent: Tensor, receive_splits: list[int], send_splits: list[int],
-        part: str, async_op: bool = False, gather: bool = False,
+        part: str, async_op: bool = False, stock: bool = False, gather: bool = False,
     ) -> dist.Work | None:  # fmt: skip
-        """One collective, under the watchdog's eye."""
+        """One collective, under the watchdog's eye. Its bytes are for the caller to `count`."""
         if self._failure:
             raise ExchangeFailed(f"This group failed earlier. Build a new one. {self._failure}")
         group, waits, work = self.group, self.watchdog.waits, None
-        self._issued += 1
+        self._issued, captured = self._issued + 1, capturing(sent)
+        if waits and not captured:
+            self.watchdog.oldest()  # a Work that is over would keep its output alive
         splits = [*receive_splits], [*send_splits]
         wait = Wait(self._issued, self.doing, part, splits, time.monotonic())
         waits.append(wait)
         try:
-            if self.point_to_point and sent.device.type == "cpu":
+            if self.point_to_point and not stock and sent.is_cpu:
                 rows = sent.expand_as(received) if gather else sent
                 self._send_and_receive(group, received, rows, *splits)
             elif gather:
@@ -123,11 +131,16 @@ class Transport:
                 )
         except RuntimeError as error:
             waits.remove(wait)
-            raise self._fail(wait, error) from error
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            self._fail(wait, error)
+            if type(error) is not RuntimeError:  # callers may catch NCCL's own by their type
+                raise
+            raise ExchangeFailed(self._failure) from error
         except BaseException:
             waits.remove(wait)
             raise
-        if not capturing(sent):
+        if not captured:
             self.finished = Stamp(sent.device)
             if work is not None or sent.is_cuda:
                 wait.is_over = self.finished.has_passed if work is None else work.is_completed
@@ -156,7 +169,7 @@ class Transport:
             work.wait()
             splits[peer] = 0
 
-    def _fail(self, wait: Wait, error: RuntimeError) -> ExchangeFailed:
+    def _fail(self, wait: Wait, error: RuntimeError) -> None:
         rank = self.global_ranks[self.rank]
         self._failure = f"Rank {rank} was waiting in {self.watchdog.describe(wait)}: {error}"
         log.error("nimble-moe: %s", self._failure)
@@ -164,4 +177,3 @@ class Transport:
         for peer in self._peers if self.point_to_point else ():
             with suppress(RuntimeError):
                 self.group.recv([torch.zeros(1)], peer, _TAG + 1).wait(timedelta(milliseconds=1))
-        return ExchangeFailed(self._failure)

@@ -7,14 +7,13 @@ any number of trips can wait between forward and backward.
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nimble_kernels import Kernels
 from nimble_kernels.copy_segments import Segments
 from nimble_kernels.scatter_fp8 import fp8_row_bytes
-from nimble_kernels.tables import RowTree, Step, aligned, as_bytes
+from nimble_kernels.tables import RowTree, Step, aligned, as_bytes, as_copied
 from nimble_moe.exchange.lists import Census
 from nimble_moe.exchange.rounds import run_rounds
 from nimble_moe.exchange.streams import Flight
@@ -61,8 +60,8 @@ class Trip:
         slots, address, entry, by_source = (table[section] for section in blueprint.sections)
         tokens, top_k = shape
         tree = RowTree(address, entry, slots.view(-1, top_k))
-        pairs: np.ndarray = census.choices.sum(axis=2)
-        out, into = pairs[transport.rank].tolist(), pairs[:, transport.rank].tolist()
+        ours = census.choices[transport.rank], census.choices[:, transport.rank]
+        out, into = (each.sum(axis=1).tolist() for each in ours)
         return cls(
             transport, kernels, layout, tree, blueprint.steps, tokens,
             choices[: sum(out)], by_source, out, into,
@@ -70,7 +69,7 @@ class Trip:
 
     @property
     def rows(self) -> int:
-        return len(self.by_source)
+        return self.by_source.shape[0]
 
     def spread(self, flight: Flight, tokens: Tensor, fp8: bool = False) -> Tensor:
         """Tokens [T, H] to the experts' rows [R, H]."""
@@ -80,9 +79,10 @@ class Trip:
         width, dtype = (fp8_row_bytes(hidden), torch.uint8) if fp8 else (hidden, tokens.dtype)
         with flight.issue(tokens, rows):
             arena = tokens.new_empty(self.layout.arena_rows, width, dtype=dtype)
+            matrices = [each if fp8 else as_copied(each) for each in (tokens, arena, rows)]
 
             def launch(t: int) -> None:
-                scatter(tokens, arena, rows, self.tree, self.steps[t])
+                scatter(*matrices, self.tree, self.steps[t])
 
             run_rounds(self.transport, self.layout, arena, launch, transposed=False)
         return rows

@@ -63,8 +63,8 @@ class Watchdog:
             return False
         if self._on_gpu and self.waits:
             self._on_gpu = False
-            _allow_queries_during_capture()
-        wait, now, me = self._oldest(), time.monotonic(), self._ranks[self._rank]
+            allow_queries_during_capture()
+        wait, now, me = self.oldest(), time.monotonic(), self._ranks[self._rank]
         if self._stalled and self._stalled[0] is not wait:
             self._stalled = None
             log.warning("nimble-moe: rank %d is no longer waiting.", me)
@@ -83,8 +83,9 @@ class Watchdog:
             self._name_the_absent()
         return True
 
-    def _oldest(self) -> Wait | None:
-        with suppress(IndexError, ValueError):  # the training thread takes its own away
+    def oldest(self) -> Wait | None:
+        """The first that is not over. Those before it are forgotten."""
+        with suppress(IndexError, ValueError):  # the other thread may be quicker
             while (wait := self.waits[0]).is_over is not None and wait.is_over():
                 self.waits.remove(wait)
             return wait
@@ -117,8 +118,9 @@ def _timeout_of(group: dist.ProcessGroup) -> float:
     return c10d.default_pg_timeout.total_seconds()
 
 
-def _allow_queries_during_capture() -> None:
+def allow_queries_during_capture() -> bool:
     """By default, any thread that queries an event spoils another's capture of a CUDA graph."""
     with suppress(OSError, AttributeError):
         mode = ctypes.c_int(_RELAXED_CAPTURE)
-        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        return not ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    return False

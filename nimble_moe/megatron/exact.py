@@ -27,7 +27,7 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
         super().__init__(*args, **kwargs)
         self._nimble = nimble
         self._route: Route | None = None
-        self._accounts = channel_for(transport_for(self.ep_group), nimble).accounts
+        self._ledger = channel_for(transport_for(self.ep_group), nimble).accounts.ledger
         self._loads: deque[Download] = deque()
 
     def preprocess(self, routing_map: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
         self._route = None
         while self._loads and self._loads[0].stamp.has_passed():
             counts = self._loads.popleft().host.view(-1, self.num_experts)
-            self._accounts.add_load(self.layer_name(), counts.sum(0).long().numpy())
+            self._ledger.add_load(self.layer_name(), counts.sum(0).long().numpy())
         with patch.object(token_dispatcher, "all_to_all", self._there):
             return super().token_dispatch(*args, **kwargs)
 

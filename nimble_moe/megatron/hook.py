@@ -50,11 +50,11 @@ def install(nimble: Config) -> None:
             stock_init(layer, config, *args, **kwargs)
         if built != [layer.token_dispatcher]:
             raise _moved("MoELayer built another dispatcher")
+        reporting.install()  # by now a training loop has been imported
         own = weakref.ref(layer)
         layer.token_dispatcher.layer_name = lambda: f"layer{getattr(own(), 'layer_number', '')}"
 
     _installed.enter_context(patch.object(moe_layer.MoELayer, "__init__", init))
-    reporting.install()
     _installed.callback(reporting.uninstall)
     if nimble.traffic_class >= 0:
         _classify_expert_groups(nimble.traffic_class)

@@ -13,7 +13,7 @@ _TRAINING = "megatron.training.training"
 def install() -> None:
     """A loop that is not Megatron's has no such module, and logs for itself."""
     training: Any = sys.modules.get(_TRAINING)
-    if not hasattr(training, "training_log"):
+    if not hasattr(training, "training_log") or hasattr(training.training_log, "without_nimble"):
         return
     stock, reporter = training.training_log, Reporter()
     if "iteration" not in (names := list(inspect.signature(stock).parameters)):

@@ -19,6 +19,7 @@ from nimble_moe.monitor.ticker import Ticker
 
 _TICK_SECONDS = 0.25
 _FIRST_WAIT_SECONDS = 2.0
+_RETRY_TICKS = 120
 
 
 def job_store(subject: str) -> dist.Store:
@@ -35,7 +36,7 @@ class Bulletin:
         self.news: dict[str, News] = {}
         self.pictures: dict[str, Any] = {}
         self._posted: dict[str, object] = {}
-        self._announced = False
+        self._announced, self._rest = False, 0
         self._budgets = {kind: Budget(0.002) for kind in ("news", "pictures")}
         self._reading = {kind: Budget(0.002) for kind in ("news", "pictures")}
         Ticker("bulletin", self._tick, _TICK_SECONDS)
@@ -43,15 +44,18 @@ class Bulletin:
     def _tick(self) -> bool:
         if self._world() is None or self._world() is not dist.group.WORLD:
             return False
+        if self._rest:
+            self._rest -= 1
+            return True
         led = [each for each in live_ledgers().values() if each.health.speaks]
         led = [each for each in led if len(each.ranks) < dist.get_world_size()]
         try:
-            if led and (self._posted or job_store("news").check(["listening"])):
+            if self._posted or (led and job_store("news").check(["listening"])):
                 self._post(job_store("news"), led)
             if self.listens:
                 self._read(job_store("news"))
-        except (RuntimeError, ValueError):  # the store went with the job
-            return False
+        except (RuntimeError, ValueError):  # the store is busy, or went with the job
+            self.news, self.pictures, self._rest = {}, {}, _RETRY_TICKS
         return True
 
     def _post(self, store: dist.Store, led: list) -> None:
@@ -101,7 +105,7 @@ def job_news() -> list[News]:
     """Our own, and the latest from the others. The first call gives them a moment to answer."""
     own = own_news()
     everyone = dist.get_world_size() if dist.is_initialized() else 1
-    if everyone == 1 or any(len(each.ranks) == everyone for each in live_ledgers().values()):
+    if everyone == 1 or {len(each.ranks) for each in live_ledgers().values()} == {everyone}:
         return [own]
     bulletin = open_bulletin()
     if not bulletin.listens:

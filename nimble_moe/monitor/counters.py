@@ -3,6 +3,7 @@
 Any counter may be missing. Each is read on its own, so that it costs no other its signal.
 """
 
+import itertools
 from contextlib import closing, suppress
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
@@ -57,6 +58,7 @@ class RdmaPort:
     def __init__(self, name: str) -> None:
         self.name, (device, _, number) = name, name.partition(":")
         self._folder = sysfs.ROOT / "sys/class/infiniband" / device / "ports" / (number or "1")
+        self._pauses = _PauseFrames(sysfs.read(self._folder / "gid_attrs/ndevs/0"))
 
     def read(self) -> Sample:
         counts = {}
@@ -66,7 +68,7 @@ class RdmaPort:
                     counts[kind, file] = int(text) * unit
                     if kind in (Kind.SENT, Kind.RECEIVED):  # the other file counts the same bytes
                         break
-        counts |= _pause_frames(sysfs.read(self._folder / "gid_attrs/ndevs/0"))
+        counts |= self._pauses.read()
         state = sysfs.read(self._folder / "state")
         is_down = state and "ACTIVE" not in state  # it still shows a rate
         return Sample(counts, 0 if is_down else sysfs.port_rate(self._folder) or None)
@@ -76,10 +78,10 @@ class Interface:
     """What gloo and NCCL's sockets use. /proc follows a network namespace, and sysfs may not."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self._pauses = name, _PauseFrames(name)
 
     def read(self) -> Sample:
-        counts = _pause_frames(self.name)
+        counts = self._pauses.read()
         for line in sysfs.read(sysfs.ROOT / "proc/net/dev").splitlines():
             name, _, rest = line.partition(":")
             if name.strip() == self.name:
@@ -97,19 +99,30 @@ class Interface:
         return Sample(counts, int(megabits) * 1e6 / 8 or None if megabits.isdecimal() else None)
 
 
-def _pause_frames(interface: str) -> dict[tuple[Kind, str], int]:
-    """Only the driver counts them, under names such as rx_prio3_pause or tx_flow_control_xoff."""
-    if not interface or not (sysfs.ROOT / "sys/class/net" / interface / "device").exists():
-        return {}
-    from pyroute2.ethtool.ioctl import IoctlEthtool
+class _PauseFrames:
+    """Only the driver counts them, among thousands of others. So they are read seldom."""
 
-    with suppress(Exception), closing(IoctlEthtool(interface)) as driver:
-        return {
-            (Kind.CONGESTION, name): count
-            for name, count in driver.get_statistics()
-            if name.endswith(("_pause", "_pause_ctrl_phy", "_pause_frames", "_xoff"))
-        }
-    return {}
+    _NAMES = ("_pause", "_pause_ctrl_phy", "_pause_frames", "_xoff")
+    _EVERY = 6  # samples
+
+    def __init__(self, interface: str) -> None:
+        self._interface, self._samples = interface, itertools.count()
+        self._names: list[str] | None = None  # which take milliseconds to ask for
+
+    def read(self) -> dict[tuple[Kind, str], int]:
+        is_real = (
+            self._interface and (sysfs.ROOT / "sys/class/net" / self._interface / "device").exists()
+        )
+        if next(self._samples) % self._EVERY or not is_real:
+            return {}
+        from pyroute2.ethtool.ioctl import ETH_SS_STATS, IoctlEthtool
+
+        with suppress(Exception), closing(IoctlEthtool(self._interface)) as driver:
+            if len(self._names or ()) == driver.get_stringset_length(ETH_SS_STATS):
+                driver.stat_names = self._names
+            counts, self._names = driver.get_statistics(), driver.stat_names
+            return {(Kind.CONGESTION, name): n for name, n in counts if name.endswith(self._NAMES)}
+        return {}
 
 
 # NVML's field ids, with the unit of each. NVLink 5 has the second of each pair, and not the first.

@@ -58,7 +58,7 @@ class Estimator:
         self.prober = prober
         self.cases: dict[int, Case] = {}
         self._efficiency: dict[int, float] = {}
-        self._turn = 0
+        self._turn, self._asked = 0, set[int]()
 
     @property
     def shares(self) -> dict[int, float]:
@@ -69,7 +69,7 @@ class Estimator:
     def undecided(self) -> bool:
         return any(not case.convicted for case in self.cases.values())
 
-    def follow_up(self) -> list[Probe]:
+    def follow_up(self, capped: Collection[int] = ()) -> list[Probe]:
         """The probes that are due. Ask once for each call."""
         for case in self.cases.values():
             case.wait -= 1
@@ -78,11 +78,10 @@ class Estimator:
             return []
         self._turn += 1
         cables, prober = [cable for _, cable in due[: MOST_PROBES - 3]], self.prober
-        rounds = [
-            prober.through(cable, self.cases.keys() - {cable}, self._turn) for cable in cables
-        ]
+        avoid, self._asked = {*self.cases, *capped}, set(cables)
+        rounds = [prober.through(cable, avoid - {cable}, self._turn) for cable in cables]
         for kind in sorted({self.cases[c].kind for c in cables if not self.cases[c].named})[:3]:
-            rounds.append(prober.control(kind, self.cases, self._turn))
+            rounds.append(prober.control(kind, avoid, self._turn))
         trickle = {cable: min(2 * share, 1) for cable, share in self.shares.items()}
         return [prober.sized(pairs, trickle) for pairs in rounds if pairs]
 
@@ -115,6 +114,9 @@ class Estimator:
                     del self.cases[cable]
             else:  # its path was quick, but too narrow to show more
                 case.wait = _LONGEST_WAIT
+        for cable in self._asked - best.keys():  # no path to it can be judged
+            self.cases.pop(cable, None)
+        self._asked = set()
         self._drop_bystanders(troubled)
 
     def _normalised(self, timed: list[Timed]) -> list[Timed]:

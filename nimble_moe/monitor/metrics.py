@@ -14,7 +14,7 @@ from nimble_moe.monitor.health import LateRank, SlowLink
 from nimble_moe.monitor.ledger import MOST_LAYERS, Ledger
 
 _RECENT = 256  # calls, for a median and a p99
-_MOST_NAMED = 16  # links and ranks that get series of their own
+_MOST_NAMED = 16  # links and ranks that have series of their own at a time
 _SUMMED = ("bytes/", "routed_rows", "health/")  # over groups. Of all else, the worst counts.
 
 News = dict[str, Any]  # what one process knows, as plain JSON
@@ -127,17 +127,20 @@ def _skews(groups: list[dict[str, Any]]) -> dict[str, float]:
 
 def _culprits(links: list[SlowLink], late: list[LateRank]) -> dict[str, float]:
     """A series outlives its trouble, so that a chart shows the recovery."""
-    now = {}
+    now, recovered = {}, dict[str, dict[str, float]]()
     for link in links:
         name = "/".join(map(_plain, ("link", link.host, link.link, link.device)))
         now[f"{name}/measured_rate"] = link.measured
-        if len(_named) < _MOST_NAMED:
-            _named[name] = dict.fromkeys(("expected_rate", "measured_rate"), link.expected)
+        recovered[name] = dict.fromkeys(("expected_rate", "measured_rate"), link.expected)
     for rank in late:
         name = f"late/{_plain(rank.host)}/rank{rank.rank}"
         now[f"{name}/ms"] = 1e3 * rank.seconds
+        recovered[name] = {"ms": 0.0}
+    for name in [name for name in recovered if name not in _named]:
+        if len(_named) == _MOST_NAMED:
+            _named.pop(next((old for old in _named if old not in recovered), ""), None)
         if len(_named) < _MOST_NAMED:
-            _named[name] = {"ms": 0.0}
+            _named[name] = recovered[name]
     well = {f"{name}/{key}": value for name, own in _named.items() for key, value in own.items()}
     return {key: now.get(key, value) for key, value in well.items()}
 

@@ -91,7 +91,7 @@ class Pilot:
         if not self._estimator.undecided and self._doubt.wants_survey(self._new_trouble):
             self._new_trouble = False
             return self._prober.survey
-        return self._estimator.follow_up()
+        return self._estimator.follow_up(self._capped)
 
     def _hear_exchange(self, seconds: float, expected: Expected) -> None:
         if expected.seconds > _TELLING_ROUNDS * self.costs.round_seconds:

@@ -9,7 +9,6 @@ from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
-from nimble_moe.errors import NimbleError
 from nimble_moe.monitor.counters import Interface, Kind, NvLinks, RdmaPort, Sample, Source
 from nimble_moe.topology import Topology, discovery, nvml
 
@@ -84,6 +83,6 @@ def nic_sources(topology: Topology, rank: int, uuid: str | None) -> list[Source]
 
 
 def nvlink_sources(uuid: str | None) -> list[Source]:
-    with suppress(NimbleError):
+    with suppress(Exception):  # as in _read
         return [NvLinks(nvml.handle_of(uuid))] if uuid is not None else []
     return []

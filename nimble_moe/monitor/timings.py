@@ -58,7 +58,15 @@ class Guard:
 
     @property
     def wants_direct(self) -> bool:
-        return self.fallen_back != (self._wait <= 0)
+        return self.fallen_back != self.is_trying
+
+    @property
+    def is_trying(self) -> bool:
+        return self._wait <= 0
+
+    def skipped(self, calls: int) -> None:
+        """Calls that gathered nothing bring the next trial nearer too."""
+        self._wait -= calls * self.fallen_back
 
     def saw(self, direct: bool, cost: float) -> None:
         """An exchange that was made direct on the guard's order, or one that relayed."""

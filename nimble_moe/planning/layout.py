@@ -1,6 +1,8 @@
 """Where one rank's hops lie in its round buffers. All buffers are parts of one arena of rows."""
 
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,8 +10,7 @@ from nimble_moe.planning.jit import compiled
 from nimble_moe.planning.schedule import Schedule
 
 
-@dataclass(frozen=True)
-class Round:
+class Round(NamedTuple):
     """One uneven exchange between two stretches of the arena."""
 
     send_at: int
@@ -29,32 +30,30 @@ class Layout:
     arrives_at: np.ndarray  # [hops]: the arena row of a hop that it receives
     direct: bool  # no flow of any rank is off its first route
     relayed_rows: tuple[int, int]  # what this rank sends for others: forward, and transposed
+    totals: np.ndarray  # [2, ranks]: the rows that it sends to each, and receives
 
 
 def lay_out(schedule: Schedule, rank: int) -> Layout:
-    base = np.append(0, schedule.regions[:, rank].cumsum())
-    ring = schedule.send_ring
+    starts, ring = [0, *accumulate(schedule.regions[:, rank].tolist())], schedule.send_ring
     hops = schedule.hops.view(np.int64).reshape(-1, 8)
-    size = schedule.plan.fabric.size
-    splits, places = _place(hops, rank, size, schedule.rounds, base, ring)
-    sends, receives = splits.tolist()
-    starts, in_use = base.tolist(), schedule.rows[0].any(axis=1)
+    splits, places, totals, out, back = _place(hops, rank, schedule.rows, np.array(starts), ring)
     rounds = [
-        Round(starts[t % ring], sends[t], starts[2], receives[t]) if in_use[t] else None
-        for t in range(schedule.rounds)
+        Round(starts[t % ring], sends, starts[2], receives) if in_use else None
+        for t, (sends, receives, in_use) in enumerate(
+            zip(*splits.tolist(), schedule.rows[0].any(axis=1).tolist(), strict=True)
+        )
     ]
-    moves = schedule.hops[schedule.hops["sender"] != schedule.hops["receiver"]]
-    out = moves["rows"] @ ((moves["sender"] == rank) & (moves["source"] != rank))
-    back = moves["rows"] @ ((moves["receiver"] == rank) & (moves["target"] != rank))
-    relayed = (int(out), int(back))
-    return Layout(starts[-1], rounds, places[0], places[1], schedule.plan.direct, relayed)
+    direct = schedule.plan.direct
+    return Layout(starts[-1], rounds, places[0], places[1], direct, (out, back), totals)
 
 
 @compiled
 def _place(
-    hops: np.ndarray, rank: int, size: int, rounds: int, base: np.ndarray, ring: int
-) -> tuple[np.ndarray, np.ndarray]:
+    hops: np.ndarray, rank: int, all_rows: np.ndarray, base: np.ndarray, ring: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int]:
     """Messages lie in the order of their peers, and hops within one in the schedule's order."""
+    _, rounds, size = all_rows.shape
+    totals, out, back = np.zeros((2, size), np.int64), 0, 0
     splits = np.zeros((2, rounds, size), np.int64)
     places = np.zeros((2, len(hops)), np.int64)
     kept = np.zeros(rounds, np.int64)
@@ -66,9 +65,11 @@ def _place(
         elif sender == rank:
             places[0, n] = splits[0, t, receiver]
             splits[0, t, receiver] += rows
+            out += rows * (hops[n, 3] != rank)
         elif receiver == rank:
             places[1, n] = splits[1, t, sender]
             splits[1, t, sender] += rows
+            back += rows * (hops[n, 4] != rank)
 
     message_at = np.empty((2, rounds, size), np.int64)
     for t in range(rounds):
@@ -76,10 +77,11 @@ def _place(
             for peer in range(size):
                 message_at[way, t, peer] = at
                 at += splits[way, t, peer]
+                totals[way, peer] += splits[way, t, peer]
     for n in range(len(hops)):
         t, sender, receiver = hops[n, 0], hops[n, 1], hops[n, 2]
         if sender == rank and receiver != rank:
             places[0, n] += message_at[0, t, receiver]
         elif receiver == rank and sender != rank:
             places[1, n] += message_at[1, t, sender]
-    return splits, places
+    return splits, places, totals, out, back

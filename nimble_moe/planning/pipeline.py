@@ -6,7 +6,9 @@ pipeline fills and drains, but each costs a launch. So do chunks that start smal
 and those are free: the model tries a few rates of growth.
 """
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -24,6 +26,8 @@ from nimble_moe.planning.routes import (
 )
 
 MOST_ROUNDS = 1024
+# The host's own time, as examples/host_cost.py finds it: for a round, and for each flow in it.
+_ROUND_SECONDS, _CUT_SECONDS = 60e-6, 10e-9
 _GROWTH = (1.0, 1.5, 2.0, 3.0)
 _LARGEST_TO_SMALLEST = 12.0
 
@@ -37,8 +41,15 @@ class Costs:
     gather_seconds: float  # the count gather and its host sync
 
     def plan_seconds(self, flows: int) -> float:
-        """The host's time to plan and schedule so many flows."""
-        return 150e-6 + 0.2e-6 * flows
+        """The host's time to plan so many flows."""
+        return 200e-6 + 0.1e-6 * flows
+
+    def tables_seconds(self, flows: int) -> float:
+        """What a dispatch of tokens takes the host besides, before its first round."""
+        return 900e-6 + 0.05e-6 * flows
+
+    def added_by_a_round(self, flows: int) -> float:
+        return self.round_seconds + _ROUND_SECONDS + _CUT_SECONDS * flows
 
 
 # Assumed, not measured: typical launch times, and 80% of an H100's memory bandwidth for a copy.
@@ -65,11 +76,11 @@ class Pipeline:
     def rounds(self) -> int:
         return len(self.weights)
 
-    @property
+    @cached_property
     def largest_chunk(self) -> float:
         """The most of a relayed flow that one round carries, as a share."""
-        middle = self.weights[self.lead : self.rounds - self.tail]
-        return float(middle.max() / np.cumsum(middle)[-1])
+        middle = self.weights[self.lead : self.rounds - self.tail].tolist()
+        return max(middle) / math.fsum(middle)
 
 
 def choose_pipeline(
@@ -81,7 +92,7 @@ def choose_pipeline(
         plan.shares,
         plan.demand,
         plan.rates,
-        costs.round_seconds,
+        costs.added_by_a_round(plan.demand.size),
         waves,
         rounds,
         largest_chunk,

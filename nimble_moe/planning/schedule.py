@@ -47,16 +47,13 @@ class Schedule:
         They are: to send in even and in odd rounds, received, and kept in even and in odd rounds.
         One send buffer is enough unless a wave is packed into two rounds at once.
         """
-        sent, received, kept = self.rows
-        ring = self.send_ring
-        parts = (sent[::ring], sent[1::2] * (ring - 1), received, kept[::2], kept[1::2])
-        return np.array([part.max(axis=0, initial=0) for part in parts])
+        return _regions(self.rows, self.send_ring)
 
     @property
     def send_ring(self) -> int:
         return 1 + (self.pipeline.waves and self.pipeline.lead)
 
-    @property
+    @cached_property
     def buffer_rows(self) -> int:
         """The most that any rank holds."""
         return int(self.regions.sum(axis=0).max())
@@ -76,24 +73,45 @@ def block_count(sources: int, targets: int) -> int:
 def cut(plan: Plan, pipeline: Pipeline, ends: np.ndarray, rank: int = EVERYONE) -> Schedule:
     """`ends[s, target, b]` counts the rows of a flow before block b, and its last entry all.
 
-    With a `rank`, only the chunks that it has a part in keep their hops.
+    With a `rank`, only the hops that concern it are kept, and their parents.
     """
-    size, blocks = plan.fabric.size, ends.shape[2] - 1
-    weights = pipeline.weights.copy()
-    weights[: pipeline.lead] = weights[pipeline.rounds - pipeline.tail :] = 0
-    done = np.append(0, weights.cumsum())
-    # Where waves are thinner than blocks, the sources take turns, so that none is flooded.
+    size, blocks, weights = plan.fabric.size, ends.shape[2] - 1, pipeline.weights
     thin = pipeline.largest_chunk * blocks < 2
-    phase = (np.arange(size) + 0.5) / size if thin else np.full(size, 0.5)
-    waves = (done / done[-1] * blocks + phase[:, None]).astype(np.int64)
-    shape = (pipeline.weights, waves, pipeline.waves, pipeline.lead, pipeline.tail)
-    room = 16 * size * pipeline.rounds
+    waves = _waves(weights, pipeline.lead, pipeline.tail, size, blocks, thin)
+    shape = (weights, waves, pipeline.waves, pipeline.lead, pipeline.tail)
+    room = 64 * size * pipeline.rounds  # what is not used is never touched
     while True:
         hops, rows = np.empty((room, 8), np.int64), np.zeros((3, len(weights), size), np.int64)
         count = _cut(plan.routes, plan.shares, ends, *shape, rank, hops, rows)
         if count <= room:
             return Schedule(plan, pipeline, hops[:count].view(HOP)[:, 0], waves, rows)
         room = count
+
+
+@compiled
+def _waves(
+    weights: np.ndarray, lead: int, tail: int, size: int, blocks: int, thin: bool
+) -> np.ndarray:
+    """Where waves are thinner than blocks, the sources take turns, so that none is flooded."""
+    rounds, done = len(weights), np.zeros(len(weights) + 1)
+    waves = np.empty((size, rounds + 1), np.int64)
+    for t in range(rounds):
+        done[t + 1] = done[t] + weights[t] * (lead <= t < rounds - tail)
+    for source in range(size):
+        phase = (source + 0.5) / size if thin else 0.5
+        for t in range(rounds + 1):
+            waves[source, t] = int(done[t] / done[rounds] * blocks + phase)
+    return waves
+
+
+@compiled
+def _regions(rows: np.ndarray, ring: int) -> np.ndarray:
+    regions = np.zeros((5, rows.shape[2]), np.int64)
+    for t in range(rows.shape[1]):
+        for kind, region in ((0, t % ring), (1, 2), (2, 3 + t % 2)):
+            for rank in range(rows.shape[2]):
+                regions[region, rank] = max(regions[region, rank], rows[kind, t, rank])
+    return regions
 
 
 @inner
@@ -107,12 +125,17 @@ def _add(
     if n < len(hops):
         hops[n, 0], hops[n, 1], hops[n, 2], hops[n, 3] = t, a, b, source
         hops[n, 4], hops[n, 5], hops[n, 6], hops[n, 7] = target, start, count, parent
+    _count(rows, t, a, b, count)
+    return n + 1
+
+
+@inner
+def _count(rows: np.ndarray, t: int, a: int, b: int, count: int) -> None:
     if a == b:
         rows[2, t, a] += count
     else:
         rows[0, t, a] += count
         rows[1, t, b] += count
-    return n + 1
 
 
 @compiled
@@ -121,7 +144,7 @@ def _cut(
     by_block: bool, lead: int, tail: int, rank: int, hops: np.ndarray, rows: np.ndarray,
 ) -> int:  # fmt: skip
     size, targets, blocks = ends.shape[0], ends.shape[1], ends.shape[2] - 1
-    rounds, width = len(weights), shares.shape[1]
+    rounds, width, bundles, members = len(weights), shares.shape[1], routes.bundles, routes.members
     # Of the flow at hand, for each way in use: its ranks, its open rounds, its share and its debt.
     paths, spans = np.empty((width, 5), np.int64), np.empty((width, 2), np.int64)
     portions, owed = np.empty(width), np.empty(width)
@@ -157,12 +180,17 @@ def _cut(
                 n = _add(hops, rows, n, t, a, b, source, target, start, count, parent)
                 parent, t, ours = n - 1, t + 1, ours or b == rank
         if target >= size:
-            bounds = routes.bundles[bundle]
-            for member in range(bounds[FIRST_MEMBER], bounds[END_MEMBER]):
-                gpu = routes.members[member]
+            gateway = paths[way, 4]
+            all_ours = rank in (EVERYONE, source, gateway)
+            for member in range(bundles[bundle, FIRST_MEMBER], bundles[bundle, END_MEMBER]):
+                gpu = members[member]
                 start = ends[source, gpu, lo]
-                count, ours = ends[source, gpu, hi] - start, ours or gpu == rank
-                n = _add(hops, rows, n, t, paths[way, 4], gpu, source, gpu, start, count, parent)
+                count = ends[source, gpu, hi] - start
+                if all_ours or gpu == rank:
+                    n = _add(hops, rows, n, t, gateway, gpu, source, gpu, start, count, parent)
+                    ours = True
+                else:
+                    _count(rows, t, gateway, gpu, count)
         return n if ours else first
 
     n = 0
@@ -179,6 +207,12 @@ def _cut(
             if total == 0 or bundle < 0:
                 continue
             used, whole, done, lo = list_ways(bundle, source, target), 0.0, 0.0, 0
+            if by_block and used == 1:  # nothing to deal out
+                for t in range(lead, rounds - tail):
+                    lo, hi = waves[source, t], waves[source, t + 1]
+                    if ends[source, target, hi] > ends[source, target, lo]:
+                        n = send(n, bundle, 0, t, source, target, lo, hi)
+                continue
             for t in range(rounds):
                 for way in range(used):
                     if spans[way, 0] <= t < spans[way, 1]:

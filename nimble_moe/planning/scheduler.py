@@ -57,6 +57,7 @@ class Scheduler:
         self.fabric, self.config, self.costs = self.planner.fabric, config, costs
         # Fixed routes or rounds are an order. Otherwise the cost model has the last word.
         self._ordered = config.routes != "planned" or config.rounds > 0
+        self._growth: dict[tuple[bool, bool], float] = {}
 
     def for_bytes(self, units: np.ndarray, unit_bytes: int) -> Schedule | None:
         """The schedule for `units[s, d]` of plain data, or None if one direct round is better."""
@@ -105,7 +106,7 @@ class Scheduler:
             excess = max(one.buffer_rows * row_bytes - self.config.relay_memory, 0)
             return excess, self.seconds(one, row_bytes)
 
-        if not (plan.direct or self._ordered):
+        if not (plan.direct or self._ordered) and worse(schedule) > (0, direct.seconds):
             plain = self._fit(direct, ends, row_bytes, budget, waves=True)
             schedule = min(plain, schedule, key=worse)
         ahead = self.overhead(direct) + 2 * self.costs.round_seconds  # manifests and weights
@@ -137,11 +138,14 @@ class Scheduler:
         """The quickest schedule whose buffers fit the budget, or the finest that there is."""
         # Waves get no thinner than one block of one source.
         finest = 1 / min(MOST_ROUNDS, (ends.shape[2] - 1) * len(ends) if waves else MOST_ROUNDS)
-        largest = 1.0
+        # Buffers grow with the chunks. The last step says how fast, so one try is mostly enough.
+        volume, kind = max(float(plan.demand.sum()), 1.0), (waves, plan.direct)
+        largest = min(max(0.95 * budget / (self._growth.get(kind, 1e-9) * volume), finest), 1.0)
         while True:
             pipeline = choose_pipeline(plan, self.costs, waves, self.config.rounds, largest)
             schedule = cut(plan, pipeline, ends, self.rank)
             needed = schedule.buffer_rows * row_bytes
+            self._growth[kind] = max(needed, 1) / (pipeline.largest_chunk * volume)
             if needed <= budget or largest <= finest:
                 return schedule
             largest = max(min(largest, pipeline.largest_chunk) * 0.97 * budget / needed, finest)

@@ -23,6 +23,17 @@ class Card(NamedTuple):
     domain: str  # of NVLink switches that span hosts, or ""
 
 
+class _FabricInfo(ctypes.Structure):
+    """nvmlGpuFabricInfo_t, which several releases of pynvml declare wrongly."""
+
+    _fields_ = (
+        ("clusterUuid", ctypes.c_uint8 * 16),
+        ("status", ctypes.c_uint),
+        ("cliqueId", ctypes.c_uint32),
+        ("state", ctypes.c_uint8),
+    )
+
+
 def ask(call: Callable[..., Any], *arguments: Any, otherwise: Any = None) -> Any:
     try:
         return call(*arguments)
@@ -98,9 +109,12 @@ def _bus(pci: Any) -> str:
 
 
 def _domain(handle: Any) -> str:
-    if not hasattr(pynvml, "c_nvmlGpuFabricInfo_t") or os.environ.get("NCCL_MNNVL_ENABLE") == "0":
+    if (
+        not hasattr(pynvml, "nvmlDeviceGetGpuFabricInfo")
+        or os.environ.get("NCCL_MNNVL_ENABLE") == "0"
+    ):
         return ""
-    fabric = pynvml.c_nvmlGpuFabricInfo_t()
+    fabric = _FabricInfo()
     ask(pynvml.nvmlDeviceGetGpuFabricInfo, handle, ctypes.pointer(fabric))
     cluster = bytes(fabric.clusterUuid)
     joined = fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(cluster)

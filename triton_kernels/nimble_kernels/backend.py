@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
+from nimble_kernels.compiler import HAS_TRITON, triton
 from nimble_kernels.copy_segments import (
     GRAINS,
     SEGMENT,
@@ -90,10 +90,14 @@ def choose_kernels(setting: str, device: torch.device) -> Kernels:
 
     If Triton cannot run here, "auto" warns and takes torch, and "triton" raises a RuntimeError.
     """
-    interpreted = not isinstance(_copy_segments, triton.JITFunction)
+    interpreted = HAS_TRITON and not isinstance(_copy_segments, triton.JITFunction)
     can_run = interpreted or device.type == "cuda"
     if setting == "torch":
         return TORCH
+    if not HAS_TRITON and (setting == "triton" or device.type == "cuda"):
+        return _without_triton(
+            "Triton is not installed. Install the one that fits your torch.", setting == "triton"
+        )
     if setting == "auto" and not can_run:
         return HOST if device.type == "cpu" else TORCH
     if not can_run:
@@ -117,11 +121,15 @@ def try_triton(device: torch.device, strict: bool) -> Kernels:
             f"Triton cannot build its kernels ({type(error).__name__}: {error}). "
             "Install a C compiler and Python's headers, or name the compiler in CC."
         )
-        if strict:
-            raise RuntimeError(problem) from error
-        log.warning("nimble-moe: %s Until then, the slower torch path runs.", problem)
-        return TORCH
+        return _without_triton(problem, strict)
     return TRITON
+
+
+def _without_triton(problem: str, strict: bool) -> Kernels:
+    if strict:
+        raise RuntimeError(problem)
+    log.warning("nimble-moe: %s Until then, the slower torch path runs.", problem)
+    return TORCH
 
 
 def ensure_writable_cache() -> None:

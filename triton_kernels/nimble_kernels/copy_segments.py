@@ -4,10 +4,9 @@ from functools import cached_property
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from nimble_kernels.compiler import tl, triton
 from nimble_kernels.tables import as_matrix, find_stretch, first_tiles, upload
 
 SEGMENT = np.dtype(
@@ -25,18 +24,22 @@ class Segments:
     """
 
     def __init__(self, segments: np.ndarray, steps: int, device: torch.device) -> None:
-        segments = segments[segments["bytes"] > 0]
-        segments = segments[np.argsort(segments["step"], kind="stable")]
-        self.table = as_matrix(segments)
-        self.first = np.searchsorted(segments["step"], np.arange(steps + 1)).tolist()
-        self.tiles = first_tiles(segments["bytes"], _TILE_BYTES)
-        self.offset_bits = int(np.bitwise_or.reduce(self.table[:, (2, 4, 5)], axis=None))
-        self.device = device
+        table = as_matrix(np.ascontiguousarray(segments))
+        table = table[table[:, 5] > 0]
+        self.first = [0, len(table)]
+        if steps > 1:
+            table = table[table[:, 0].argsort(kind="stable")]
+            self.first = table[:, 0].searchsorted(np.arange(steps + 1)).tolist()
+        self.table, self.tiles, self.device = table, first_tiles(table[:, 5], _TILE_BYTES), device
+        _, _, read, _, write, length = np.bitwise_or.reduce(table).tolist()
+        self.offset_bits = read | write | length
 
     @cached_property
     def on_device(self) -> Tensor:
         """The table, with each segment's first tile in the place of its step."""
-        return upload(np.column_stack([self.tiles[:-1], self.table[:, 1:]]), self.device)
+        columns = self.table.copy()
+        columns[:, 0] = self.tiles[:-1]
+        return upload(columns, self.device)
 
 
 @triton.jit(

@@ -9,9 +9,9 @@ however many of its experts are in range. Of T tokens, block b starts at b * T /
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
+
+from nimble_kernels.compiler import cdiv, tl, triton
 
 EXPERT, GPU, NODE = range(3)
 LIST_TILE, TOKEN_TILE = 32, 64
@@ -77,7 +77,7 @@ def count_routes(expert_ids: Tensor, lists: Lists, blocks: int) -> Tensor:
     """[lists, blocks] int32: what each block adds to each list. The ids are int64 [T, K]."""
     size = len(lists.ranges)
     counts = expert_ids.new_empty((size, blocks), dtype=torch.int32)
-    _count_routes[(blocks, triton.cdiv(size, LIST_TILE))](
+    _count_routes[(blocks, cdiv(size, LIST_TILE))](
         expert_ids, *lists, counts, len(expert_ids),
         K=expert_ids.shape[1], EXPERTS=len(lists.keys), LISTS=size, BLOCKS=blocks,
         LIST_TILE=LIST_TILE, TOKEN_TILE=TOKEN_TILE,

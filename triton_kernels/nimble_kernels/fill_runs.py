@@ -1,10 +1,9 @@
 """Expand a few runs, written on the host, into the row-by-row tables that the data kernels read."""
 
 import numpy as np
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from nimble_kernels.compiler import tl, triton
 from nimble_kernels.tables import as_matrix, find_stretch, first_tiles, only_if, upload
 
 RUN = np.dtype([(name, np.int64) for name in ("length", "value", "at", "stride", "index")])
@@ -31,10 +30,9 @@ def fill_runs(table: Tensor, indices: Tensor, runs: np.ndarray) -> None:
 
     Both tensors are flat int32. A run with NO_INDEX leaves the indices out.
     """
-    runs = runs[runs["length"] > 0]
-    if len(runs):
-        tiles = first_tiles(runs["length"], _TILE)
-        columns = np.column_stack([tiles[:-1], as_matrix(runs)])
+    tiles, columns = first_tiles(runs["length"], _TILE), np.empty((len(runs), 6), np.int64)
+    if tiles[-1]:  # an empty run shares its first tile with the next, and so is never found
+        columns[:, 0], columns[:, 1:] = tiles[:-1], as_matrix(runs)
         grid = (int(tiles[-1]),)
         _fill_runs[grid](table, indices, upload(columns, table.device), 0, len(runs), TILE=_TILE)
 

@@ -6,10 +6,9 @@ keys, so summing a row's slots from left to right is summing in a fixed order.
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from nimble_kernels.compiler import cdiv, next_power_of_2, tl, triton
 from nimble_kernels.count_routes import EXPERT, GPU, NODE, Lists, keys_of, load_keys
 
 
@@ -49,9 +48,9 @@ def link_routes(expert_ids: Tensor, lists: Lists, places: Tensor) -> tuple[Tenso
     """
     count, top_k = expert_ids.shape
     parents, choices = places.new_empty(3 * count * top_k), places.new_empty(count * top_k)
-    wide = triton.next_power_of_2(top_k)
+    wide = next_power_of_2(top_k)
     tile = max(512 // wide, 1)
-    _link_routes[(max(triton.cdiv(count, tile), 1),)](
+    _link_routes[(max(cdiv(count, tile), 1),)](
         expert_ids, lists.keys, places, parents, choices, count,
         K=top_k, EXPERTS=len(lists.keys), WIDE_K=wide, TILE=tile,
     )  # fmt: skip

@@ -1,10 +1,9 @@
 """Give each of a token's choices its place in the lists of count_routes, laid end to end."""
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from nimble_kernels.compiler import cdiv, tl, triton
 from nimble_kernels.count_routes import (
     LIST_TILE,
     TOKEN_TILE,
@@ -51,7 +50,7 @@ def place_routes(expert_ids: Tensor, lists: Lists, counts: Tensor) -> Tensor:
     size, blocks = counts.shape
     starts = counts.view(-1).cumsum(0, dtype=torch.int32) - counts.view(-1)
     places = counts.new_full((3, *expert_ids.shape), -1)
-    _place_routes[(blocks, triton.cdiv(size, LIST_TILE))](
+    _place_routes[(blocks, cdiv(size, LIST_TILE))](
         expert_ids, *lists, starts, places, len(expert_ids),
         K=expert_ids.shape[1], EXPERTS=len(lists.keys), LISTS=size, BLOCKS=blocks,
         LIST_TILE=LIST_TILE, TOKEN_TILE=TOKEN_TILE,

@@ -5,10 +5,9 @@ rounds once. There are no atomics and no fused multiply-adds, so the bits never 
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from nimble_kernels.compiler import cdiv, next_power_of_2, tl, triton
 from nimble_kernels.tables import RowTree, Step, as_wide_words, only_if, rows_in_cache
 
 SUM_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -56,8 +55,8 @@ def reduce_rows(
     if step.start == step.stop:
         return None
     hidden = rows.shape[1]
-    tile = min(triton.next_power_of_2(hidden), 1024)
-    grid = ((step.stop - step.start) * triton.cdiv(hidden, tile),)
+    tile = min(next_power_of_2(hidden), 1024)
+    grid = ((step.stop - step.start) * cdiv(hidden, tile),)
     _reduce_rows[grid](
         tokens, arena, rows, *tree, *step[:3], weights,
         K=tree.slots.shape[1], H=hidden, TILE=tile, enable_fp_fusion=False,

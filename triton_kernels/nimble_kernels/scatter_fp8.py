@@ -8,10 +8,9 @@ sm80 has no fp8 conversion.
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from nimble_kernels.compiler import cdiv, tl, triton
 from nimble_kernels.scatter_rows import scatter_part
 from nimble_kernels.tables import RowTree, Step, only_if
 
@@ -20,7 +19,7 @@ _BLOCK = 128
 
 
 def fp8_row_bytes(hidden: int) -> int:
-    return triton.cdiv(hidden + triton.cdiv(hidden, _BLOCK), 16) * 16
+    return cdiv(hidden + cdiv(hidden, _BLOCK), 16) * 16
 
 
 @triton.jit
@@ -85,7 +84,7 @@ def scatter_fp8(tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step
     if step.start == step.stop:
         return
     hidden, blocks = tokens.shape[1], 8
-    grid = ((step.stop - step.start) * triton.cdiv(hidden, blocks * _BLOCK),)
+    grid = ((step.stop - step.start) * cdiv(hidden, blocks * _BLOCK),)
     _scatter_fp8[grid](
         tokens, arena, rows, *tree, *step[:3],
         K=tree.slots.shape[1], H=hidden, STRIDE=arena.shape[1],
@@ -112,7 +111,7 @@ def quantise(tokens: Tensor) -> Tensor:
 def restore(packed: Tensor, hidden: int, dtype: torch.dtype) -> Tensor:
     """Arena rows as tokens."""
     codes = packed[:, :hidden].view(torch.float8_e4m3fn).float()
-    values = codes * _scales(packed[:, hidden : hidden + triton.cdiv(hidden, _BLOCK)], hidden)
+    values = codes * _scales(packed[:, hidden : hidden + cdiv(hidden, _BLOCK)], hidden)
     largest = torch.finfo(dtype).max
     values = torch.where(codes.abs() == 448, codes * torch.inf, values.clamp(-largest, largest))
     return values.to(dtype)

@@ -1,11 +1,9 @@
 """Pack, fan out and land tokens: each row is read once and written to all of its copies."""
 
-import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from nimble_kernels.tables import RowTree, Step, as_wide_words, as_words, only_if, rows_in_cache
+from nimble_kernels.compiler import cdiv, next_power_of_2, tl, triton
+from nimble_kernels.tables import RowTree, Step, as_copied, as_wide_words, only_if, rows_in_cache
 
 
 @triton.jit(do_not_specialize=["start", "relays", "landings"])
@@ -31,10 +29,10 @@ def scatter_rows(tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, ste
     """Copy each of the step's rows to its slots. Tokens [T, H], arena [A, H], rows [R, H]."""
     if step.start == step.stop:
         return
-    words = [as_words(each, (torch.int32, torch.int8)) for each in (tokens, arena, rows)]
+    words = as_copied(tokens), as_copied(arena), as_copied(rows)
     width = words[0].shape[1]
-    tile = min(triton.next_power_of_2(width), 1024)
-    grid = ((step.stop - step.start) * triton.cdiv(width, tile),)
+    tile = min(next_power_of_2(width), 1024)
+    grid = ((step.stop - step.start) * cdiv(width, tile),)
     _scatter_rows[grid](*words, *tree, *step[:3], K=tree.slots.shape[1], WIDTH=width, TILE=tile)
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
+
+from nimble_kernels.compiler import tl, triton
 
 
 class RowTree(NamedTuple):
@@ -92,9 +92,18 @@ def bytes_per_row(tensor: Tensor) -> int:
 
 def as_words(tensor: Tensor, words: tuple[torch.dtype, ...]) -> Tensor:
     """Rows of any dtype, as rows of the first of `words` that divides them."""
+    if tensor.dtype is words[0]:
+        return tensor
     row_bytes = tensor.shape[1] * tensor.element_size()
     word = next(word for word in words if row_bytes % word.itemsize == 0)
-    return as_bytes(tensor).view(word).view(len(tensor), row_bytes // word.itemsize)
+    shape = tensor.shape
+    rows = tensor if tensor.stride() == (shape[1], 1) else tensor.as_strided(shape, (shape[1], 1))
+    return rows.view(word)
+
+
+def as_copied(tensor: Tensor) -> Tensor:
+    """Rows as scatter_rows moves them. To convert once spares each launch."""
+    return as_words(tensor, (torch.int32, torch.int8))
 
 
 def as_wide_words(tensor: Tensor) -> Tensor:
@@ -109,7 +118,9 @@ def rows_in_cache(row_bytes: int) -> int:
 
 def first_tiles(lengths: np.ndarray, tile: int) -> np.ndarray:
     """For stretches cut into tiles, the number of each one's first tile, and then their count."""
-    return np.append(0, (-(-lengths // tile)).cumsum())
+    firsts = np.zeros(len(lengths) + 1, np.int64)
+    ((lengths + (tile - 1)) // tile).cumsum(out=firsts[1:])
+    return firsts
 
 
 @triton.jit

@@ -1,10 +1,9 @@
 """The backward pass of weighting rows, in one pass over them and with no fp32 copy."""
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from nimble_kernels.compiler import next_power_of_2, tl, triton
 from nimble_kernels.reduce_rows import SUM_DTYPES
 from nimble_kernels.tables import rows_in_cache
 
@@ -36,7 +35,7 @@ def weight_grads(grads: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         return weight_grads_reference(grads, rows, weights)
     result = torch.empty_like(weights)
     if len(rows):
-        tile = min(triton.next_power_of_2(rows.shape[1]), 1024)
+        tile = min(next_power_of_2(rows.shape[1]), 1024)
         _weight_grads[(len(rows),)](grads, rows, weights, result, H=rows.shape[1], TILE=tile)
     return result
 

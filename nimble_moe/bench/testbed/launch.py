@@ -80,15 +80,15 @@ def run(topology: Topology, command: Sequence[str], faults: Timetable = ()) -> i
     return code
 
 
-def run_on_loopback(topology: Topology, command: Sequence[str]) -> int:
-    """The same ranks with the same variables, but on plain loopback: results, not speeds."""
+def run_on_loopback(topology: Topology, command: Sequence[str], links: str = "loopback") -> int:
+    """The same ranks on plain loopback. They find `links` in NIMBLE_TESTBED."""
     _check(topology, command)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with _topology_file(topology) as file:
         path = f"/proc/{os.getpid()}/fd/{file}"
-        shared = _variables(topology, path, "loopback", "127.0.0.1", port, "lo")
+        shared = _variables(topology, path, links, "127.0.0.1", port, "lo")
         ranks = range(topology.ranks)
         return _watch([_start(topology, command, rank, shared) for rank in ranks])
 

@@ -1,0 +1,66 @@
+"""The figures that nimble-moe is held to, from one command. Each topology is a job of its own."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich.console import Console
+
+from nimble_moe.bench.cases import DIRECT, NIMBLE
+from nimble_moe.bench.results import format_seconds, new_table
+from nimble_moe.errors import NimbleError
+from nimble_moe.topology.rates import format_bytes
+
+
+class Heat(NamedTuple):
+    options: str
+    goals: dict[str, float]  # each case's, over direct
+
+
+HEATS = (
+    Heat(
+        "--megabytes 96",
+        {"pair-in-node": 2.8, "pair-across": 3.85, "hotspot": 3.7, "uniform": 0.98},
+    ),
+    Heat("--topology testbed-mesh8 --megabytes 48", {"hotspot": 7.2}),
+    Heat("--scale 0.5", {"granite": 4.6}),
+    Heat("--small", {"small": 0.9}),
+)
+
+
+def run_heats(steps: int) -> list[dict[str, Any]]:
+    """Each job's JSON, with a goal in each case."""
+    documents = []
+    for options, goals in HEATS:
+        with tempfile.TemporaryDirectory() as folder:
+            file, small = Path(folder, "figures.json"), "small" in goals
+            command = [sys.executable, "-m", "nimble_moe", "bench", *options.split()]
+            command += ["--steps", str(steps * (3 if small else 1)), "--json", str(file)]
+            if subprocess.run([*command, *([] if small else goals)]).returncode:
+                raise NimbleError(f"bench {options} failed. See the lines above.")
+            documents.append(json.loads(file.read_text()))
+        for case in documents[-1]["cases"]:
+            case["goal"] = goals[case["name"]]
+    return documents
+
+
+def show(console: Console, documents: list[dict[str, Any]]) -> None:
+    table = new_table("", "size", DIRECT, NIMBLE, "ratio", "over static", "goal", "")
+    for document in documents:
+        shape = "{nodes} × {gpus_per_node}".format_map(document["topology"])
+        for case in document["cases"]:
+            table.add_row(
+                f"{case['name']}, {shape}",
+                format_bytes(case["busiest_rank_bytes"]),
+                *(format_seconds(case["entrants"][n]["median_seconds"]) for n in (DIRECT, NIMBLE)),
+                f"{case['over_direct']:.2f}x",
+                f"{case['over_best_static']:.2f}x" if "over_best_static" in case else "",
+                f"{case['goal']:g}x",
+                "met" if case["over_direct"] >= case["goal"] else "MISSED",
+            )
+    console.print(
+        "", table, *dict.fromkeys(f"Times are {d['times_are']}." for d in documents), sep="\n"
+    )

@@ -1,0 +1,87 @@
+"""What this rank sees for itself: its counters, and the operator's switch.
+
+Each is read by a thread of its own, so that a driver or a file system that hangs costs one signal.
+"""
+
+import os
+import time
+
+import numpy as np
+
+from nimble_moe.config import Config
+from nimble_moe.exchange.transport import Transport
+from nimble_moe.monitor.pilot import own_cables
+from nimble_moe.monitor.signs import Gauge, Signs, nic_sources, nvlink_sources
+from nimble_moe.monitor.ticker import Ticker
+from nimble_moe.planning.fabric import Fabric
+
+_SAMPLE_SECONDS, _STALE_SECONDS = 0.5, 10.0
+_NO_SIGNS = Signs()
+_forced = [False]
+
+
+def force_direct(on: bool = True) -> None:
+    """Take direct routes until `force_direct(False)`. One rank of a group is enough."""
+    _forced[0] = bool(on)
+
+
+class _Device:
+    """`ours[peer]` weighs our bytes with each peer, as far as they cross this device."""
+
+    def __init__(self, transport: Transport, gauge: Gauge, ours: np.ndarray, pxn: bool) -> None:
+        self.gauge, self._transport, self._ours, self._pxn = gauge, transport, ours, pxn
+        self._latest = _NO_SIGNS, 0.0
+        Ticker("counters", self._sample, _SAMPLE_SECONDS)
+
+    def signs(self, now: float) -> Signs:
+        signs, then = self._latest
+        return signs if now - then < _STALE_SECONDS else _NO_SIGNS
+
+    def _sample(self) -> bool:
+        (sent, received), now = (
+            (self._transport.bytes_moved() @ self._ours).tolist(),
+            time.monotonic(),
+        )
+        # Under PXN it also sends for other ranks, and we do not know how much.
+        self._latest = self.gauge.sample(now, None if self._pxn else sent, received), now
+        return self._transport.is_alive()
+
+
+class Sensors:
+    """Without a fabric, it reads no counters."""
+
+    def __init__(self, transport: Transport, config: Config, fabric: Fabric | None) -> None:
+        self.file_exists, self._file = False, os.path.abspath(config.direct_file)
+        self._transport, self._devices = transport, list[_Device | None]([None, None])
+        if config.direct_file:
+            Ticker("switch", self._look, _SAMPLE_SECONDS)
+        if fabric is None or not config.counters:
+            return
+        rank, uuid, pxn = transport.rank, transport.own_gpu(), fabric.topology.network.pxn
+        near = fabric.node_of == fabric.node_of[rank]
+        sharing = np.count_nonzero(fabric.nic_of == fabric.nic_of[rank])
+        sources = nic_sources(fabric.topology, fabric.ranks[rank], uuid), nvlink_sources(uuid)
+        weights = ~near * sharing, near & (np.arange(fabric.size) != rank)
+        for i, cables in enumerate(own_cables(fabric, rank)):
+            if sources[i] and cables:
+                gauge = Gauge(sources[i], sum(cables.values()))
+                self._devices[i] = _Device(transport, gauge, weights[i], pxn)
+
+    @property
+    def nic(self) -> str:
+        device = self._devices[0]
+        return "+".join(port.name for port in device.gauge.sources) if device else ""
+
+    @property
+    def forced(self) -> bool:
+        return _forced[0] or self.file_exists
+
+    def signs(self) -> tuple[int, ...]:
+        """Of the NIC, and of the NVLinks."""
+        now = time.monotonic()
+        nic, nvlinks = (device.signs(now) if device else _NO_SIGNS for device in self._devices)
+        return nic + nvlinks
+
+    def _look(self) -> bool:
+        self.file_exists = os.path.exists(self._file)
+        return self._transport.is_alive()
