@@ -231,6 +231,15 @@ def make_cases(names: list[str], topology: Topology, size: Size) -> dict[str, Ca
     return cases
 
 
+def sweep(topology: Topology, size: Size) -> dict[str, Case]:
+    """Skew, then size, then traffic that changes with every step."""
+    hotspots = [size._replace(hot_share=share) for share in (0.4, 0.6, 0.8, 1.0)]
+    hotspots += [size._replace(megabytes=size.megabytes / part) for part in (256, 64, 16, 4, 1)]
+    cases = {f"hotspot-{s.hot_share:g}-{s.megabytes:g}": _hotspot(topology, s) for s in hotspots}
+    changing = ["rotating", "burst", "embedding", "halo", "hot-experts", "hot-rank", "ragged"]
+    return cases | make_cases(changing, topology, size)
+
+
 def entrants_for(case: Case, source: str) -> Entrants:
     """The middle two are routing policies on our executor. They are not NCCL or DeepEP."""
     once = ", once per node" if isinstance(case.workload(0), routing.Routing) else ""

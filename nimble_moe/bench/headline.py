@@ -17,28 +17,27 @@ from nimble_moe.topology.rates import format_bytes
 
 class Heat(NamedTuple):
     options: str
+    steps: int
     goals: dict[str, float]  # each case's, over direct
 
 
 HEATS = (
-    Heat(
-        "--megabytes 96",
-        {"pair-in-node": 2.8, "pair-across": 3.85, "hotspot": 3.7, "uniform": 0.98},
-    ),
-    Heat("--topology testbed-mesh8 --megabytes 48", {"hotspot": 7.2}),
-    Heat("--scale 0.5", {"granite": 4.6}),
-    Heat("--small", {"small": 0.9}),
+    Heat("--megabytes 96", 3, {"pair-in-node": 2.8, "pair-across": 3.85}),
+    Heat("--megabytes 192", 3, {"hotspot": 3.7}),
+    Heat("--topology testbed-mesh8 --megabytes 96", 3, {"hotspot": 7.2}),
+    Heat("--scale 0.5 --megabytes 12", 7, {"granite": 4.6, "uniform": 0.98}),
+    Heat("--small", 12, {"small": 0.9}),
 )
 
 
-def run_heats(steps: int) -> list[dict[str, Any]]:
+def run_heats(steps: int | None) -> list[dict[str, Any]]:
     """Each job's JSON, with a goal in each case."""
     documents = []
-    for options, goals in HEATS:
+    for options, usual_steps, goals in HEATS:
         with tempfile.TemporaryDirectory() as folder:
             file, small = Path(folder, "figures.json"), "small" in goals
             command = [sys.executable, "-m", "nimble_moe", "bench", *options.split()]
-            command += ["--steps", str(steps * (3 if small else 1)), "--json", str(file)]
+            command += ["--steps", str(steps or usual_steps), "--json", str(file)]
             if subprocess.run([*command, *([] if small else goals)]).returncode:
                 raise NimbleError(f"bench {options} failed. See the lines above.")
             documents.append(json.loads(file.read_text()))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from nimble_moe.bench.cases import Case, Entrants, entrants_for
@@ -10,7 +11,7 @@ from nimble_moe.bench.job import Job, Lap
 from nimble_moe.bench.results import DIRECT, Links, Race
 from nimble_moe.bench.stock import StockDispatcher, direct_all_to_all
 from nimble_moe.config import Config
-from nimble_moe.exchange.all_to_all import all_to_all_single
+from nimble_moe.exchange.all_to_all import install, uninstall
 from nimble_moe.exchange.channel import forget
 from nimble_moe.exchange.dispatcher import Dispatcher
 from nimble_moe.planning.pipeline import CPU_COSTS
@@ -96,7 +97,9 @@ def transfers(job: Job, case: Case, entrants: Entrants) -> Prepare:
             if config is None:
                 return [direct_all_to_all(job.transport, input, received, sent)]
             output = input.new_empty(sum(received), input.shape[1])
-            all_to_all_single(output, input, received, sent, config=config)
+            install(config)
+            dist.all_to_all_single(output, input, received, sent)
+            uninstall()
             return [output]
 
         return step

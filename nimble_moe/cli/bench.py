@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from nimble_moe.bench import headline
-from nimble_moe.bench.cases import CASES, USUAL, Size, make_cases
+from nimble_moe.bench.cases import CASES, USUAL, Size, make_cases, sweep
 from nimble_moe.bench.results import FORMAT_VERSION, Links, document_of, new_console, show
 from nimble_moe.cli.common import (
     add_size_options,
@@ -33,6 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
     parser.add_argument(
         "--planner", action="store_true", help="time the planner beside an LP solver instead"
+    )
+    parser.add_argument(
+        "--sweep", action="store_true", help="race many skews, sizes and changing patterns too"
     )
     parser.add_argument(
         "--small",
@@ -67,7 +70,7 @@ def _headline(options: argparse.Namespace) -> int:
     if is_rank() or options.cases:
         raise NimbleError("--headline picks its own cases and starts its own ranks. Run it alone.")
     check_writable(options.json)
-    documents = headline.run_heats(options.steps or 5)
+    documents = headline.run_heats(options.steps)
     headline.show(new_console(), documents)
     if options.json:
         options.json.write_text(json.dumps({"version": FORMAT_VERSION, "heats": documents}) + "\n")
@@ -85,6 +88,8 @@ def _race(options: argparse.Namespace, size: Size) -> int:
         if job.gather(unwritable(options.json))[0, 0]:
             raise NimbleError(f"Rank 0 cannot write {options.json}. Give --json another file.")
         cases, console = make_cases(options.cases, job.topology, size), new_console()
+        if options.sweep:
+            cases = (cases if options.cases else {}) | sweep(job.topology, size)
         steps = options.steps or (100 if job.links is Links.GPU else 5)
         console.quiet = job.rank > 0
         console.print(f"{job.topology}\nTimes are {job.links.value}, over {steps} steps.")

@@ -9,13 +9,12 @@ from nimble_moe.bench.cases import Size
 from nimble_moe.bench.results import Links
 from nimble_moe.bench.trials import TRIALS
 from nimble_moe.cli.common import check_writable, is_rank, positive, relaunch
-from nimble_moe.errors import NimbleError, unknown
+from nimble_moe.errors import NimbleError
 from nimble_moe.topology import Topology
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = f"any of {', '.join(TRIALS)} (default: slow-nic)"
-    parser.add_argument("trials", nargs="*", default=["slow-nic"], metavar="TRIAL", help=names)
+    parser.add_argument("trial", choices=TRIALS, help="each is a job of its own")
     parser.add_argument(
         "--megabytes", type=positive(float), default=8, help="on the busiest rank (default: 8)"
     )
@@ -24,8 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    for name in set(options.trials) - set(TRIALS):
-        raise unknown("trial", name, TRIALS)
     check_writable(options.json)
     if not is_rank():
         return relaunch(Topology.load("testbed"), options)
@@ -34,12 +31,11 @@ def main(options: argparse.Namespace) -> int:
     with join(os.environ.get("NIMBLE_TOPOLOGY", "")) as job:
         if job.links is not Links.TESTBED:
             raise NimbleError("Trials change links, so they need the testbed. Run this alone.")
-        figures = {}
-        for name in options.trials:
-            figures[name] = TRIALS[name].run(job, Size(options.megabytes), options.steps)
-            if job.rank == 0:
-                print(f"{name}: {TRIALS[name].tell(figures[name])}", flush=True)
-                if options.json:
-                    document = {"times_are": job.links.value, "trials": figures}
-                    options.json.write_text(json.dumps(document, indent=2) + "\n")
+        trial = TRIALS[options.trial]
+        figures = trial.run(job, Size(options.megabytes), options.steps)
+    if job.rank == 0:
+        print(f"{options.trial}, {job.links.value}:\n {trial.tell(figures)}")
+        if options.json:
+            document = {"times_are": job.links.value, "trial": options.trial} | figures
+            options.json.write_text(json.dumps(document, indent=2) + "\n")
     return 0

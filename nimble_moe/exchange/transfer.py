@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -97,7 +99,8 @@ class Transfer:
     send_bytes: list[int]
     receive_bytes: list[int]
     relayed: Relayed | None  # None for one direct round, which needs no buffer
-    laps: list[Lap] = field(default_factory=list)  # the one that its first run ends, if any
+    # Until its first run: the lap which that ends, and the accounting that can wait for it.
+    unfinished: list[tuple[Lap | None, Callable[[], None]]] = field(default_factory=list)
     # The count gather's predicted time over ours: inf if we are tiny, 0 if the next must gather.
     gather_share: float = 1.0
     stock: bool = False  # through torch's own all-to-all, on gloo too
@@ -116,8 +119,8 @@ class Transfer:
         relayed = None if schedule is None else Relayed.of(schedule, rank, units, unit)
         channel.accounts.planned_in(time.perf_counter() - began)
         channel.accounts.record(layer, traffic[rank], 0, 1)
-        channel.enter(decision, lambda: traffic, unit, 4 if round_trip else 1, device)
-        lap = channel.expect(decision)
+        passes = 4 if round_trip else 1
+        enter = partial(channel.enter, decision, lambda: traffic, unit, passes, device)
         sides = traffic[rank].tolist(), traffic[:, rank].tolist()
         calm = not (
             decision.relays
@@ -126,7 +129,9 @@ class Transfer:
         )
         tiny = decision.direct.loads.max(initial=0) <= channel.config.min_bytes
         share = math.inf if tiny else scheduler.costs.gather_seconds / decision.seconds
-        return cls(channel, *sides, relayed, [lap] if lap else [], share if calm else 0.0)
+        return cls(
+            channel, *sides, relayed, [(channel.expect(decision), enter)], share if calm else 0.0
+        )
 
     def run(
         self, output: Tensor, input: Tensor, async_op: bool = False, transposed: bool = False,
@@ -136,7 +141,7 @@ class Transfer:
         target, flight, work = as_bytes(output.detach()), Flight(output.device), None
         if _overlap(source, target):
             source = source.clone()
-        lap = self.laps.pop() if self.laps else None
+        lap, enter = self.unfinished.pop() if self.unfinished else (None, None)
         if self.relayed is None and async_op and lap is None:  # its end is on no stream of ours
             with labelled(self.channel.transport, name, flight):
                 work = self._direct(target, source, True, transposed)
@@ -147,6 +152,8 @@ class Transfer:
                     self._direct(target, source, False, transposed)
                 else:
                     self._in_rounds(self.relayed, target, source, transposed)
+        if enter is not None:
+            enter()
         if async_op:
             return work or FlightWork(flight, output)
         flight.wait()

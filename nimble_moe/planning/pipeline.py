@@ -29,7 +29,7 @@ MOST_ROUNDS = 1024
 # The host's own time, as examples/host_cost.py finds it: for a round, and for each flow in it.
 _ROUND_SECONDS, _CUT_SECONDS = 60e-6, 10e-9
 _GROWTH = (1.0, 1.5, 2.0, 3.0)
-_LARGEST_TO_SMALLEST = 12.0
+_LARGEST_TO_SMALLEST = (48.0, 12.0)  # of chunks of bytes, and of waves, which are whole blocks
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,12 @@ def choose_pipeline(
 
 
 @inner
-def _ramp(weights: np.ndarray, lead: int, tail: int, growth: float) -> None:
+def _ramp(weights: np.ndarray, lead: int, tail: int, growth: float, waves: bool) -> None:
     rounds = len(weights)
     for t in range(rounds):
         weights[t] = 1.0
         for _ in range(min(t if lead else rounds, rounds - 1 - t if tail else rounds)):
-            if weights[t] * growth > _LARGEST_TO_SMALLEST:
+            if weights[t] * growth > _LARGEST_TO_SMALLEST[int(waves)]:
                 break
             weights[t] *= growth
 
@@ -232,7 +232,7 @@ def _search(
         rounds, previous = max(forced, lead + tail + 1), np.inf
         while True:
             weights = room[:rounds]
-            _ramp(weights, lead, tail, growth)
+            _ramp(weights, lead, tail, growth, waves)
             middle = largest = 0.0
             for t in range(lead, rounds - tail):
                 middle, largest = middle + weights[t], max(largest, weights[t])
@@ -249,7 +249,7 @@ def _search(
             break
 
     weights = np.empty(best_rounds)
-    _ramp(weights, lead, tail, best_growth)
+    _ramp(weights, lead, tail, best_growth, waves)
     if not waves and lead + tail > 0:  # again, now that it is known which ways take more
         _sum_open(weights, totals)
         busy = np.zeros(busy.shape)

@@ -89,9 +89,8 @@ class Scheduler:
         fits = schedule.buffer_rows * unit_bytes <= self.config.relay_memory
         seconds = self.seconds(schedule, unit_bytes) + self.overhead(direct)
         pays = self._ordered or seconds < plain.seconds
-        return (
-            Decision(schedule, direct, seconds, self.overhead(direct)) if fits and pays else plain
-        )
+        once = self.overhead(direct) + self._cutting(schedule)
+        return Decision(schedule, direct, seconds, once) if fits and pays else plain
 
     def decide_tokens(
         self, ends: np.ndarray, row_bytes: int, copies: int, conditions: Conditions = AS_BUILT
@@ -109,8 +108,10 @@ class Scheduler:
         if not (plan.direct or self._ordered) and worse(schedule) > (0, direct.seconds):
             plain = self._fit(direct, ends, row_bytes, budget, waves=True)
             schedule = min(plain, schedule, key=worse)
-        ahead = self.overhead(direct) + 2 * self.costs.round_seconds  # manifests and weights
-        return Decision(schedule, direct, self.seconds(schedule, row_bytes) + ahead, ahead)
+        ahead = self.overhead(direct) + self.costs.tables_seconds(direct.demand.size)
+        ahead += 2 * self.costs.round_seconds  # manifests and weights
+        once = ahead + self._cutting(schedule)
+        return Decision(schedule, direct, self.seconds(schedule, row_bytes) + ahead, once)
 
     def seconds(self, schedule: Schedule, row_bytes: int) -> float:
         """The predicted time of a schedule: links, launches and copies."""
@@ -120,6 +121,11 @@ class Scheduler:
     def overhead(self, plan: Plan) -> float:
         """The predicted time to gather the counts of such a plan and to make it."""
         return self.costs.gather_seconds + self.costs.plan_seconds(plan.demand.size)
+
+    def _cutting(self, schedule: Schedule) -> float:
+        """The part of its rounds' cost that is paid when it is made, and not when it runs."""
+        added = self.costs.added_by_a_round
+        return schedule.rounds * (added(schedule.plan.demand.size) - added(0))
 
     def _budget(self, stock_bytes: float) -> int:
         """Round buffers stay well under half of the stock path's send and receive buffers."""

@@ -25,7 +25,6 @@ Workload = np.ndarray | Routing
 _WIDEST_ROW = 1 << 20
 _MOST_RANKS_BY_HOP = 128  # beyond which rounds are taken to be as even as planned
 _AHEAD_BYTES = 10  # for each copy of a token: its weight, and its part of the manifest
-_TABLES_SECONDS = 500e-6  # the host's time to draw up a dispatch's tables
 
 
 def rows_of(workload: Workload) -> np.ndarray:
@@ -66,14 +65,14 @@ class Simulator:
             return Forecast(host + direct.seconds + back.seconds, slower)
         scheduler = self._round_trip
         ends = _ends(scheduler.fabric, workload, self.config.mode == "dedup")
-        schedule = scheduler.for_tokens(ends, row_bytes, int(rows.sum()))
-        ahead = scheduler.overhead(schedule.plan) + _TABLES_SECONDS
-        ahead += 2 * costs.round_seconds + direct.seconds * _AHEAD_BYTES / row_bytes
-        seconds = 2 * scheduler.seconds(schedule, row_bytes)
+        schedule, _, there, once = scheduler.decide_tokens(ends, row_bytes, int(rows.sum()))
+        assert schedule is not None
+        seconds = 2 * there - once + direct.seconds * _AHEAD_BYTES / row_bytes
         if scheduler.rank == EVERYONE:
-            planned = schedule.pipeline.seconds - schedule.rounds * costs.round_seconds
+            added = costs.added_by_a_round(schedule.plan.demand.size)
+            planned = schedule.pipeline.seconds - schedule.rounds * added
             seconds += self._on_links(schedule) * row_bytes - 2 * planned
-        return Forecast(ahead + seconds, schedule.plan)
+        return Forecast(seconds, schedule.plan)
 
     def _on_links(self, schedule: Schedule) -> float:
         """Seconds for each byte of a row, there and back. Whole blocks make rounds uneven."""
