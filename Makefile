@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu-check test-newest-megatron
+.PHONY: demo test lint gpu-check test-newest-megatron test-oldest test-installs
 
 demo: .venv/.core
 	@$(BIN)/nimble-moe demo
@@ -23,6 +23,18 @@ test-newest-megatron:
 	$(PYTHON) -m venv --system-site-packages .venv-newest
 	.venv-newest/bin/pip install --quiet --upgrade --editable ".[dev]" megatron-core
 	.venv-newest/bin/python -m pytest tests/test_megatron.py tests/test_megatron_flags.py
+
+# With OLD_PYTHON, an environment that has that torch already is used as it is.
+OLDEST := torch==2.6.* numpy==1.26.* numba==0.60.* scipy==1.11.* matplotlib==3.7.* rich==13.0.*
+OLDEST += pyroute2==0.9.1 nvidia-ml-py==12.535.*
+CORE_TESTS := all_to_all bad_input counters discovery dispatcher pilot recording steering
+test-oldest:
+	$(or $(OLD_PYTHON),$(PYTHON)) -m venv --system-site-packages .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable . $(OLDEST:%="%") psutil pytest-timeout pytest-xdist
+	.venv-oldest/bin/python -m pytest --numprocesses 2 $(CORE_TESTS:%=tests/test_%.py)
+
+test-installs:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/installs.sh
 
 # GPU machines often have a vendor's torch and no network, so what is installed comes first.
 gpu-check:

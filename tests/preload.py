@@ -1,11 +1,15 @@
 """Imported once by the server from which test ranks fork."""
 
-import deepspeed  # noqa: F401
-import megatron.core.models.gpt  # noqa: F401
+from contextlib import suppress
+
 import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401  (optimizers and checkpointing import it, slowly)
-import transformers.models.mixtral.modeling_mixtral
-import transformers.models.qwen3_moe.modeling_qwen3_moe  # noqa: F401
+
+with suppress(ImportError):  # `make test-oldest` has no frameworks
+    import deepspeed  # noqa: F401
+    import megatron.core.models.gpt  # noqa: F401
+    import transformers.models.mixtral.modeling_mixtral
+    import transformers.models.qwen3_moe.modeling_qwen3_moe  # noqa: F401
 
 import nimble_moe.exchange.all_to_all
 import nimble_moe.exchange.dispatcher  # noqa: F401

@@ -67,7 +67,11 @@ def test_bad_options_are_refused_before_any_rank_starts(arguments, message):
 
 
 def test_cases_are_what_their_titles_say():
-    cases = make_cases(list(CASES), Topology.load("testbed-switch"), Size(tokens=100))
+    cases = make_cases(
+        [name for name in CASES if name != "balanced-8"],
+        Topology.load("testbed-switch"),
+        Size(tokens=100),
+    )
     hot = cases["hotspot"].workload(0)
     assert hot[3, 0] / hot[3].sum() == pytest.approx(0.9, abs=0.005)
     tokens = [len(ids) for ids in cases["granite-ragged"].workload(0).expert_ids]

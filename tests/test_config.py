@@ -40,5 +40,5 @@ def test_a_bad_variable_is_named(monkeypatch):
 
 
 def test_every_setting_is_documented():
-    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+    page = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
     assert [each.name for each in fields(Config) if f"| `{each.name}` |" not in page] == []

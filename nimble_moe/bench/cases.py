@@ -175,15 +175,15 @@ def _ragged(topology: Topology, size: Size) -> Case:
     return Case(title, row_bytes, lambda step: routing.granite(step, tokens))
 
 
-def _balanced(experts: int, groups: tuple[int, int]) -> Maker:
+def _balanced(experts: int, groups: tuple[int, int], top_k: int = 8) -> Maker:
     def make(topology: Topology, size: Size) -> Case:
         _need(experts % topology.ranks == 0, f"ranks that share {experts} experts equally")
         limit = f" within {groups[0]} of {groups[1]} groups" if groups[1] > 1 else ""
         tokens = [size.tokens] * topology.ranks
         return Case(
-            f"balanced routing, {experts} experts, top-8{limit}",
+            f"balanced routing, {experts} experts, top-{top_k}{limit}",
             2 * size.hidden,
-            lambda step: routing.balanced(step, tokens, experts, 8, groups),
+            lambda step: routing.balanced(step, tokens, experts, top_k, groups),
         )
 
     return make
@@ -198,6 +198,7 @@ CASES: dict[str, Maker] = {
     "granite-ragged": _ragged,
     "balanced-128": _balanced(128, (1, 1)),
     "balanced-256": _balanced(256, (4, 8)),
+    "balanced-8": _balanced(8, (1, 1), top_k=2),
     "balanced": _routed("balanced routing"),
     "hot-experts": _routed("Zipf's law over experts", exponent=1),
     "hot-rank": _routed("one rank's experts are four times as popular", hot_rank=4),

@@ -6,6 +6,7 @@ from importlib.resources import files
 from typing import Any
 
 import jinja2
+import numpy as np
 from matplotlib.figure import Figure
 
 from nimble_moe.bench.cases import DIRECT, NIMBLE
@@ -24,6 +25,8 @@ _CAPTIONS = {
 
 
 def page(document: dict[str, Any], source: str) -> str:
+    if isinstance(document, dict) and "heats" in document:
+        document = _as_one(document, source)
     if not isinstance(document, dict) or not document.get("cases"):
         raise NimbleError(f"{source} has no cases. Give a recording, or what --json wrote.")
     if document.get("version") != FORMAT_VERSION:
@@ -39,6 +42,43 @@ def page(document: dict[str, Any], source: str) -> str:
         times_are = document["times_are"]
         return template.render(source=source, topology=topology, cases=cases, times_are=times_are)
     except (KeyError, TypeError, ValueError, AttributeError, jinja2.UndefinedError) as error:
+        raise NimbleError(f"{source} is damaged ({error!r}). Write it again with --json.") from None
+
+
+def chart(document: dict[str, Any], source: str) -> Figure:
+    """Every case's gains, side by side."""
+    document = _as_one(document, source) if "heats" in document else document
+    cases = document["cases"]
+    figure, rows = new_figure(9, 1.2 + 0.5 * len(cases)), np.arange(len(cases))
+    axes = figure.subplots()
+    for shift, key, color, label in (
+        (-0.2, "over_direct", "#1a7f5a", "over direct sends"),
+        (0.2, "over_best_static", "#a9b1bb", "over the best static policy"),
+    ):
+        gains = [case.get(key, case["over_direct"]) for case in cases]
+        axes.bar_label(axes.barh(rows + shift, gains, 0.4, color=color, label=label), fmt=" %.2fx")
+    axes.set_yticks(rows, [case["title"] for case in cases], parse_math=False)
+    axes.axvline(1, color="black", linewidth=0.5)
+    axes.set_xlabel(document["times_are"].replace("; ", ";\n"), parse_math=False, size=8)
+    axes.margins(x=0.1)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    return figure
+
+
+def _as_one(document: dict[str, Any], source: str) -> dict[str, Any]:
+    """The jobs of `bench --headline` as one, with each case's shape in its title."""
+    try:
+        heats, title = document["heats"], "{title}, {nodes} × {gpus_per_node}"
+        cases = [
+            case | {"title": title.format_map(case | heat["topology"])}
+            for heat in heats
+            for case in heat["cases"]
+        ]
+        times_are = "; or ".join(dict.fromkeys(heat["times_are"] for heat in heats))
+        return heats[0] | {"cases": cases, "times_are": times_are}
+    except (LookupError, TypeError) as error:
         raise NimbleError(f"{source} is damaged ({error!r}). Write it again with --json.") from None
 
 

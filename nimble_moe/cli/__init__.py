@@ -22,8 +22,7 @@ _COMMANDS = {
 }
 
 
-def main(arguments: list[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "nimble-moe", description="Mixture-of-Experts token dispatch over every NVLink and NIC."
     )
@@ -35,7 +34,11 @@ def main(arguments: list[str] | None = None) -> int:
             module = import_module(f"{__name__}.{name}")
             module.add_arguments(command)
             command.set_defaults(main=module.main, arguments=arguments)
-    options = parser.parse_args(arguments)
+    return parser.parse_args(arguments)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = parse(sys.argv[1:] if arguments is None else arguments)
     try:
         return options.main(options)
     except NimbleError as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nimble_moe.bench.cases import Size, make_cases
 from nimble_moe.bench.forecast import forecast
-from nimble_moe.bench.report import page
+from nimble_moe.bench.report import chart, page
 from nimble_moe.bench.results import document_of
 from nimble_moe.cli.common import check_writable, positive
 from nimble_moe.errors import NimbleError
@@ -17,7 +17,11 @@ from nimble_moe.workloads.recording import is_recording, read_recording
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, help="a recording, or the JSON of bench or simulate")
     parser.add_argument(
-        "--output", "-o", type=Path, default="nimble-moe-report.html", help="(default: %(default)s)"
+        "--output",
+        "-o",
+        type=Path,
+        default="nimble-moe-report.html",
+        help="the page, or a .png for a chart of the gains alone (default: %(default)s)",
     )
     parser.add_argument(
         "--steps", type=positive(int), default=64, help="a recording's last so many (default: 64)"
@@ -30,9 +34,12 @@ def main(options: argparse.Namespace) -> int:
     if output.resolve() == source.resolve():
         raise NimbleError(f"The page would replace {source}. Give --output another file.")
     document = _replay(source, options.steps) if is_recording(source) else _read(source)
-    text = page(document, source.resolve().name)
+    text = page(document, source.resolve().name)  # which checks the document too
     try:
-        output.write_text(text, "utf-8", "replace")
+        if output.suffix == ".png":
+            chart(document, source.name).savefig(output, metadata={"Software": None})
+        else:
+            output.write_text(text, "utf-8", "replace")
     except OSError as error:
         raise NimbleError(f"{output} cannot be written: {error}.") from None
     print(f"Wrote {output}")
