@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from nimble_moe.planning.planner import Plan, Planner
     from nimble_moe.topology import Topology
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Config": "config",

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,6 +64,13 @@ def test_a_recording_holds_what_was_routed(one):
         assert (layer, routing.num_experts, row_bytes) == (f"layer{step % 2}", 8, 64)
         assert all(map(np.array_equal, routing.expert_ids, routing_of(step).expert_ids))
     assert np.array_equal(found[12].workload, 4 * hotspot(4, 100, 0.9))
+
+
+def test_a_recording_of_version_1_still_opens():
+    found = read_recording(Path(__file__).with_name("recording-v1"))
+    assert (len(found), found.as_found().overrides) == (2, (("node1.nic0", 1e9),))
+    assert [ids.tolist() for ids in found[0].workload.expert_ids] == [[[0, 3]], [[2, -1], [1, 0]]]
+    assert found[1].workload.tolist() == [[0, 512], [1024, 0]]
 
 
 def test_after_a_crash_the_whole_calls_remain(one):

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 import nimble_moe
 from commands import NIMBLE, need_testbed, run
+from machines import Machine, table
 from nimble_moe import Config, ExchangeFailed
 from nimble_moe.exchange.channel import channel_for, transport_for
 from nimble_moe.workloads.traffic import one_pair
@@ -112,6 +113,23 @@ def test_survivors_say_whom_they_wait_for_and_then_raise(capsys):
         assert (
             f"nimble-moe: rank {rank}: not among those waiting, so dead or stuck: rank 3." in lines
         )
+
+
+def losing_a_port(folder):
+    machine = Machine(Path(folder, str(dist.get_rank())), table()).install(pytest.MonkeyPatch())
+    os.environ["GLOO_SOCKET_IFNAME"] = "eth7"  # gloo has its sockets already
+    config = Config(topology=topology_file(2, 2), debug=True)
+    if dist.get_rank() == 3:
+        machine.write("sys/class/net/eth7/operstate", "down")
+    while not nimble_moe.metrics()["nimble/health/slow_links"]:
+        nimble_moe.all_to_all(torch.ones(4), config=config)
+
+
+def test_a_port_that_is_down_is_named_by_its_rank_and_its_group(tmp_path, capsys):
+    run_ranks(4, losing_a_port, tmp_path)
+    printed = capsys.readouterr().out
+    assert printed.count("has gone down") == printed.count("its port is down") == 1
+    assert "node1.nic1 (eth7 on" in printed
 
 
 def our_threads():

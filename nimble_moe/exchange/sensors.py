@@ -3,7 +3,9 @@
 Each is read by a thread of its own, so that a driver or a file system that hangs costs one signal.
 """
 
+import logging
 import os
+import socket
 import time
 
 import numpy as np
@@ -15,6 +17,7 @@ from nimble_moe.monitor.signs import Gauge, Signs, nic_sources, nvlink_sources
 from nimble_moe.monitor.ticker import Ticker
 from nimble_moe.planning.fabric import Fabric
 
+log = logging.getLogger("nimble_moe")
 _SAMPLE_SECONDS, _STALE_SECONDS = 0.5, 10.0
 _NO_SIGNS = Signs()
 _forced = [False]
@@ -43,7 +46,11 @@ class _Device:
             time.monotonic(),
         )
         # Under PXN it also sends for other ranks, and we do not know how much.
-        self._latest = self.gauge.sample(now, None if self._pxn else sent, received), now
+        signs = self.gauge.sample(now, None if self._pxn else sent, received)
+        if signs.is_down and not self._latest[0].is_down:  # the group may never hear of it
+            names = "+".join(source.name for source in self.gauge.sources)
+            log.error("nimble-moe: %s on %s has gone down.", names, socket.gethostname())
+        self._latest = signs, now
         return self._transport.is_alive()
 
 

@@ -22,7 +22,7 @@ from nimble_moe.topology.rates import format_bytes
 FORCED, READY, CLOCK, EXCHANGE, WAITED, AWAY = range(6)
 SIGNS = slice(6, 6 + 2 * len(Signs._fields))  # of its NIC, and of its NVLinks
 PROBES = slice(SIGNS.stop, SIGNS.stop + MOST_PROBES)
-NOTES = PROBES.stop
+NOTES = PROBES.stop  # part of the handshake: releases that differ in it cannot even say so
 CLOCK_TICK = 0.1  # seconds
 
 _PROBE_ROUNDS = 15  # a probe lasts as long as so many launches
@@ -171,7 +171,7 @@ def own_cables(fabric: Fabric, rank: int) -> tuple[dict[str, float], dict[str, f
 def _describe(signs: Signs, rate: float) -> str:
     negotiated = format_bytes(rate * (1 - signs.shortfall / 1000))
     texts = (
-        "its port is down" if signs.shortfall == 1000 else f"it has negotiated {negotiated}/s",
+        "its port is down" if signs.is_down else f"it has negotiated {negotiated}/s",
         f"other traffic takes {format_bytes(rate * signs.others / 1000)}/s",
         f"{signs.errors} drops or retransmits a second",
         f"{signs.congestion} stalls, pause frames or congestion marks a second",

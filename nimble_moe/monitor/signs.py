@@ -25,6 +25,10 @@ class Signs(NamedTuple):
     errors: int = 0  # a second
     congestion: int = 0  # events a second
 
+    @property
+    def is_down(self) -> bool:
+        return self.shortfall == 1000
+
 
 class Gauge:
     """One rank's NIC, or its NVLinks. Several sources are ports that it stripes over."""
