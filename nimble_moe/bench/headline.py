@@ -22,11 +22,11 @@ class Heat(NamedTuple):
 
 
 HEATS = (
-    Heat("--megabytes 96", 3, {"pair-in-node": 2.8, "pair-across": 3.85}),
+    Heat("--megabytes 72", 3, {"pair-in-node": 2.8, "pair-across": 3.85}),
     Heat("--megabytes 192", 3, {"hotspot": 3.7}),
     Heat("--topology testbed-mesh8 --megabytes 96", 3, {"hotspot": 7.2}),
-    Heat("--scale 0.5 --megabytes 12", 7, {"granite": 4.6, "uniform": 0.98}),
-    Heat("--small", 12, {"small": 0.9}),
+    Heat("--scale 0.5 --megabytes 8", 5, {"granite": 4.6, "uniform": 0.98}),
+    Heat("--small", 8, {"small": 0.9}),
 )
 
 

@@ -92,6 +92,8 @@ def transfers(job: Job, case: Case, entrants: Entrants) -> Prepare:
         sent, received = rows[job.rank].tolist(), rows[:, job.rank].tolist()
         input = random_tensor(job, sum(sent), case.row_bytes // 4, dtype=torch.float32)
         config = entrants[name]
+        # Touch the memory that the step will take, whoever runs it. A GPU has no page faults.
+        input.new_zeros(2 * sum(received) + sum(sent), input.shape[1])
 
         def step() -> list[Tensor]:
             if config is None:
