@@ -1,5 +1,6 @@
 """The drop-in for torch.distributed.all_to_all_single, and its differentiable form."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
@@ -8,13 +9,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
 
 from nimble_kernels.tables import bytes_per_row
-from nimble_moe.config import Config
+from nimble_moe.config import Config, default_config
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange import splits
 from nimble_moe.exchange.agreement import Agreement, all_to_all_numbers
-from nimble_moe.exchange.channel import Channel, channel_for, open_channel, transport_for
+from nimble_moe.exchange.channel import Channel, channel_for, transport_for
 from nimble_moe.exchange.splits import SplitSizes
 from nimble_moe.exchange.streams import capturing
 from nimble_moe.exchange.transfer import Transfer
@@ -39,22 +41,36 @@ def all_to_all_single(
     config: Config | None = None,
 ) -> dist.Work | None:
     """torch.distributed.all_to_all_single, over every link: same arguments, bytes and order."""
-    outsider = group == dist.GroupMember.NON_GROUP_MEMBER
+    outsider = group is not None and group == dist.GroupMember.NON_GROUP_MEMBER
     if torch.compiler.is_compiling() or outsider or capturing(input):
         return stock_all_to_all_single(
             output, input, output_split_sizes, input_split_sizes, group, async_op
         )
-    transport = transport_for(group)
-    if isinstance(config, Config | None) and (channel := open_channel(transport, config)):
-        rows = channel.vigil.is_stock and splits.as_stock_takes(
-            output, input, output_split_sizes, input_split_sizes, transport.size
-        )
-        if rows and not channel.config.debug:
+    if channel := _stock_channel(group, config):
+        size = channel.transport.size
+        if rows := splits.as_stock_takes(
+            output, input, output_split_sizes, input_split_sizes, size
+        ):
             return _stock_call(channel, output, input, *rows, async_op)
     transfer, _ = _prepare(
         lambda: output, input, output_split_sizes, input_split_sizes, group, config
     )
     return transfer.run(output, input, async_op)
+
+
+_quiet: list[weakref.ref[Channel]] = []  # the last to have stopped gathering
+
+
+def _stock_channel(group: dist.ProcessGroup | None, config: Config | None) -> Channel | None:
+    """That one, if this call is its own and is to be stock. Others take the longer way there."""
+    if not (_quiet and (channel := _quiet[0]()) and channel.vigil.is_stock):
+        return None
+    try:
+        ours = channel.transport.group is (group or c10d._world.default_pg)
+        config = default_config() if config is None else config
+    except NimbleError:
+        return None
+    return channel if ours and (config is channel.config or config == channel.config) else None
 
 
 def _stock_call(
@@ -68,7 +84,7 @@ def _stock_call(
     totals.exchanges += 1
     totals.rounds += 1
     totals.bytes_sent += input.nbytes - input.nbytes * sent[transport.rank] // sum(sent)
-    return transport.exchange(output, input, received, sent, async_op, stock=True)
+    return transport.issue(output, input, received, sent, "its one round", async_op, stock=True)
 
 
 def all_to_all(
@@ -195,6 +211,7 @@ def _prepare(
     quiet = channel.vigil.saw(not transfer.gather_share, transfer.gather_share)
     if quiet and channel.steering and not channel.config.debug:
         channel.steering.skipped(quiet)
+        _quiet[:] = [weakref.ref(channel)]
     return transfer, output
 
 

@@ -254,15 +254,8 @@ def transport_for(group: dist.ProcessGroup | None) -> Transport:
 
 def forget(transport: Transport) -> None:
     """Drop what the group has learnt from its traffic. Call it on every rank."""
-    _channels.pop(transport.group, None)
-
-
-def open_channel(transport: Transport, config: Config | None) -> Channel | None:
-    """The one that exists, if any. It never raises: errors must go to all ranks."""
-    try:
-        return _channels[transport.group].get(config or default_config())
-    except (KeyError, NimbleError):
-        return None
+    for channel in _channels.pop(transport.group, {}).values():
+        channel.vigil = Vigil()
 
 
 def channel_for(transport: Transport, config: Config | None) -> Channel:

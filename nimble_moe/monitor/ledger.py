@@ -1,7 +1,6 @@
 """What one group has seen lately. All of its ranks hold the same counts, so any can report it."""
 
 from collections import deque
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -18,23 +17,26 @@ class Load:
     """One layer's routing. Skew is the busiest over the mean, as a mean of recent calls."""
 
     def __init__(self, experts: int, ranks: int) -> None:
-        self.total, self._ranks = np.zeros(experts, np.int64), ranks
+        self.experts, self._ranks, self.rows = experts, ranks, 0
         self._recent: deque[np.ndarray] = deque(maxlen=_RECENT)
+        self._calls, self._known = 0, (0, (1.0, 1.0))
 
     def add(self, per_expert: np.ndarray) -> None:
-        self.total += per_expert
+        self.rows += int(per_expert.sum())
         self._recent.append(per_expert)
+        self._calls += 1
 
     def recent(self) -> np.ndarray:
         """[calls, experts]"""
-        return np.array(self._recent.copy()).reshape(-1, len(self.total))
+        return np.array(self._recent.copy()).reshape(-1, self.experts)
 
     def skews(self) -> tuple[float, float]:
         """Over experts, and over ranks."""
-        recent = self.recent()
-        return skew(recent), skew(
-            recent.reshape(len(recent), self._ranks, len(self.total) // self._ranks).sum(2)
-        )
+        if self._known[0] != (calls := self._calls):
+            recent = self.recent()
+            by_rank = recent.reshape(len(recent), self._ranks, self.experts // self._ranks)
+            self._known = calls, (skew(recent), skew(by_rank.sum(axis=2)))
+        return self._known[1]
 
 
 def skew(loads: np.ndarray) -> float:
@@ -54,7 +56,7 @@ class Ledger:
 
     def add_load(self, layer: str, per_expert: np.ndarray) -> None:
         load = self._layers.get(layer)
-        if load is None or len(load.total) != len(per_expert):
+        if load is None or load.experts != len(per_expert):
             if load is None and len(self._layers) == MOST_LAYERS:
                 return
             load = self._layers[layer] = Load(len(per_expert), len(self.ranks))
@@ -69,8 +71,10 @@ class Ledger:
     def summary(self) -> dict[str, Any]:
         """Plain JSON. Like `pictures`, it may be called from another thread."""
         figures, layers, health = self._figures.copy(), self._layers.copy(), self.health
-        numbers = {key: fmean(each[key] for each in figures) for key in (figures or [{}])[0]}
-        numbers["routed_rows"] = sum(int(load.total.sum()) for load in layers.values())
+        numbers = {
+            key: sum([each[key] for each in figures]) / len(figures) for key in (figures or [{}])[0]
+        }
+        numbers["routed_rows"] = sum(load.rows for load in layers.values())
         numbers["observing"] = int(self.observing)
         numbers["health/direct_groups"] = int(bool(health.direct_because))
         return {

@@ -7,6 +7,7 @@ layers of a model, up to a limit, and never with its ranks.
 import re
 from collections import deque
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -145,6 +146,7 @@ def _culprits(links: list[SlowLink], late: list[LateRank]) -> dict[str, float]:
     return {key: now.get(key, value) for key, value in well.items()}
 
 
+@lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
     """Fit for a part of a key, and for the file that a CSV logger names after it."""
     return re.sub(r"[^\w.+-]", "_", name)[:80]
