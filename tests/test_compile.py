@@ -45,7 +45,7 @@ def compile_only(architecture):
 
 def warm(dispatcher, hidden, top_k):
     assert backend.try_triton(CPU, strict=True) is TRITON
-    sorter = dispatcher._sorter(CPU)
+    sorter = dispatcher._sorter(dispatcher._channel, CPU)
     warm_token_kernels(TRITON, sorter.lists, sorter.blocks, hidden, torch.bfloat16, top_k, True)
 
 
@@ -74,7 +74,8 @@ def test_every_kernel_compiles_with_wide_access_and_no_atomics(architecture):
 def odd_shapes():
     compiled = compile_only(90)
     for dtype, hidden, top_k in ((torch.float64, 1, 1), (torch.float16, 1030, 3)):
-        lists = Dispatcher(3)._sorter(CPU).lists
+        dispatcher = Dispatcher(3)
+        lists = dispatcher._sorter(dispatcher._channel, CPU).lists
         fp8 = dtype in kernel_cases.FP8_DTYPES
         warm_token_kernels(TRITON, lists, 8, hidden, dtype, top_k, fp8)
     return len(compiled)

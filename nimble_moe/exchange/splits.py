@@ -93,7 +93,7 @@ def as_stock_takes(
 def _rows(splits: SplitSizes, rows: int, size: int) -> list[int]:
     splits = [rows // size] * size if splits is None else splits
     fits = type(splits) is list and len(splits) == size and set(map(type, splits)) == {int}
-    return splits if fits and sum(splits) == rows and min(splits) >= 0 else []  # type: ignore[arg-type, return-value]
+    return splits if fits and sum(splits) == rows and min(splits) >= 0 else []  # type: ignore[return-value]
 
 
 def to_numbers(sent: Side, received: Side) -> np.ndarray:
