@@ -10,13 +10,14 @@ import pytest
 
 from commands import run
 from nimble_moe import Config, NimbleError, Planner, Topology
+from nimble_moe.planning.layout import lay_out
 from nimble_moe.planning.optimum import optimum
 from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS, choose_pipeline
 from nimble_moe.planning.schedule import EVERYONE, cut
-from nimble_moe.planning.scheduler import Scheduler
-from nimble_moe.planning.simulator import bound, break_even, line_rate, predict
+from nimble_moe.planning.scheduler import Scheduler, traffic_of
+from nimble_moe.planning.simulator import _ends, bound, break_even, line_rate, predict
 from nimble_moe.topology.presets import PRESETS
-from nimble_moe.workloads.routing import granite
+from nimble_moe.workloads.routing import granite, skewed
 from nimble_moe.workloads.traffic import hotspot, one_pair, uniform
 
 MB = 1_000_000
@@ -224,6 +225,20 @@ def test_a_schedule_forwards_only_what_has_arrived_and_delivers_each_row_once(to
             assert (before["round"], before["receiver"], before["rows"]) == (t - 1, sender, rows)
         delivered[source, target, start : start + rows] += receiver == target
     assert np.array_equal(delivered, np.arange(units.max()) < units[:, :, None])
+
+
+@pytest.mark.parametrize("topology", TOPOLOGIES, ids=str)
+def test_every_rank_counts_the_same_rows_though_it_keeps_only_its_own_hops(topology):
+    planner, size = Planner(topology, config=Config(min_bytes=0)), topology.ranks
+    routing = skewed(0, [900, *[100] * (size - 1)], np.ones(2 * size), top_k=3)
+    ends = _ends(planner.fabric, routing, dedup=True)
+    plan = planner.plan(*traffic_of(ends, 2048))
+    pipeline = choose_pipeline(plan, CPU_COSTS, waves=True, rounds=6)
+    whole = cut(plan, pipeline, ends, EVERYONE)
+    for rank in range(size):
+        ours = cut(plan, pipeline, ends, rank)
+        assert np.array_equal(ours.rows, whole.rows)
+        assert lay_out(ours, rank).rounds == lay_out(whole, rank).rounds
 
 
 def test_fast_links_get_few_rounds_and_small_transfers_none():

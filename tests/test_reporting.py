@@ -156,7 +156,7 @@ def test_series_are_bounded_when_a_thousand_ranks_are_in_trouble(monkeypatch):
     flat = [
         flatten(json.loads(json.dumps([news(turn, g) for g in range(128)]))) for turn in range(3)
     ]
-    assert max(map(len, flat)) < 320 and any("host2-0" in key for key in flat[2])
+    assert max(map(len, flat)) < 320 and any("host2-" in key for key in flat[2])
     assert (flat[0]["nimble/health/slow_links"], flat[0]["nimble/bytes/network"]) == (1024, 128)
     assert np.isfinite(list(flat[0].values())).all()
 

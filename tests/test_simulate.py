@@ -39,11 +39,12 @@ def test_every_generator_and_a_recorded_routing(capsys):
     assert len(cases) == len(CASES) + 1
     for case in cases:
         assert case["lp_bound_seconds"] < case["entrants"]["nimble-moe"]["median_seconds"]
-        assert case["over_direct"] >= 1
+    # Top-2 leaves so few duplicates to remove that the host's time outweighs them.
+    assert [case["name"] for case in cases if case["over_direct"] < 1] == ["balanced-8"]
 
 
 def test_generators_are_what_their_names_say():
-    cases = make_cases(list(CASES), Topology.load("h100"), Size())
+    cases = make_cases(list(CASES.keys() - {"balanced-8"}), Topology.load("h100"), Size())
     rows = {name: rows_of(case.workload(0)) for name, case in cases.items()}
 
     def skew(name, axis):

@@ -138,6 +138,15 @@ def _count(rows: np.ndarray, t: int, a: int, b: int, count: int) -> None:
         rows[1, t, b] += count
 
 
+@inner
+def _count_waves(
+    rows: np.ndarray, ends: np.ndarray, edges: np.ndarray, lead: int, tail: int, delay: int,
+    a: int, b: int,
+) -> None:  # fmt: skip
+    for t in range(lead, len(edges) - 1 - tail):
+        _count(rows, t + delay, a, b, ends[edges[t + 1]] - ends[edges[t]])
+
+
 @compiled
 def _cut(
     routes: Routes, shares: np.ndarray, ends: np.ndarray, weights: np.ndarray, waves: np.ndarray,
@@ -193,6 +202,28 @@ def _cut(
                     _count(rows, t, gateway, gpu, count)
         return n if ours else first
 
+    def concerns_us(bundle: int, source: int, target: int) -> bool:
+        """Of a flow on one way."""
+        ours = rank in (EVERYONE, source)
+        for i in range(1, 5):
+            ours |= paths[0, i] == rank
+        for member in range(bundles[bundle, FIRST_MEMBER], bundles[bundle, END_MEMBER]):
+            ours |= target >= size and members[member] == rank
+        return ours
+
+    def only_count(bundle: int, source: int, target: int) -> None:
+        """What `send` would add to `rows`, for all waves at once. Most flows end here."""
+        delay, edges = -(paths[0, 1] != source), waves[source]
+        for i in range(4):
+            if paths[0, i] != paths[0, i + 1]:
+                hop = paths[0, i], paths[0, i + 1]
+                _count_waves(rows, ends[source, target], edges, lead, tail, delay, *hop)
+                delay += 1
+        if target >= size:
+            for member in range(bundles[bundle, FIRST_MEMBER], bundles[bundle, END_MEMBER]):
+                hop = paths[0, 4], int(members[member])
+                _count_waves(rows, ends[source, hop[1]], edges, lead, tail, delay, *hop)
+
     n = 0
     for source in range(size):
         for t in range(lead, rounds - tail if by_block else 0):  # its own tokens only wait a round
@@ -207,6 +238,9 @@ def _cut(
             if total == 0 or bundle < 0:
                 continue
             used, whole, done, lo = list_ways(bundle, source, target), 0.0, 0.0, 0
+            if by_block and used == 1 and not concerns_us(bundle, source, target):
+                only_count(bundle, source, target)
+                continue
             if by_block and used == 1:  # nothing to deal out
                 for t in range(lead, rounds - tail):
                     lo, hi = waves[source, t], waves[source, t + 1]
