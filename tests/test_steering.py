@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -144,7 +145,8 @@ def comings_and_goings():
     )
     for _ in range(5):
         group = dist.new_group()
-        kept.append((group, nimble_moe.Dispatcher(2, group, config)))
+        with patch.dict(os.environ, GLOO_SOCKET_IFNAME="eth7"):  # loopback has no counters
+            kept.append((group, nimble_moe.Dispatcher(2, group, config)))
         assert "nimble-moe counters" in our_threads()
         loader = torch.utils.data.DataLoader(
             range(4),
