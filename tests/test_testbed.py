@@ -76,6 +76,19 @@ def test_no_link_is_faster_than_its_rate(tmp_path, shape, pairs, seconds):
     assert max(times) - min(times) > 0.75 * seconds  # the first packets ride on the burst
 
 
+def test_each_peer_has_a_queue_of_its_own(tmp_path):
+    script = STREAMS + (
+        "from pyroute2 import IPRoute\n"
+        "with IPRoute() as netlink:\n"
+        "    for each in netlink.get_classes(netlink.link_lookup(ifname='nic')[0]):\n"
+        "        print('queue', each.get('TCA_STATS')['bytes'] // 100_000, flush=True)\n"
+    )
+    path = topology_file(2, 2, nvlink=9000, nic=9000, folder=tmp_path)
+    printed = run(*TESTBED, "--topology", path, sys.executable, "-c", script, "[[0, 2], [0, 3]]")
+    assert printed.count("queue 1") == 2
+    assert printed.count("queue 2") == 1  # the link itself
+
+
 def test_ranks_get_torchruns_variables_and_no_route_out():
     script = 'echo "$RANK $LOCAL_RANK $WORLD_SIZE $(grep -c "^[a-z0-9]*.00000000" /proc/net/route)"'
     printed = run(*TESTBED, "--", "sh", "-c", script)

@@ -26,8 +26,7 @@ HEATS = (
     Heat("--megabytes 192", 3, {"hotspot": 3.7}),
     Heat("--topology testbed-mesh8 --megabytes 96", 3, {"hotspot": 7.2}),
     Heat("--scale 0.5", 5, {"granite": 4.6}),
-    # Alone, since congestion in an earlier case leaves TCP uneven, and direct far from line rate.
-    Heat("--megabytes 16", 11, {"uniform": 0.98}),
+    Heat("--megabytes 48", 5, {"uniform": 0.98}),
     Heat("--small", 8, {"small": 0.9}),
 )
 

@@ -5,33 +5,46 @@ from contextlib import suppress
 from pyroute2 import IPRoute, NetlinkError
 
 MTU = 9000
-_SHAPER, _LINK, _DATA = 0x10000, 0x10001, 0x10002
+_SHAPER, _LINK, _DATA = 0x10000, 0x10001, 0x10010
 RIVAL = 0x10003  # the class of others' traffic, which is served first
 _INGRESS = 0xFFFF0000
 _SIGNAL = "0x0000/0xff80+2"  # an IP packet under 128 bytes
 _IP = 0x0800
 _LOSS_BITS = 10
+_MOST_QUEUES = 16
+SOURCE, DESTINATION = 15, 19  # where an IP header has each address's last byte
 
 
-def shape(netlink: IPRoute, index: int, rate: float) -> None:
+def shape(netlink: IPRoute, index: int, rate: float, peers: int = 1, by: int = DESTINATION) -> None:
+    """Peers take turns, as a NIC's queue pairs do. They are told apart `by` one of the addresses.
+
+    In one queue, shares would follow TCP's windows, and an all-to-all would leave links idle.
+    """
+    queues = min(1 << (peers - 1).bit_length(), _MOST_QUEUES)
     netlink.tc("add", "htb", index, _SHAPER, default=_DATA & 0xFFFF)
     set_rate(netlink, index, rate, "add-class")
-    # The queue is deep enough to drop nothing.
-    netlink.tc("add", "pfifo", index, 0x20000, parent=_DATA, limit=100_000)
-    netlink.tc("add", "pfifo", index, 0x30000, parent=RIVAL, limit=16)
+    _add_queue(netlink, index, RIVAL, priority=0, packets=16)
     # TCP's acknowledgements and gloo's "ready to receive" skip the queue. Otherwise traffic in one
     # direction would stall behind that in the other. HTB lets pass what goes to its own handle.
     _filter(netlink, index, _SHAPER, 1, _SIGNAL)
+    for queue in range(queues):
+        _add_queue(netlink, index, _DATA + queue, priority=1, packets=100_000)  # drops nothing
+        if queue:
+            _filter(netlink, index, _SHAPER, 2, f"{queue:#x}/{queues - 1:#x}+{by}", _DATA + queue)
 
 
 def set_rate(netlink: IPRoute, index: int, rate: float, command: str = "change-class") -> None:
     burst = int(MTU + rate * 0.002)  # two milliseconds ride out late timers
     whole = f"{round(rate * 8)}bit"
-    limits = {"ceil": whole, "cburst": burst, "quantum": 65536}
-    netlink.tc(command, "htb", index, _LINK, parent=_SHAPER, rate=whole, burst=burst, **limits)
-    for priority, leaf in enumerate((RIVAL, _DATA)):  # they borrow all that they send
-        own = {"rate": "800bit", "burst": 1, "prio": priority}
-        netlink.tc(command, "htb", index, leaf, parent=_LINK, **own, **limits)
+    limits = {"rate": whole, "ceil": whole, "burst": burst, "cburst": burst, "quantum": 65536}
+    netlink.tc(command, "htb", index, _LINK, parent=_SHAPER, **limits)
+
+
+def _add_queue(netlink: IPRoute, index: int, leaf: int, priority: int, packets: int) -> None:
+    """It borrows all that it sends from the link, a packet at a turn."""
+    limits = {"rate": "800bit", "burst": 1, "ceil": "16gbit", "cburst": 1 << 24, "quantum": MTU}
+    netlink.tc("add-class", "htb", index, leaf, parent=_LINK, prio=priority, **limits)
+    netlink.tc("add", "pfifo", index, (leaf & 0xFFFF) << 16, parent=leaf, limit=packets)
 
 
 def set_loss(netlink: IPRoute, index: int, share: float) -> None:
@@ -57,6 +70,9 @@ def set_loss(netlink: IPRoute, index: int, share: float) -> None:
             _filter(netlink, index, _INGRESS, 2 + bit, key, action=lose)
 
 
-def _filter(netlink: IPRoute, index: int, parent: int, order: int, key: str, **more: dict) -> None:
+def _filter(
+    netlink: IPRoute, index: int, parent: int, order: int, key: str, target: int = _SHAPER,
+    **more: dict,
+) -> None:  # fmt: skip
     match = {"prio": order, "protocol": _IP, "keys": [key]}
-    netlink.tc("add-filter", "u32", index, parent=parent, target=_SHAPER, **match, **more)
+    netlink.tc("add-filter", "u32", index, parent=parent, target=target, **match, **more)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pyroute2 import IPRoute
 
 from nimble_moe.bench.testbed.namespaces import inside, new_network
-from nimble_moe.bench.testbed.shaping import MTU, shape
+from nimble_moe.bench.testbed.shaping import DESTINATION, MTU, SOURCE, shape
 from nimble_moe.topology import Link, Topology
 
 NIC = "nic"
@@ -71,13 +71,15 @@ class _Host:
         self.netlink.link("add", ifname=name, kind="bridge", state="up")
         return self.index(name)
 
-    def raise_end(self, name: str, rate: float | None, bridge: int | None) -> End:
+    def raise_end(
+        self, name: str, rate: float | None, bridge: int | None, peers: int, by: int
+    ) -> End:
         index = self.index(name)
         # One packet at a time: bursts of 64 kB collide at the receivers' NICs and leave gaps.
         settings = {"mtu": MTU, "gso_max_segs": 1, "master": bridge or 0}
         self.netlink.link("set", index=index, state="up", **settings)
         if rate is not None:
-            shape(self.netlink, index, rate)
+            shape(self.netlink, index, rate, peers, by)
         return End(self.network, name, index)
 
 
@@ -165,10 +167,17 @@ class _Wiring:
     def _cable(
         self, link: Link | None, a: _Host, a_name: str, b: _Host, b_name: str, *bridges: int | None
     ) -> tuple[int, int]:
-        """Join two hosts, at the link's rate or with none. Returns the interfaces' numbers."""
+        """Join two hosts, at the link's rate or with none. Returns the interfaces' numbers.
+
+        `a` is the end nearer to the ranks.
+        """
         peer, rate = {"ifname": b_name, "net_ns_fd": b.network}, link.rate if link else None
         a.netlink.link("add", ifname=a_name, kind="veth", peer=peer)
-        ends = a.raise_end(a_name, rate, bridges[0]), b.raise_end(b_name, rate, bridges[1])
+        peers = self.topology.ranks if b is self.hub else 1
+        ends = (
+            a.raise_end(a_name, rate, bridges[0], peers, DESTINATION),
+            b.raise_end(b_name, rate, bridges[1], peers, SOURCE),
+        )
         if link:
             self.cables[link.cable] = Cable(link.rate, ends)
         return ends[0].index, ends[1].index
