@@ -58,7 +58,7 @@ def expected_rows(batches, experts, rank):
     rows, weights, counts = [], [], []
     for expert in range(rank * local, (rank + 1) * local):
         picks = [(batch, batch.expert_ids == expert) for batch in batches]
-        rows += [batch.tokens[picked.nonzero()[:, 0]] for batch, picked in picks]
+        rows += [batch.tokens.index_select(0, picked.nonzero()[:, 0]) for batch, picked in picks]
         weights += [batch.weights[picked] for batch, picked in picks]
         counts.append(sum(int(picked.sum()) for _, picked in picks))
     return torch.cat(rows), torch.cat(weights), counts

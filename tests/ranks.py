@@ -75,7 +75,9 @@ def _main(rank, size, folder, backend, env, function, args, timeout):
         store = f"file://{folder}/store"
         dist.init_process_group(backend, store, limit, world_size=size, rank=rank)
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(function(*args)))
-        dist.barrier()
+        # Ours to free. In torch 2.6, gloo's thread would need the GIL that the destructor holds.
+        barrier = dist.barrier(async_op=True)
+        barrier.wait()
         dist.destroy_process_group()
     except BaseException:
         Path(folder, f"{rank}.error").write_text(traceback.format_exc())

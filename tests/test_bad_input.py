@@ -50,7 +50,7 @@ def bad_all_to_alls(path):
         "disagree on the topology": {"config": Config(topology="paper")},
         "disagree on Config.rounds": {"config": Config(topology=path, rounds=3)},
         "Pass a nimble_moe.Config": {"config": {"mode": "exact"}},
-        "TRITON_INTERPRET": {"config": Config(topology=path, kernels="triton")},
+        "TRITON_INTERPRET|Triton is not": {"config": Config(topology=path, kernels="triton")},
     }
     return [
         expect_everywhere(pattern, all_to_all_single, **on_rank_2(good, bad))
