@@ -42,21 +42,21 @@ class Agreement:
         except NimbleError as error:
             self.failure = str(error)
 
-    def gather(self, numbers: np.ndarray, counts: Tensor | None = None) -> np.ndarray:
+    def gather(self, numbers: np.ndarray, *counts: Tensor) -> np.ndarray:
         """Every rank's `numbers`, followed by its `counts` from the device. The one host sync.
 
         Their lengths must not depend on anything that is still to be agreed.
         """
         checksum = zlib.crc32(repr(self.facts).encode()) >> 1
         notes = self.steering.notes(self.device) if self.steering else [0] * NOTES
-        header = np.array([checksum, bool(self.failure), *notes], numbers.dtype)
+        header = np.array([checksum, bool(self.failure), *notes, *numbers.tolist()], numbers.dtype)
         self.transport.doing = self.facts["which call this is"]
-        record = upload(np.concatenate([header, numbers]), self.device)
-        if counts is not None:
-            record = torch.cat([record, counts])
+        record = upload(header, self.device)
+        if counts:
+            record = torch.cat([record, *counts])
         records = self.transport.gather(record).cpu().numpy()
         totals.count_gathers += 1
-        if (records[:, 0] != checksum).any() or records[:, 1].any():
+        if self.failure or records[:, :2].tobytes() != header[:2].tobytes() * len(records):
             raise NimbleError(explain(self._reports(), self.transport.global_ranks))
         if self.steering:
             self.steering.hear(records[:, 2 : 2 + NOTES], self.device)

@@ -27,7 +27,7 @@ class Dispatch(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         ctx.trip = trip
         with phase(trip.transport, "dispatch_forward", flight, lap):
-            routed_weights = trip.send_weights(flight, weights.detach())
+            routed_weights = trip.send_weights(flight, weights)
             rows = trip.spread(flight, tokens.detach(), fp8)
         outputs = zip((rows, routed_weights), ctx.needs_input_grad, strict=False)
         ctx.mark_non_differentiable(*(output for output, needed in outputs if not needed))

@@ -169,8 +169,8 @@ class Dispatcher:
             facts |= self._facts | _check_dispatch(tokens, expert_ids, weights, self.config.fp8)
             kernels, ids = self._kernels(sorter, tokens, expert_ids), aligned(expert_ids.long())
             counts = kernels.count_routes(ids, sorter.lists, sorter.blocks)
-        record = sorter.blank_record() if agreement.failure else sorter.record(counts)
-        census = sorter.census(agreement.gather(np.empty(0, np.int32), record))
+        parts = (sorter.blank_record(),) if agreement.failure else sorter.parts(counts)
+        census = sorter.census(agreement.gather(np.empty(0, np.int32), *parts))
         self._check_ids(census)
         return sorter, kernels, ids, counts, census
 
@@ -197,7 +197,7 @@ class Dispatcher:
         return kernels
 
     def _check_ids(self, census: Census) -> None:
-        if census.out_of_range.any():
+        if np.count_nonzero(census.out_of_range):
             ranks = [self._transport.global_ranks[r] for r in np.flatnonzero(census.out_of_range)]
             raise ExpertOutOfRange(
                 f"On {name_ranks(ranks)}: {census.out_of_range.sum()} expert id(s) are out of "
@@ -231,7 +231,7 @@ def _check_dispatch(
         _check_matrix(tensor, name, shape)
         if tensor.device != tokens.device:
             raise NimbleError(f"{name} is on {tensor.device}. Move it to {tokens.device}.")
-    if expert_ids.shape != weights.shape or len(expert_ids) != len(tokens):
+    if expert_ids.shape != weights.shape or expert_ids.shape[0] != tokens.shape[0]:
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in named.items())
         raise NimbleError(f"The shapes are {shapes}. They must be [T, H], [T, K] and [T, K].")
     if expert_ids.dtype not in _ID_DTYPES:

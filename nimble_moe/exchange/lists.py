@@ -52,8 +52,11 @@ class Sorter:
         return cls(lists, experts, targets, block_count(size, targets))
 
     def record(self, counts: Tensor) -> Tensor:
+        return torch.cat(self.parts(counts))
+
+    def parts(self, counts: Tensor) -> tuple[Tensor, Tensor]:
         """What other ranks need of count_routes' result: all totals, and the targets' blocks."""
-        return torch.cat([counts.sum(1, dtype=torch.int32), counts[self.experts : -1].flatten()])
+        return counts.sum(1, dtype=torch.int32), counts[self.experts : -1].view(-1)
 
     def blank_record(self) -> Tensor:
         """What a rank with bad input sends."""

@@ -85,18 +85,19 @@ class Steering:
 
     def hear(self, notes: np.ndarray, device: torch.device) -> None:
         """Every rank's notes, just after the gather. This may run probes."""
-        forced, self._lap = notes[:, pilot.FORCED].any(), None
+        forced, ready = notes[:, : pilot.READY + 1].T.tolist()
+        self._lap = None
         note_time("count_gather", self._arrival[1], self.transport.finished or self._arrival[1])
         if self.pilot is not None:
-            if self._laps and notes[:, pilot.READY].all():
+            if self._laps and all(ready):
                 heard = self._laps.popleft()
                 self.pilot.hear(notes, heard.expected, heard.probes)
             if len(self._laps) < _UNHEARD:
                 self._laps.append(self._start_lap(self.pilot, device))
                 self._lap = self._laps[-1]
-        self._forced, because = bool(forced), ""
-        if forced:
-            rank = self.transport.global_ranks[notes[:, pilot.FORCED].argmax()]
+        self._forced, because = any(forced), ""
+        if self._forced:
+            rank = self.transport.global_ranks[forced.index(1)]
             because = f"rank {rank} found {self.config.direct_file}, or called force_direct"
         elif self.pilot is not None and self.pilot.guard.fallen_back:
             because = "they were measured to be quicker. Planned ones are tried again now and then"

@@ -77,9 +77,10 @@ class Pilot:
         if news := signs.tobytes() != self._signs:
             self._signs = signs.tobytes()
             self._read_signs(signs.reshape(len(signs), 2, -1))
-        if expected is not None and expected.epoch == self.epoch and notes[:, EXCHANGE].all():
-            self._hear_exchange(int(notes[:, EXCHANGE].max()) * 1e-6, expected)
-        self._hear_arrivals(notes[:, WAITED] * 1e-6, notes[:, AWAY] * 1e-6)
+        exchange, waited, away = notes[:, EXCHANGE : AWAY + 1].T.tolist()
+        if expected is not None and expected.epoch == self.epoch and all(exchange):
+            self._hear_exchange(max(exchange) * 1e-6, expected)
+        self._hear_arrivals(waited, away)
         if probes:
             seconds, now = notes[:, PROBES] * 1e-6, float(notes[0, CLOCK] * CLOCK_TICK)
             self._estimator.learn(probes, seconds, now, self._capped, self._trouble)
@@ -99,7 +100,7 @@ class Pilot:
         if expected.relayed or expected.on_trial:
             self.guard.saw(expected.on_trial, seconds / expected.direct_seconds)
 
-    def _hear_arrivals(self, waited: np.ndarray, away: np.ndarray) -> None:
+    def _hear_arrivals(self, waited: list[int], away: list[int]) -> None:
         before = self._stragglers.late
         self._stragglers.saw(waited, away)
         if (late := self._stragglers.late) != before:

@@ -5,8 +5,6 @@ which rank is late. All three see the same integers on every rank, and so decide
 from collections import Counter, deque
 from statistics import median
 
-import numpy as np
-
 
 class Doubt:
     """Asks for a survey when exchanges take much longer than they did, against the prediction."""
@@ -97,17 +95,17 @@ class Stragglers:
 
     def __init__(self, least_seconds: float) -> None:
         self.late: tuple[int, float] | None = None  # the rank, and by how many seconds
-        self._least = least_seconds
+        self._least = least_seconds * 1e6
         self._last: deque[tuple[int, float]] = deque(maxlen=self._CALLS)
 
-    def saw(self, waited: np.ndarray, away: np.ndarray) -> None:
-        """Each rank's seconds in the gather, and since its exchange before."""
-        rank, lead, size = int(waited.argmin()), 0.0, len(waited)
-        if waited.max() > self._least:
-            lead = np.sort(waited)[size // 2] - waited[rank]
-            usual = np.sort(away)[(size - 1) // 2]
+    def saw(self, waited: list[int], away: list[int]) -> None:
+        """Each rank's microseconds in the gather, and since its exchange before."""
+        rank, lead, size = waited.index(min(waited)), 0, len(waited)
+        if max(waited) > self._least:
+            lead = sorted(waited)[size // 2] - waited[rank]
+            usual = sorted(away)[(size - 1) // 2]
             lead *= lead > max(self._least, 0.05 * usual) and away[rank] - usual > lead / 2
-        self._last.append((rank if lead else -1, float(lead)))
+        self._last.append((rank if lead else -1, lead * 1e-6))
         if not lead and self.late is None:
             return
         counts = Counter(rank for rank, _ in self._last)

@@ -131,14 +131,17 @@ class Planner:
         distinct tokens that s has for the group's n-th node. `rates` are what `fabric.links`
         deliver now, in bytes a second.
         """
-        fabric, config = self.fabric, self.config
-        choices, demand, rates = self._problem(traffic, node_traffic, rates)
-        routes = choices.routes
+        return self.improve(self.direct(traffic, node_traffic, rates))
+
+    def improve(self, plain: Plan) -> Plan:
+        """`plan`, for the traffic and the rates of what `direct` returned."""
+        fabric, config, demand, rates = self.fabric, self.config, plain.demand, plain.live_rates
+        choices, routes = self._choices[demand.shape[1] > fabric.size], plain.routes
         if config.routes != "planned":
             direct = not _diverts(routes, choices.fixed, demand)
             return Plan(fabric, routes, demand, choices.fixed, direct, rates)
         winner, shares, bound = solve(
-            routes, self._cuts, choices.simple, demand, fabric.rates if rates is None else rates,
+            routes, self._cuts, choices.simple, demand, plain.rates,
             config.min_bytes, float(config.hysteresis),
         )  # fmt: skip
         choices.simple = (choices.direct, choices.fixed, shares)
@@ -151,12 +154,6 @@ class Planner:
         rates: np.ndarray | None = None,
     ) -> Plan:
         """The same traffic with no spreading: each pair, or each source's own rail, on its own."""
-        choices, demand, rates = self._problem(traffic, node_traffic, rates)
-        return Plan(self.fabric, choices.routes, demand, choices.direct, True, rates)
-
-    def _problem(
-        self, traffic: ArrayLike, node_traffic: ArrayLike | None, rates: np.ndarray | None
-    ) -> tuple[_Choices, np.ndarray, np.ndarray | None]:
         size, per_node = self.fabric.size, node_traffic is not None
         demand = _bytes(traffic, "traffic", (size, size))
         if node_traffic is not None:
@@ -168,7 +165,8 @@ class Planner:
                 raise NimbleError("rates needs a positive number for each of fabric.links.")
         if per_node not in self._choices:
             self._choices[per_node] = _Choices(self.fabric, per_node, self.config.routes)
-        return self._choices[per_node], demand, rates
+        choices = self._choices[per_node]
+        return Plan(self.fabric, choices.routes, demand, choices.direct, True, rates)
 
 
 @lru_cache(maxsize=4)

@@ -80,7 +80,7 @@ class Scheduler:
         plain = Decision(None, direct, direct.seconds + self.costs.round_seconds)
         if self.config.routes == "direct":
             return plain
-        plan = self._plan(direct, conditions, traffic)
+        plan = self._plan(direct, conditions)
         if plan.direct:
             return plain
         ends = np.stack([np.zeros_like(units), units], axis=2)
@@ -97,7 +97,7 @@ class Scheduler:
     ) -> Decision:
         traffic = traffic_of(ends, row_bytes)
         direct = self.planner.direct(*traffic, rates=conditions.rates)  # type: ignore[misc]
-        plan = self._plan(direct, conditions, *traffic)
+        plan = self._plan(direct, conditions)
         budget = self._budget(2 * copies * row_bytes / self.fabric.size)
         schedule = self._fit(plan, ends, row_bytes, budget, waves=True)
 
@@ -131,12 +131,12 @@ class Scheduler:
         """Round buffers stay well under half of the stock path's send and receive buffers."""
         return min(self.config.relay_memory, max(_NEGLIGIBLE_BUFFERS, int(0.4 * stock_bytes)))
 
-    def _plan(self, direct: Plan, conditions: Conditions, *traffic: np.ndarray) -> Plan:
+    def _plan(self, direct: Plan, conditions: Conditions) -> Plan:
         """Plan, unless that takes longer than even halving the transfer would save."""
         hopeless = direct.seconds < 2 * self.overhead(direct)
         if conditions.direct or (hopeless and not self._ordered):
             return direct
-        return self.planner.plan(*traffic, rates=conditions.rates)  # type: ignore[misc]
+        return self.planner.improve(direct)
 
     def _fit(
         self, plan: Plan, ends: np.ndarray, row_bytes: int, budget: int, waves: bool

@@ -18,7 +18,7 @@ from nimble_kernels.count_routes import (
 
 @triton.jit(do_not_specialize=["count"])
 def _place_routes(
-    expert_ids: tl.tensor, keys: tl.tensor, ranges: tl.tensor, starts: tl.tensor, places: tl.tensor,
+    expert_ids: tl.tensor, keys: tl.tensor, ranges: tl.tensor, ends: tl.tensor, places: tl.tensor,
     count: tl.tensor,
     K: tl.constexpr, EXPERTS: tl.constexpr, LISTS: tl.constexpr, BLOCKS: tl.constexpr,
     LIST_TILE: tl.constexpr, TOKEN_TILE: tl.constexpr,
@@ -28,7 +28,8 @@ def _place_routes(
     low, high, distinct = load_ranges(ranges, lists, LISTS)
     level = tl.load(ranges + lists * 4 + 2, mask=lists < LISTS, other=0).to(tl.int64)[None, :]
     first, end = block * count // BLOCKS, (block + 1) * count // BLOCKS
-    taken = tl.load(starts + lists * BLOCKS + block, mask=lists < LISTS, other=0)
+    cell = lists * BLOCKS + block  # it starts where the one before it ends
+    taken = tl.load(ends + cell - 1, mask=(lists < LISTS) & (cell > 0), other=0)
     while first < end:
         tokens = first + tl.arange(0, TOKEN_TILE)
         hits = count_hits(expert_ids, keys, tokens, tokens < end, low, high, distinct, K, EXPERTS)
@@ -48,10 +49,10 @@ def place_routes(expert_ids: Tensor, lists: Lists, counts: Tensor) -> Tensor:
     Choices that a distinct list holds once share their place.
     """
     size, blocks = counts.shape
-    starts = counts.view(-1).cumsum(0, dtype=torch.int32) - counts.view(-1)
+    ends = counts.view(-1).cumsum(0, dtype=torch.int32)
     places = counts.new_full((3, *expert_ids.shape), -1)
     _place_routes[(blocks, cdiv(size, LIST_TILE))](
-        expert_ids, *lists, starts, places, len(expert_ids),
+        expert_ids, *lists, ends, places, len(expert_ids),
         K=expert_ids.shape[1], EXPERTS=len(lists.keys), LISTS=size, BLOCKS=blocks,
         LIST_TILE=LIST_TILE, TOKEN_TILE=TOKEN_TILE,
     )  # fmt: skip

@@ -83,7 +83,8 @@ def aligned(tensor: Tensor) -> Tensor:
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """The memory of a contiguous tensor, flat. Its strides may be anything where a size is 1."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    flat = tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8)
 
 
 def bytes_per_row(tensor: Tensor) -> int:
