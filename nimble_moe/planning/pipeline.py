@@ -27,7 +27,8 @@ from nimble_moe.planning.routes import (
 
 MOST_ROUNDS = 1024
 # The host's own time, as examples/host_cost.py finds it: for a round, and for each flow in it.
-_ROUND_SECONDS, _CUT_SECONDS = 60e-6, 10e-9
+_ROUND_SECONDS = 60e-6
+_CUT_SECONDS = (10e-9, 2e-9)  # of bytes, and of waves
 _GROWTH = (1.0, 1.5, 2.0, 3.0)
 _LARGEST_TO_SMALLEST = (48.0, 12.0)  # of chunks of bytes, and of waves, which are whole blocks
 
@@ -42,14 +43,14 @@ class Costs:
 
     def plan_seconds(self, flows: int) -> float:
         """The host's time to plan so many flows."""
-        return 200e-6 + 0.1e-6 * flows
+        return 200e-6 + 0.07e-6 * flows
 
     def tables_seconds(self, flows: int) -> float:
         """What a dispatch of tokens takes the host besides, before its first round."""
-        return 900e-6 + 0.05e-6 * flows
+        return 900e-6 + 0.02e-6 * flows
 
-    def added_by_a_round(self, flows: int) -> float:
-        return self.round_seconds + _ROUND_SECONDS + _CUT_SECONDS * flows
+    def added_by_a_round(self, flows: int, waves: bool = False) -> float:
+        return self.round_seconds + _ROUND_SECONDS + _CUT_SECONDS[waves] * flows
 
 
 # Assumed, not measured: typical launch times, and 80% of an H100's memory bandwidth for a copy.
@@ -92,7 +93,7 @@ def choose_pipeline(
         plan.shares,
         plan.demand,
         plan.rates,
-        costs.added_by_a_round(plan.demand.size),
+        costs.added_by_a_round(plan.demand.size, waves),
         waves,
         rounds,
         largest_chunk,

@@ -138,25 +138,29 @@ def _count(rows: np.ndarray, t: int, a: int, b: int, count: int) -> None:
         rows[1, t, b] += count
 
 
-@inner
-def _count_waves(
-    rows: np.ndarray, ends: np.ndarray, edges: np.ndarray, lead: int, tail: int, delay: int,
-    a: int, b: int,
-) -> None:  # fmt: skip
-    for t in range(lead, len(edges) - 1 - tail):
-        _count(rows, t + delay, a, b, ends[edges[t + 1]] - ends[edges[t]])
-
-
 @compiled
 def _cut(
     routes: Routes, shares: np.ndarray, ends: np.ndarray, weights: np.ndarray, waves: np.ndarray,
     by_block: bool, lead: int, tail: int, rank: int, hops: np.ndarray, rows: np.ndarray,
 ) -> int:  # fmt: skip
+    """The walk's memory is allocated here, since counting references would double its time."""
+    width = shares.shape[1]
+    paths, spans = np.empty((width, 5), np.int64), np.empty((width, 2), np.int64)
+    room = paths, spans, np.empty(width), np.empty(width), np.empty((len(weights), 3), np.int64)
+    return _walk(routes, shares, ends, weights, waves, by_block, lead, tail, rank, hops, rows, room)
+
+
+@inner
+def _walk(
+    routes: Routes, shares: np.ndarray, ends: np.ndarray, weights: np.ndarray, waves: np.ndarray,
+    by_block: bool, lead: int, tail: int, rank: int, hops: np.ndarray, rows: np.ndarray,
+    room: tuple[np.ndarray, ...],
+) -> int:  # fmt: skip
     size, targets, blocks = ends.shape[0], ends.shape[1], ends.shape[2] - 1
     rounds, width, bundles, members = len(weights), shares.shape[1], routes.bundles, routes.members
     # Of the flow at hand, for each way in use: its ranks, its open rounds, its share and its debt.
-    paths, spans = np.empty((width, 5), np.int64), np.empty((width, 2), np.int64)
-    portions, owed = np.empty(width), np.empty(width)
+    # Of the source at hand, for each wave that has blocks: its round, its first block and its end.
+    paths, spans, portions, owed, own_waves = room
 
     def rows_before(source: int, target: int, edge: int) -> int:
         return ends[source, target, edge] if by_block else edge
@@ -174,6 +178,8 @@ def _cut(
                 spans[used, 1] = rounds - (tail if by_block else after)
                 portions[used], owed[used] = shares[bundle, way], 0.0
                 used += 1
+                if shares[bundle, way] == 1:
+                    break
         return used
 
     def send(
@@ -211,22 +217,33 @@ def _cut(
             ours |= target >= size and members[member] == rank
         return ours
 
-    def only_count(bundle: int, source: int, target: int) -> None:
-        """What `send` would add to `rows`, for all waves at once. Most flows end here."""
-        delay, edges = -(paths[0, 1] != source), waves[source]
+    def only_count(bundle: int, source: int, target: int, t: int, lo: int, hi: int) -> None:
+        """What `send` would add to `rows`. Most flows end here."""
+        t -= paths[0, 1] != source
         for i in range(4):
             if paths[0, i] != paths[0, i + 1]:
-                hop = paths[0, i], paths[0, i + 1]
-                _count_waves(rows, ends[source, target], edges, lead, tail, delay, *hop)
-                delay += 1
+                count = ends[source, target, hi] - ends[source, target, lo]
+                _count(rows, t, paths[0, i], paths[0, i + 1], count)
+                t += 1
         if target >= size:
+            gateway, fanned = paths[0, 4], 0
             for member in range(bundles[bundle, FIRST_MEMBER], bundles[bundle, END_MEMBER]):
-                hop = paths[0, 4], int(members[member])
-                _count_waves(rows, ends[source, hop[1]], edges, lead, tail, delay, *hop)
+                gpu = members[member]
+                count = ends[source, gpu, hi] - ends[source, gpu, lo]
+                if gpu == gateway:
+                    rows[2, t, gpu] += count
+                else:
+                    rows[1, t, gpu] += count
+                    fanned += count
+            rows[0, t, gateway] += fanned
 
     n = 0
     for source in range(size):
+        filled = 0
         for t in range(lead, rounds - tail if by_block else 0):  # its own tokens only wait a round
+            own_waves[filled, 0], own_waves[filled, 1] = t, waves[source, t]
+            own_waves[filled, 2] = waves[source, t + 1]
+            filled += waves[source, t] < waves[source, t + 1]
             start = ends[source, source, waves[source, t]]
             count = ends[source, source, waves[source, t + 1]] - start
             after = _add(
@@ -238,13 +255,13 @@ def _cut(
             if total == 0 or bundle < 0:
                 continue
             used, whole, done, lo = list_ways(bundle, source, target), 0.0, 0.0, 0
-            if by_block and used == 1 and not concerns_us(bundle, source, target):
-                only_count(bundle, source, target)
-                continue
             if by_block and used == 1:  # nothing to deal out
-                for t in range(lead, rounds - tail):
-                    lo, hi = waves[source, t], waves[source, t + 1]
-                    if ends[source, target, hi] > ends[source, target, lo]:
+                ours = concerns_us(bundle, source, target)
+                for i in range(filled):
+                    t, lo, hi = own_waves[i, 0], own_waves[i, 1], own_waves[i, 2]
+                    if not ours:
+                        only_count(bundle, source, target, t, lo, hi)
+                    elif ends[source, target, hi] > ends[source, target, lo]:
                         n = send(n, bundle, 0, t, source, target, lo, hi)
                 continue
             for t in range(rounds):

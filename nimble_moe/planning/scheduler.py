@@ -124,8 +124,8 @@ class Scheduler:
 
     def _cutting(self, schedule: Schedule) -> float:
         """The part of its rounds' cost that is paid when it is made, and not when it runs."""
-        added = self.costs.added_by_a_round
-        return schedule.rounds * (added(schedule.plan.demand.size) - added(0))
+        added, flows = self.costs.added_by_a_round, schedule.plan.demand.size
+        return schedule.rounds * (added(flows, schedule.pipeline.waves) - added(0))
 
     def _budget(self, stock_bytes: float) -> int:
         """Round buffers stay well under half of the stock path's send and receive buffers."""

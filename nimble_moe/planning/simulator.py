@@ -69,7 +69,7 @@ class Simulator:
         assert schedule is not None
         seconds = 2 * there - once + direct.seconds * _AHEAD_BYTES / row_bytes
         if scheduler.rank == EVERYONE:
-            added = costs.added_by_a_round(schedule.plan.demand.size)
+            added = costs.added_by_a_round(schedule.plan.demand.size, schedule.pipeline.waves)
             planned = schedule.pipeline.seconds - schedule.rounds * added
             seconds += self._on_links(schedule) * row_bytes - 2 * planned
         return Forecast(seconds, schedule.plan)
