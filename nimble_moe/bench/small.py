@@ -16,6 +16,7 @@ from nimble_moe.exchange.channel import PROBE_CALLS, TINY_QUIET_CALLS, forget
 
 PAIR_BYTES = 4096
 _CALLS = TINY_QUIET_CALLS + PROBE_CALLS  # one whole cycle, so that its probes are paid for
+_TURNS = 4  # in a cycle, since a machine's speed drifts within seconds
 
 
 def race_small(job: Job, steps: int) -> dict[str, Any]:
@@ -25,15 +26,15 @@ def race_small(job: Job, steps: int) -> dict[str, Any]:
     calls: dict[str, Callable] = {DIRECT: dist.all_to_all_single, NIMBLE: all_to_all_single}
     outputs = {name: torch.empty_like(input) for name in calls}
 
-    def cycle(name: str) -> list[torch.Tensor]:
-        for _ in range(_CALLS):
+    def turn(name: str) -> list[torch.Tensor]:
+        for _ in range(_CALLS // _TURNS):
             calls[name](outputs[name], input)
         return []
 
-    seconds: dict[str, list[float]] = {name: [] for name in calls}
-    for step in range(1 + steps):
-        for name in [*calls][:: -1 if step % 2 else 1]:
-            seconds[name].append(job.time(partial(cycle, name))[0].seconds / _CALLS)
+    seconds = {name: [0.0] * (1 + steps) for name in calls}
+    for i in range((1 + steps) * _TURNS):
+        for name in [*calls][:: -1 if i % 2 else 1]:
+            seconds[name][i // _TURNS] += job.time(partial(turn, name))[0].seconds / _CALLS
     if job.gather(not torch.equal(*outputs.values())).any():
         raise AssertionError("nimble-moe and direct give different results.")
     medians = {name: float(np.median(each[1:])) for name, each in seconds.items()}

@@ -83,15 +83,16 @@ def as_stock_takes(
     plain = input.is_contiguous() and output.is_contiguous() and input.dim() and output.dim()
     if not (plain and input.dtype is output.dtype and input.device == output.device):
         return None
-    start, end = output.data_ptr() - input.nbytes, output.data_ptr() + output.nbytes
-    if start < input.data_ptr() < end or input.is_neg() or not input.numel():
+    length, apart = input.nbytes, input.data_ptr() - output.data_ptr()
+    if -length < apart < output.nbytes or input.is_neg() or not length:
         return None
     both = _rows(received, output.shape[0], size), _rows(sent, input.shape[0], size)
     return both if all(both) else None
 
 
 def _rows(splits: SplitSizes, rows: int, size: int) -> list[int]:
-    splits = [rows // size] * size if splits is None else splits
+    if splits is None:
+        return [] if rows % size else [rows // size] * size
     fits = type(splits) is list and len(splits) == size and set(map(type, splits)) == {int}
     return splits if fits and sum(splits) == rows and min(splits) >= 0 else []  # type: ignore[return-value]
 

@@ -25,6 +25,22 @@ log = logging.getLogger("nimble_moe")
 stock_all_to_all_single = c10d.all_to_all_single  # install() leaves this name alone
 _all_gather = getattr(c10d, "all_gather_single", None) or c10d.all_gather_into_tensor
 _TAG = 0x4E494D  # apart from the job's own sends on the same group
+_OPTIONS = dist.AllToAllOptions(), dist.AllToAllOptions()  # by async_op
+with suppress(AttributeError):  # in older releases, every collective is asynchronous
+    _OPTIONS[False].asyncOp, _OPTIONS[True].asyncOp = False, True
+
+
+def _unchecked(
+    group: dist.ProcessGroup, received: Tensor, sent: Tensor, receive_splits: list[int],
+    send_splits: list[int], async_op: bool,
+) -> dist.Work | None:  # fmt: skip
+    """torch's all_to_all_single without its checks, which ours replace. Tiny calls feel both."""
+    work = group.alltoall_base(
+        received, sent, receive_splits, send_splits, _OPTIONS[bool(async_op)]
+    )
+    if work is not None and not async_op:
+        work.wait()
+    return work if async_op else None
 
 
 class Transport:
@@ -120,7 +136,9 @@ class Transport:
         wait = Wait(self._issued, self.doing, part, splits, time.monotonic())
         waits.append(wait)
         try:
-            if self.point_to_point and not stock and sent.is_cpu:
+            if stock:
+                work = _unchecked(group, received, sent, receive_splits, send_splits, async_op)
+            elif self.point_to_point and sent.is_cpu:
                 rows = sent.expand_as(received) if gather else sent
                 self._send_and_receive(group, received, rows, *splits)
             elif gather:
