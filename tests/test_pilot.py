@@ -13,6 +13,7 @@ from nimble_moe.monitor.signs import Signs
 from nimble_moe.monitor.timings import Guard
 from nimble_moe.planning.pipeline import GPU_COSTS
 from nimble_moe.planning.planner import Planner
+from nimble_moe.planning.scheduler import Conditions, Scheduler
 
 LEAF_SPINE = {"kind": "leaf_spine", "nodes_per_group": 2, "oversubscription": 2}
 DRAGONFLY = {"kind": "dragonfly", "nodes_per_group": 2, "bandwidth": "100 GB/s"}
@@ -110,6 +111,35 @@ def test_a_slow_link_alone_is_named_avoided_and_forgiven(fault, caplog):
     assert world.run(30) == pytest.approx(healthy, 0.03)
     assert (world.health.links, world.pilot.shares) == ({}, {})
     assert caplog.text.count("degraded") == caplog.text.count("recovered") == len(cables)
+
+
+def test_a_link_that_drops_packets_gets_no_row_until_it_has_healed():
+    world = World(cluster(2, 4))
+    scheduler = Scheduler(world.fabric.topology, None, Config(min_bytes=0), GPU_COSTS)
+    nic = [link.cable == "node1.nic1" for link in world.fabric.links]
+
+    def decide():
+        rates, shunned = world.pilot.rates(world.fabric), world.pilot.shunned(world.fabric)
+        decision = scheduler.decide_bytes(
+            world.traffic >> 14, 1 << 14, Conditions(rates, False, shunned)
+        )
+        return world.fabric.loads(decision.schedule.sent())[nic].sum(), decision
+
+    world.shares = {"node1.nic1": 0.25}
+    world.run(30)
+    rows, slow = decide()
+    assert rows > 0
+    world.signs[5, 0] = Signs(errors=90)
+    world.run(5)
+    world.signs[5, 0] = Signs()  # an empty link drops nothing
+    world.run(30)
+    rows, lossy = decide()
+    assert rows == 0
+    assert lossy.direct.seconds == slow.direct.seconds  # predictions keep to the measured rate
+    assert lossy.seconds < 1.2 * slow.seconds
+    world.shares = {}
+    world.run(30)
+    assert world.pilot.shunned(world.fabric) is None
 
 
 @pytest.mark.parametrize(

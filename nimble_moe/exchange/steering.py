@@ -106,7 +106,8 @@ class Steering:
     def conditions(self, fabric: Fabric) -> Conditions:
         if self.pilot is None:
             return Conditions(direct=self._forced)
-        return Conditions(self.pilot.rates(fabric), self._forced or self._on_trial)
+        direct = self._forced or self._on_trial
+        return Conditions(self.pilot.rates(fabric), direct, self.pilot.shunned(fabric))
 
     def expect(self, decision: Decision) -> Lap | None:
         """The lap to end with this call's first exchange, if it is timed."""

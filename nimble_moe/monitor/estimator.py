@@ -33,6 +33,7 @@ class Case:
     passes: int = 0
     wait: int = 0
     named: bool = False
+    lossy: bool = False  # then timeouts set a probe's time, and a smaller one saves nothing
 
     @property
     def convicted(self) -> bool:
@@ -82,7 +83,11 @@ class Estimator:
         rounds = [prober.through(cable, avoid - {cable}, self._turn) for cable in cables]
         for kind in sorted({self.cases[c].kind for c in cables if not self.cases[c].named})[:3]:
             rounds.append(prober.control(kind, avoid, self._turn))
-        trickle = {cable: min(2 * share, 1) for cable, share in self.shares.items()}
+        trickle = {
+            cable: min(2 * case.share, 1)
+            for cable, case in self.cases.items()
+            if case.convicted and not case.lossy
+        }
         return [prober.sized(pairs, trickle) for pairs in rounds if pairs]
 
     def learn(

@@ -53,13 +53,15 @@ class Pilot:
     ) -> None:
         self.fabric, self.costs, self.members, self.health = fabric, costs, members, health
         self.shares: dict[str, float] = {}  # of their rates, for the cables that are slow
-        self.epoch = 0  # counts the changes in `shares`
+        self.lossy: set[str] = set()  # those of them that have dropped packets
+        self.epoch = 0  # counts the changes in those two
         self.guard = Guard()
         self._prober = Prober(fabric, _PROBE_ROUNDS * costs.round_seconds, probe_bytes)
         self._estimator, self._doubt = Estimator(self._prober), Doubt()
         self._stragglers = Stragglers(5 * costs.gather_seconds)
         self._rates: dict[Fabric, np.ndarray] = {}
-        self._signs = b""
+        self._shunned: dict[Fabric, np.ndarray] = {}
+        self._signs, self._dropping = b"", set[int]()
         self._capped: dict[int, float] = {}
         self._trouble: dict[int, str] = {}
         self._new_trouble = False
@@ -70,6 +72,12 @@ class Pilot:
             shares = [self.shares.get(link.cable, 1.0) for link in fabric.links]
             self._rates[fabric] = fabric.rates * shares
         return self._rates.get(fabric)
+
+    def shunned(self, fabric: Fabric) -> np.ndarray | None:
+        """A round waits for each lost packet's timeout, so even a few rows are too many there."""
+        if self.lossy and fabric not in self._shunned:
+            self._shunned[fabric] = np.array([link.cable in self.lossy for link in fabric.links])
+        return self._shunned.get(fabric)
 
     def hear(self, notes: np.ndarray, expected: Expected | None, probes: list[Probe]) -> None:
         """`notes` is [ranks, NOTES], about a call with that prediction and those probes."""
@@ -110,26 +118,30 @@ class Pilot:
         """[ranks, 2, Signs]. Congestion is normal, so only what stands out is trouble."""
         usual = np.sort(signs, axis=0)[(len(signs) - 1) // 2].astype(np.int64)
         high = signs > np.maximum(usual * Signs(0, 2, 3, 10), Signs(100, 250, 5, 100))
-        capped, trouble = dict[int, float](), dict[int, str]()
+        capped, trouble, self._dropping = dict[int, float](), dict[int, str](), set()
         for rank, device in np.argwhere(high.any(axis=2)).tolist():
             own, cables = Signs(*(signs * high)[rank, device].tolist()), self._cables[rank][device]
             for cable in cables:
                 trouble[cable] = _describe(own, self._prober.rates[cables].sum())
+            self._dropping.update(cables if own.errors else ())
             if own.shortfall and len(cables) == 1:  # on a mesh, a probe must say which pair
                 capped[cables[0]] = max(1 - own.shortfall / 1000, _DEAD)
-        self._new_trouble = bool(trouble) and (
-            self._new_trouble or bool(trouble.keys() - self._trouble.keys() - capped.keys())
-        )
+        known = {*self._trouble, *capped, *self._estimator.shares}
+        self._new_trouble = bool(trouble) and (self._new_trouble or bool(trouble.keys() - known))
         self._capped, self._trouble = capped, trouble
 
     def _conclude(self) -> None:
         cases, names = self._estimator.cases, self._prober.cables
         for cable in self._capped:
             cases.pop(cable, None)
+        for cable in self._dropping & cases.keys():
+            cases[cable].lossy = True
+        lossy = {names[cable] for cable in self._estimator.shares if cases[cable].lossy}
         cautious = {cable: _CAUTION * share for cable, share in self._estimator.shares.items()}
         shares = {names[cable]: share for cable, share in (cautious | self._capped).items()}
-        if shares != self.shares:
-            self.shares, self._rates, self.guard = shares, {}, Guard()
+        if (shares, lossy) != (self.shares, self.lossy):
+            self.shares, self.lossy, self._rates, self._shunned = shares, lossy, {}, {}
+            self.guard = Guard()
             self.epoch += 1
             self._doubt.rates_changed()
         named = {cable: case.share for cable, case in cases.items() if case.named} | self._capped

@@ -15,6 +15,7 @@ from nimble_moe.planning.schedule import EVERYONE, Schedule, cut
 from nimble_moe.topology import Topology
 
 _NEGLIGIBLE_BUFFERS = 16 << 20  # bytes that are not worth another round
+_NEXT_TO_NOTHING = 1e-6  # of a link's rate: less than a row's share
 
 
 class Conditions(NamedTuple):
@@ -22,6 +23,7 @@ class Conditions(NamedTuple):
 
     rates: np.ndarray | None = None  # of `fabric.links`
     direct: bool = False  # spread nothing
+    shunned: np.ndarray | None = None  # a mask of the links to leave empty, whatever their rates
 
 
 AS_BUILT = Conditions()
@@ -136,7 +138,11 @@ class Scheduler:
         hopeless = direct.seconds < 2 * self.overhead(direct)
         if conditions.direct or (hopeless and not self._ordered):
             return direct
-        return self.planner.improve(direct)
+        if conditions.shunned is None:
+            return self.planner.improve(direct)
+        aim = np.where(conditions.shunned, _NEXT_TO_NOTHING, 1) * direct.rates
+        plan = self.planner.improve(replace(direct, live_rates=aim))
+        return replace(plan, live_rates=direct.live_rates, bound=0.0)
 
     def _fit(
         self, plan: Plan, ends: np.ndarray, row_bytes: int, budget: int, waves: bool
