@@ -80,13 +80,13 @@ def test_each_peer_has_a_queue_of_its_own(tmp_path):
     script = STREAMS + (
         "from pyroute2 import IPRoute\n"
         "with IPRoute() as netlink:\n"
-        "    for each in netlink.get_classes(netlink.link_lookup(ifname='nic')[0]):\n"
-        "        print('queue', each.get('TCA_STATS')['bytes'] // 100_000, flush=True)\n"
+        "    classes = netlink.get_classes(netlink.link_lookup(ifname='nic')[0])\n"
+        "if rank == 0:\n"
+        "    print(sorted(each.get('TCA_STATS')['bytes'] // 100_000 for each in classes))\n"
     )
     path = topology_file(2, 2, nvlink=9000, nic=9000, folder=tmp_path)
     printed = run(*TESTBED, "--topology", path, sys.executable, "-c", script, "[[0, 2], [0, 3]]")
-    assert printed.count("queue 1") == 2
-    assert printed.count("queue 2") == 1  # the link itself
+    assert "0, 1, 1, 2]" in printed  # the last is the link itself
 
 
 def test_ranks_get_torchruns_variables_and_no_route_out():
