@@ -21,7 +21,7 @@ lint: .venv/.dev
 test-newest-megatron:
 	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 12) and 'Set PYTHON to 3.12 or newer.')"
 	$(PYTHON) -m venv --system-site-packages .venv-newest
-	.venv-newest/bin/pip install --quiet --upgrade --editable ".[dev]" megatron-core
+	.venv-newest/bin/pip install --quiet --upgrade --editable ".[dev,wandb]" megatron-core
 	.venv-newest/bin/python -m pytest tests/test_megatron.py tests/test_megatron_flags.py
 
 # With OLD_PYTHON, an environment that has that torch already is used as it is.
