@@ -1,6 +1,7 @@
 """One rank's bad input is one clear error on every rank, and the group goes on working."""
 
 import re
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch.distributed as dist
 
 from nimble_moe import Config, Dispatcher, NimbleError, all_to_all, all_to_all_single
 from ranks import run_ranks, topology_file
+
+NO_TRITON_HERE = "TRITON_INTERPRET" if find_spec("triton") else "Triton is not installed"
 
 
 def expect_everywhere(pattern, call, *arguments, **keywords):
@@ -50,7 +53,7 @@ def bad_all_to_alls(path):
         "disagree on the topology": {"config": Config(topology="paper")},
         "disagree on Config.rounds": {"config": Config(topology=path, rounds=3)},
         "Pass a nimble_moe.Config": {"config": {"mode": "exact"}},
-        "TRITON_INTERPRET|Triton is not": {"config": Config(topology=path, kernels="triton")},
+        NO_TRITON_HERE: {"config": Config(topology=path, kernels="triton")},
     }
     return [
         expect_everywhere(pattern, all_to_all_single, **on_rank_2(good, bad))

@@ -42,18 +42,20 @@ class Agreement:
         except NimbleError as error:
             self.failure = str(error)
 
-    def gather(self, numbers: np.ndarray, *counts: Tensor) -> np.ndarray:
-        """Every rank's `numbers`, followed by its `counts` from the device. The one host sync.
+    def gather(
+        self, numbers: np.ndarray, counts: Tensor | None = None, *more: Tensor
+    ) -> np.ndarray:
+        """Every rank's `numbers`, then its `counts` and `more` from the device. The one host sync.
 
         Their lengths must not depend on anything that is still to be agreed.
         """
         checksum = zlib.crc32(repr(self.facts).encode()) >> 1
         notes = self.steering.notes(self.device) if self.steering else [0] * NOTES
-        header = np.array([checksum, bool(self.failure), *notes, *numbers.tolist()], numbers.dtype)
+        header = np.array([checksum, bool(self.failure), *notes], numbers.dtype)
         self.transport.doing = self.facts["which call this is"]
-        record = upload(header, self.device)
-        if counts:
-            record = torch.cat([record, *counts])
+        record = upload(np.concatenate([header, numbers]), self.device)
+        if counts is not None:
+            record = torch.cat([record, counts, *more])
         records = self.transport.gather(record).cpu().numpy()
         totals.count_gathers += 1
         if self.failure or records[:, :2].tobytes() != header[:2].tobytes() * len(records):

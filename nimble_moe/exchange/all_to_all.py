@@ -83,7 +83,7 @@ def _stock_call(
     transport.doing = "all_to_all"
     totals.exchanges += 1
     totals.rounds += 1
-    totals.bytes_sent += input.nbytes // (rows := sum(sent)) * (rows - sent[transport.rank])
+    totals.bytes_sent += input.nbytes - input.nbytes * sent[transport.rank] // sum(sent)
     return transport.issue(output, input, received, sent, "its one round", async_op, stock=True)
 
 

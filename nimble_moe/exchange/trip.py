@@ -57,7 +57,7 @@ class Trip:
         transport.exchange(received, sent, *splits, part="the manifests")
         table = parents.new_full((blueprint.sections[-1].stop,), -1)
         kernels.fill_runs(table, received, blueprint.runs)
-        slots, address, entry, by_source = [table[section] for section in blueprint.sections]
+        slots, address, entry, by_source = (table[section] for section in blueprint.sections)
         tokens, top_k = shape
         tree = RowTree(address, entry, slots.view(-1, top_k))
         ours = census.choices[transport.rank], census.choices[:, transport.rank]
@@ -122,6 +122,6 @@ class Trip:
 
     def _swap(self, sent: Tensor, receive_splits: list[int], send_splits: list[int]) -> Tensor:
         received = sent.new_empty(sum(receive_splits))
-        into, out_of = received.view(-1, 1).view(torch.uint8), sent.view(-1, 1).view(torch.uint8)
+        into, out_of = (as_bytes(each).view(-1, sent.element_size()) for each in (received, sent))
         self.transport.exchange(into, out_of, receive_splits, send_splits, part="the weights")
         return received

@@ -40,7 +40,7 @@ def lay_out(schedule: Schedule, rank: int) -> Layout:
     rounds = [
         Round(starts[t % ring], sends, starts[2], receives) if in_use else None
         for t, (sends, receives, in_use) in enumerate(
-            zip(*splits.tolist(), map(any, schedule.rows[0].tolist()), strict=True)
+            zip(*splits.tolist(), schedule.rows[0].any(axis=1).tolist(), strict=True)
         )
     ]
     direct = schedule.plan.direct
