@@ -26,6 +26,7 @@ import triton
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.moe import token_dispatcher
+from nimble_moe.exchange.lists import Sorter
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -35,7 +36,6 @@ from megatron_on_cpu import pretend_cpu_is_cuda
 from megatron_train import small_config
 from nimble_kernels import HOST, TRITON
 from nimble_moe.exchange import channel, transport
-from nimble_moe.exchange.lists import Sorter
 from nimble_moe.planning.pipeline import GPU_COSTS
 from nimble_moe.workloads.routing import Routing, skewed, zipf
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nimble_moe.config import Config
+    from nimble_moe.dispatch.dispatcher import Dispatcher, Pending, Routed
     from nimble_moe.errors import ExchangeFailed, NimbleError
     from nimble_moe.exchange.all_to_all import all_to_all, all_to_all_single, install, uninstall
-    from nimble_moe.exchange.dispatcher import Dispatcher, Routed
     from nimble_moe.exchange.sensors import force_direct
     from nimble_moe.monitor.metrics import metrics
     from nimble_moe.planning.planner import Plan, Planner
@@ -20,12 +20,13 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "Config": "config",
-    "Dispatcher": "exchange.dispatcher",
+    "Dispatcher": "dispatch.dispatcher",
     "ExchangeFailed": "errors",
     "NimbleError": "errors",
+    "Pending": "dispatch.dispatcher",
     "Plan": "planning.planner",
     "Planner": "planning.planner",
-    "Routed": "exchange.dispatcher",
+    "Routed": "dispatch.dispatcher",
     "Topology": "topology",
     "all_to_all": "exchange.all_to_all",
     "all_to_all_single": "exchange.all_to_all",
@@ -40,6 +41,7 @@ __all__ = [
     "Dispatcher",
     "ExchangeFailed",
     "NimbleError",
+    "Pending",
     "Plan",
     "Planner",
     "Routed",

@@ -50,7 +50,7 @@ class Config:
         "routes",
         "planned",
         "planned splits traffic anew each step; the others are fixed policies",
-        choices=("planned", "direct", "source_rail", "destination_rail"),
+        choices=("planned", "direct", "one_hop", "source_rail", "destination_rail"),
     )
     rounds: int = _setting("rounds", 0, "pipelined rounds; 0 lets the cost model choose", most=1024)
     min_bytes: int = _setting(
@@ -75,7 +75,7 @@ class Config:
     )
     monitor: bool = _setting("monitor", True, "steer round slow links, and name them")
     counters: bool = _setting("counters", True, "read link counters; without, timings alone steer")
-    guard: bool = _setting("guard", True, "go direct when planned routes are measured to lose")
+    guard: bool = _setting("guard", True, "time the likely routes, and keep the quickest")
     direct_file: str = _setting(
         "direct_file", "nimble-moe.direct", "routes are direct while any rank finds this file"
     )

@@ -13,8 +13,8 @@ import exchange_cases
 import kernel_cases
 from nimble_moe import Config, Dispatcher
 from nimble_moe.bench import bandwidth
-from nimble_moe.exchange.watchdog import allow_queries_during_capture
-from nimble_moe.planning.scheduler import warm_up
+from nimble_moe.dispatch.warm import warm_up
+from nimble_moe.transport.watchdog import allow_queries_during_capture
 from ranks import run_ranks, topology_file
 
 GOAL = 0.85

@@ -5,15 +5,15 @@ The tests run these through Triton's interpreter, and `make gpu-check` runs them
 
 import numpy as np
 import torch
+from nimble_kernels.fill_runs import NO_INDEX, RUN
+from nimble_moe.exchange.lists import Sorter
 
 from nimble_kernels import TORCH, TRITON
 from nimble_kernels.copy_segments import GRAINS, SEGMENT, Segments
-from nimble_kernels.fill_runs import NO_INDEX, RUN
+from nimble_kernels.fp8 import FP8_DTYPES, fp8_row_bytes, quantise
 from nimble_kernels.reduce_rows import SUM_DTYPES, accumulator
-from nimble_kernels.scatter_fp8 import FP8_DTYPES, fp8_row_bytes, quantise
 from nimble_kernels.tables import RowTree, Step
 from nimble_moe import Topology
-from nimble_moe.exchange.lists import Sorter
 from nimble_moe.planning.fabric import Fabric
 from ranks import assert_same_bits
 

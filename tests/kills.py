@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import nimble_moe
 from nimble_kernels.warm import warm_host_kernels
-from nimble_moe.planning.scheduler import warm_up
+from nimble_moe.dispatch.warm import warm_up
 from oracle import make_batches, make_gains, oracle, run_layer
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -11,10 +11,8 @@ with suppress(ImportError):  # `make test-oldest` has no frameworks
     import transformers.models.mixtral.modeling_mixtral
     import transformers.models.qwen3_moe.modeling_qwen3_moe  # noqa: F401
 
-import nimble_moe.exchange.all_to_all
-import nimble_moe.exchange.dispatcher  # noqa: F401
 from nimble_kernels.warm import warm_host_kernels
-from nimble_moe.planning.scheduler import warm_up
+from nimble_moe.dispatch.warm import warm_up
 
 warm_up()
 warm_host_kernels()

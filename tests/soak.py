@@ -27,7 +27,7 @@ def checkpointed(dispatcher, batch, gains, reentrant, between):
 
     def layer(tokens, weights, gains):
         routed = dispatcher.dispatch(tokens, batch.expert_ids, weights)
-        plans.append(routed._trip.layout.rounds)
+        plans.append(routed._handle.schedule.sends)
         return dispatcher.combine(run_experts(routed, gains), routed, weighted=True)
 
     output = checkpoint(layer, *leaves, use_reentrant=reentrant)

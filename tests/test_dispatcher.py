@@ -311,7 +311,7 @@ def recomputed(reentrant):
 
     def layer(tokens, weights):
         routed = dispatcher.dispatch(tokens, batch.expert_ids, weights)
-        seen.extend(map(weakref.ref, (routed.tokens, routed.weights, routed._trip)))
+        seen.extend(map(weakref.ref, (routed.tokens, routed.weights, routed._handle)))
         return dispatcher.combine(run_experts(routed, gains.chunk(4)[rank]), routed, weighted=True)
 
     gc.disable()  # nothing may wait for the cycle collector

@@ -8,7 +8,7 @@ import exchange_cases
 import gpu_check
 import kernel_cases
 from nimble_kernels import HOST, Kernels
-from nimble_kernels.scatter_fp8 import quantise, restore
+from nimble_kernels.fp8 import quantise, restore
 from ranks import run_ranks
 
 INTERPRETED = {"env": {"TRITON_INTERPRET": "1"}, "fresh": True}

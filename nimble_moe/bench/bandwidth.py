@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from nimble_kernels.fill_runs import RUN
 
 from nimble_kernels import TORCH, TRITON
 from nimble_kernels.copy_segments import SEGMENT, Segments
-from nimble_kernels.fill_runs import RUN
-from nimble_kernels.scatter_fp8 import fp8_row_bytes
+from nimble_kernels.fp8 import fp8_row_bytes
 from nimble_kernels.tables import RowTree, Step, as_bytes
 from nimble_moe.exchange.lists import Sorter
 from nimble_moe.planning.fabric import Fabric

@@ -16,8 +16,8 @@ from nimble_moe.bench.results import Links
 from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange.channel import channel_for, connecting, transport_for
-from nimble_moe.exchange.transport import Transport
 from nimble_moe.topology import Topology
+from nimble_moe.transport.collectives import Transport
 
 
 class Lap(NamedTuple):

@@ -64,8 +64,8 @@ def _row(topology: Topology, make: Callable[[int, int], np.ndarray]) -> list[str
     steps = [make(seed, ranks) for seed in range(min(max(4096 // ranks, 7), 200))]
 
     def schedule(traffic: np.ndarray) -> None:
-        plan, ends = planner.plan(traffic), np.stack([0 * traffic, traffic // _UNIT], axis=2)
-        lay_out(cut(plan, choose_pipeline(plan, GPU_COSTS, waves=False), ends, rank=0), rank=0)
+        plan = planner.plan(traffic)
+        lay_out(cut(plan, choose_pipeline(plan, GPU_COSTS), traffic // _UNIT, rank=0), rank=0)
 
     plan, whole = (
         _median(partial(work, each) for each in steps) for work in (planner.plan, schedule)

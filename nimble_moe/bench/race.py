@@ -11,9 +11,9 @@ from nimble_moe.bench.job import Job, Lap
 from nimble_moe.bench.results import DIRECT, Links, Race
 from nimble_moe.bench.stock import StockDispatcher, direct_all_to_all
 from nimble_moe.config import Config
+from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.exchange.all_to_all import install, uninstall
 from nimble_moe.exchange.channel import forget
-from nimble_moe.exchange.dispatcher import Dispatcher
 from nimble_moe.planning.pipeline import CPU_COSTS
 from nimble_moe.planning.simulator import Workload, predict
 from nimble_moe.workloads.routing import Routing

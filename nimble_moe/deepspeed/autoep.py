@@ -16,8 +16,8 @@ from torch import Tensor
 from nimble_kernels.tables import upload
 from nimble_moe.config import Config
 from nimble_moe.deepspeed.support import check_method, moved
+from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.errors import NimbleError
-from nimble_moe.exchange.dispatcher import Dispatcher
 from nimble_moe.exchange.sorted_rows import SortedRows
 
 _STOCK_STEPS = {"compute_split_plan", "_AllToAllV", "DEEPEP_BACKEND", "_deepep_route"}

@@ -21,9 +21,9 @@ from torch.nn.functional import pad
 from nimble_kernels.tables import pad_rows, stretches, upload
 from nimble_moe.config import Config
 from nimble_moe.deepspeed.support import check_method
+from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange.channel import transport_for
-from nimble_moe.exchange.dispatcher import Dispatcher
 from nimble_moe.exchange.sorted_rows import SortedRows
 
 _STOCK_STEPS = {"_route_slots", "_sparse_encode", "_AllToAll", "_sparse_decode", "drop_tokens"}

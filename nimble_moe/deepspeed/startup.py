@@ -19,8 +19,9 @@ from nimble_moe.deepspeed.options import parse_options
 from nimble_moe.deepspeed.support import Layer, moved
 from nimble_moe.errors import NimbleError, name_ranks
 from nimble_moe.exchange.agreement import explain
-from nimble_moe.exchange.channel import channel_for, is_first, transport_for
+from nimble_moe.exchange.channel import channel_for, transport_for
 from nimble_moe.exchange.roll_call import RollCall
+from nimble_moe.group.notices import is_first
 
 log = logging.getLogger("nimble_moe")
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from nimble_moe.config import Config
 from nimble_moe.exchange.recorder import Recorder
-from nimble_moe.exchange.transport import Transport
 from nimble_moe.monitor.bulletin import open_bulletin
 from nimble_moe.monitor.ledger import Ledger
 from nimble_moe.monitor.metrics import ledgers, times, totals
@@ -20,6 +19,7 @@ from nimble_moe.monitor.scene import Scene
 from nimble_moe.planning.planner import Plan
 from nimble_moe.planning.scheduler import Decision
 from nimble_moe.topology import Topology
+from nimble_moe.transport.collectives import Transport
 from nimble_moe.workloads import recording
 
 _layers = count()
@@ -89,7 +89,7 @@ class Accounts:
 
     def add_load(self, layer: str, per_expert: np.ndarray) -> None:
         if not recomputing():
-            self.ledger.add_load(layer, per_expert)
+            self.ledger.add_dispatch(layer, per_expert)
 
     def record(
         self, layer: str, numbers: Tensor | np.ndarray, experts: int, row_bytes: int

@@ -15,24 +15,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nimble_kernels.tables import upload
+from nimble_kernels.tables import download, upload
 from nimble_moe.errors import NimbleError, name_ranks
 from nimble_moe.exchange.steering import Steering
-from nimble_moe.exchange.transport import Transport
 from nimble_moe.monitor.metrics import totals
 from nimble_moe.monitor.pilot import NOTES
+from nimble_moe.transport.collectives import Transport
 
 _REPORT_BYTES = 16384
+HEADER = 2 + NOTES  # the checksum, the failure flag and the notes
+
+
+def checksum_of(facts: dict[str, str]) -> int:
+    return zlib.crc32(repr(facts).encode()) >> 1
 
 
 class Agreement:
     """One call's facts and its failure, if any, on their way to the other ranks."""
 
-    def __init__(self, transport: Transport, call: str, device: torch.device) -> None:
-        self.transport, self.device = transport, device
+    def __init__(
+        self,
+        transport: Transport,
+        call: str,
+        device: torch.device,
+        steering: Steering | None = None,
+    ) -> None:
+        self.transport, self.device, self.steering = transport, device, steering
         self.facts = {"which call this is": call}
         self.failure = ""
-        self.steering: Steering | None = None
+        self.checksum: int | None = None  # of the facts, if the caller has it already
 
     @contextmanager
     def checking(self) -> Iterator[dict[str, str]]:
@@ -42,27 +53,33 @@ class Agreement:
         except NimbleError as error:
             self.failure = str(error)
 
-    def gather(
-        self, numbers: np.ndarray, counts: Tensor | None = None, *more: Tensor
-    ) -> np.ndarray:
-        """Every rank's `numbers`, then its `counts` and `more` from the device. The one host sync.
+    def gather(self, numbers: np.ndarray, counts: Tensor | None = None) -> np.ndarray:
+        """Every rank's `numbers`, then its `counts` from the device. The one host sync.
 
         Their lengths must not depend on anything that is still to be agreed.
         """
-        checksum = zlib.crc32(repr(self.facts).encode()) >> 1
-        notes = self.steering.notes(self.device) if self.steering else [0] * NOTES
-        header = np.array([checksum, bool(self.failure), *notes], numbers.dtype)
-        self.transport.doing = self.facts["which call this is"]
+        header = np.array(self.header(), numbers.dtype)
         record = upload(np.concatenate([header, numbers]), self.device)
         if counts is not None:
-            record = torch.cat([record, counts, *more])
-        records = self.transport.gather(record).cpu().numpy()
+            record = torch.cat([record, counts])
+        records = download(self.transport.gather(record))
+        self.check(records[:, :HEADER])
+        return records[:, HEADER:]
+
+    def header(self) -> list[int]:
+        """What each of this rank's records begins with. Call it just before the gather."""
+        self.transport.doing = self.facts["which call this is"]
+        checksum = checksum_of(self.facts) if self.checksum is None else self.checksum
+        notes = self.steering.notes(self.device) if self.steering else [0] * NOTES
+        return [checksum, bool(self.failure), *notes]
+
+    def check(self, headers: np.ndarray) -> None:
+        """Take every rank's header [ranks, HEADER]. Raises on all ranks if any has failed."""
         totals.count_gathers += 1
-        if self.failure or records[:, :2].tobytes() != header[:2].tobytes() * len(records):
+        if self.failure or headers[:, :2].tobytes() != headers[0, :2].tobytes() * len(headers):
             raise NimbleError(explain(self._reports(), self.transport.global_ranks))
         if self.steering:
-            self.steering.hear(records[:, 2 : 2 + NOTES], self.device)
-        return records[:, 2 + NOTES :]
+            self.steering.hear(headers[:, 2:], self.device)
 
     def raise_locally(self) -> None:
         """For calls that gather nothing, and so can tell only their own rank."""

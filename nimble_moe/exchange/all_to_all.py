@@ -18,11 +18,12 @@ from nimble_moe.exchange import splits
 from nimble_moe.exchange.agreement import Agreement, all_to_all_numbers
 from nimble_moe.exchange.channel import Channel, channel_for, transport_for
 from nimble_moe.exchange.splits import SplitSizes
-from nimble_moe.exchange.streams import capturing
 from nimble_moe.exchange.transfer import Transfer
-from nimble_moe.exchange.transport import stock_all_to_all_single
 from nimble_moe.monitor.metrics import totals
 from nimble_moe.planning.scheduler import warm_up
+from nimble_moe.transport.collectives import stock_all_to_all_single
+from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes, run_as_op
+from nimble_moe.transport.streams import capturing
 
 # What an exchange and its backward pass are called.
 _PLAIN, _WEIGHTS = ("all_to_all",) * 2, ("weights",) * 2
@@ -52,10 +53,10 @@ def all_to_all_single(
             output, input, output_split_sizes, input_split_sizes, size
         ):
             return _stock_call(channel, output, input, *rows, async_op)
-    transfer, _ = _prepare(
-        lambda: output, input, output_split_sizes, input_split_sizes, group, config
-    )
-    return transfer.run(output, input, async_op)
+    with hidden_from_modes():
+        sizes = output_split_sizes, input_split_sizes
+        transfer, _ = _prepare(lambda: output, input, *sizes, group, config)
+        return transfer.run(output, input, async_op)
 
 
 _quiet: list[weakref.ref[Channel]] = []  # the last to have stopped gathering
@@ -87,6 +88,7 @@ def _stock_call(
     return transport.issue(output, input, received, sent, "its one round", async_op, stock=True)
 
 
+@graph_break
 def all_to_all(
     input: Tensor,
     output_split_sizes: SplitSizes = None,
@@ -99,6 +101,7 @@ def all_to_all(
     return send(input, output_split_sizes, input_split_sizes, group, config)[0]
 
 
+@graph_break
 def send(
     input: Tensor,
     output_split_sizes: SplitSizes,
@@ -116,11 +119,11 @@ def send(
         rows = splits.whole_numbers(output_split_sizes, "output")
         return input.new_empty(sum(rows) if rows else len(input), *input.shape[1:])
 
-    transfer, output = _prepare(
-        allocate, input, output_split_sizes, input_split_sizes, group, config, True, layer
-    )
-    route, names = Route(transfer, bytes_per_row(input)), _DISPATCH if layer else _PLAIN
-    return _AllToAll.apply(input, transfer, lambda: output, False, names), route
+    needs_grad = isinstance(input, Tensor) and input.requires_grad and torch.is_grad_enabled()
+    sizes = output_split_sizes, input_split_sizes
+    prepare = partial(_prepare, allocate, input, *sizes, group, config, needs_grad, layer)
+    output, transfer = _AllToAll.apply(input, prepare, False, _DISPATCH if layer else _PLAIN)
+    return output, Route(transfer, bytes_per_row(input))
 
 
 class Route(NamedTuple):
@@ -135,6 +138,7 @@ class Route(NamedTuple):
     def back(self, input: Tensor) -> Tensor:
         return self._follow(input, transposed=True)
 
+    @graph_break
     def _follow(self, input: Tensor, transposed: bool) -> Tensor:
         transfer, row_bytes = self.transfer, bytes_per_row(input)
         sides = [transfer.send_bytes, transfer.receive_bytes]
@@ -146,31 +150,43 @@ class Route(NamedTuple):
             names = names if transposed else _WEIGHTS
             sent, received = ([n // self.row_bytes * row_bytes for n in side] for side in sides)
             transfer = Transfer(transfer.channel, sent, received, None)
-        allocate = partial(input.new_empty, rows, *input.shape[1:])
-        return _AllToAll.apply(input, transfer, allocate, transposed, names)
+        shape = rows, *input.shape[1:]
+        return _AllToAll.apply(
+            input, lambda: (transfer, input.new_empty(shape)), transposed, names
+        )[0]
 
 
 class _AllToAll(torch.autograd.Function):
+    """Returns the output and its Transfer. `prepare` gives that Transfer, and an empty output."""
+
     @staticmethod
     def forward(
         ctx: Any,
         input: Tensor,
-        transfer: Transfer,
-        allocate: Callable[[], Tensor],
+        prepare: Callable[[], tuple[Transfer, Tensor]],
         transposed: bool,
         names: tuple[str, str],
-    ) -> Tensor:
-        ctx.names = names[::-1]
-        ctx.transfer, ctx.shape, ctx.transposed = transfer, input.shape, transposed
-        output = allocate()
-        transfer.run(output, input, transposed=transposed, name=names[0])
-        return output
+    ) -> tuple[Tensor, Transfer]:
+        def exchange() -> tuple[list[Tensor], Transfer]:
+            transfer, output = prepare()
+            transfer.run(output, input, transposed=transposed, name=names[0])
+            return [output], transfer
+
+        (output,), ctx.transfer = run_as_op("all_to_all", [input], exchange)
+        ctx.names, ctx.shape, ctx.transposed = names[::-1], input.shape, transposed
+        return output, ctx.transfer
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        allocate = partial(grads[0].new_empty, ctx.shape)
-        grad = _AllToAll.apply(grads[0], ctx.transfer, allocate, not ctx.transposed, ctx.names)
-        return grad, None, None, None, None
+        def prepare() -> tuple[Transfer, Tensor]:
+            return ctx.transfer, grads[0].new_empty(ctx.shape)
+
+        return (
+            _AllToAll.apply(grads[0], prepare, not ctx.transposed, ctx.names)[0],
+            None,
+            None,
+            None,
+        )
 
 
 def _prepare(
@@ -180,10 +196,13 @@ def _prepare(
     input_split_sizes: SplitSizes,
     group: dist.ProcessGroup | None,
     config: Config | None,
-    differentiable: bool = False,
+    needs_grad: bool | None = None,
     layer: str = "",
 ) -> tuple[Transfer, Tensor]:
-    """Check the call and, unless the group has gone quiet, gather its counts and plan it."""
+    """Check the call and, unless the group has gone quiet, gather its counts and plan it.
+
+    `needs_grad` is None for the drop-in, which never runs backwards.
+    """
     transport = transport_for(group)
     agreement = Agreement(transport, "an all-to-all", transport.device_for(input))
     gather, numbers = True, np.zeros(all_to_all_numbers(transport.size), np.int64)
@@ -197,9 +216,8 @@ def _prepare(
         splits.check_pair(output, input)
         if gather:
             channel.kernels(input.device)  # compiles now, and fails on all ranks if it must
-            needs_grad = differentiable and input.requires_grad and torch.is_grad_enabled()
             facts |= channel.facts
-            facts |= {"the dtype": str(input.dtype), "needing a gradient": str(needs_grad)}
+            facts |= {"the dtype": str(input.dtype), "needing a gradient": str(bool(needs_grad))}
             numbers = splits.to_numbers(sent, received)
     if not gather:
         agreement.raise_locally()
@@ -207,10 +225,12 @@ def _prepare(
 
     traffic = splits.traffic_from(agreement.gather(numbers), transport.global_ranks)
     channel.settle()
-    transfer = Transfer.planned(channel, traffic, input.device, differentiable, layer)
+    transfer = Transfer.planned(channel, traffic, input.device, needs_grad is not None, layer)
     quiet = channel.vigil.saw(not transfer.gather_share, transfer.gather_share)
     if quiet and channel.steering and not channel.config.debug:
-        channel.steering.skipped(quiet)
+        channel.tuner.skipped(quiet)
+        if channel.config.routes == "planned" and not channel.config.observe:
+            channel.notices.cannot_gain("all-to-alls", "they are balanced, or too small to relay")
         _quiet[:] = [weakref.ref(channel)]
     return transfer, output
 

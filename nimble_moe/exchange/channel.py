@@ -1,7 +1,6 @@
 """What a group keeps between calls: its topology, its planner, and whether it is worth planning."""
 
 import hashlib
-import logging
 import math
 import socket
 import zlib
@@ -9,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -22,17 +22,17 @@ from nimble_moe.errors import NimbleError
 from nimble_moe.exchange.accounts import Accounts, new_run_name
 from nimble_moe.exchange.agreement import Agreement, gather_reports
 from nimble_moe.exchange.sensors import Sensors
-from nimble_moe.exchange.steering import Lap, Steering
-from nimble_moe.exchange.transport import Transport
-from nimble_moe.monitor.bulletin import job_store
+from nimble_moe.exchange.steering import Steering
+from nimble_moe.group.notices import Notices
+from nimble_moe.group.route_tuner import RouteTuner
 from nimble_moe.monitor.pilot import Member
-from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS
+from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS, Costs
 from nimble_moe.planning.planner import Plan
 from nimble_moe.planning.scheduler import AS_BUILT, Conditions, Decision, Scheduler, warm_up
+from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.topology import Topology, discovery
 from nimble_moe.topology.assumed import assumed_topology
-
-log = logging.getLogger("nimble_moe")
+from nimble_moe.transport.collectives import Transport
 
 PATIENCE = 32  # direct calls in a row, after which a group stops gathering counts
 QUIET_CALLS = 100  # the most calls that it then leaves unplanned
@@ -87,7 +87,9 @@ class Channel:
         self.vigil = Vigil()
         self._settled = False
         self._schedulers: dict[tuple[str, bool], Scheduler] = {}
-        self._warned: set[str] = set()
+        self._token_planners: dict[str, TokenPlanner] = {}
+        self.token_groups: dict[tuple[int, torch.device], Any] = {}  # the Dispatchers keep these
+        self.notices = Notices(transport.rank == 0)
         self.steering: Steering | None = None  # until it has settled
         transport.watchdog.patience = min(config.stall_seconds, transport.watchdog.timeout / 2)
         settings = {
@@ -101,6 +103,8 @@ class Channel:
             **{f"Config.{name}": repr(value) for name, value in settings.items()},
         }
         self.accounts = Accounts(transport, config, str(zlib.crc32(repr(self.facts).encode())))
+        measures = config.guard and not (config.rounds or config.observe) and transport.size > 1
+        self.tuner = RouteTuner(measures, self.accounts.ledger, self.notices)
         warm_up()
 
     @property
@@ -123,7 +127,9 @@ class Channel:
         transport, config, topology = self.transport, self.config, self.topology
         steered = self.knows_links and config.monitor and config.routes == "planned"
         sensors = Sensors(transport, config, scheduler.fabric if steered else None)
-        self.steering = Steering(transport, config, sensors, self.accounts.ledger.health)
+        self.steering = Steering(
+            transport, config, sensors, self.accounts.ledger.health, self.tuner
+        )
         if not (steered or config.record):
             return
         own = {"host": socket.gethostname(), "nic": sensors.nic, "run": new_run_name(transport)}
@@ -147,10 +153,6 @@ class Channel:
 
     def conditions(self, scheduler: Scheduler) -> Conditions:
         return self.steering.conditions(scheduler.fabric) if self.steering else AS_BUILT
-
-    def expect(self, decision: Decision) -> Lap | None:
-        """The lap to end with this call's first exchange, if that is timed."""
-        return self.steering.expect(decision) if self.steering and not self.config.observe else None
 
     def enter(
         self, decision: Decision, stock: Callable[[], np.ndarray], row_bytes: int, passes: int,
@@ -179,23 +181,33 @@ class Channel:
         except NimbleError as error:
             gpus = reports[0].get("gpus_per_node", 1)
             self.topology = assumed_topology(dist.get_world_size(), gpus)
-            self.warn_once(
+            self.notices.warn_once(
                 f"The topology was not discovered: {error}. Assuming {self.topology.nodes} "
                 f"node(s) of {gpus} ranks, and spreading nothing. Set NIMBLE_TOPOLOGY."
             )
             return
         self.ranks = list(range(self.transport.size))
         for note in self.topology.notes:
-            self.warn_once(note)
+            self.notices.warn_once(note)
 
     def scheduler(self, device: torch.device, round_trip: bool = True) -> Scheduler:
         key = device.type, round_trip and self.topology.network.pxn
         if key not in self._schedulers:
             topology = self.topology.for_round_trips() if key[1] else self.topology
             config = self.config if self.knows_links else replace(self.config, routes="direct")
-            costs, rank = CPU_COSTS if device.type == "cpu" else GPU_COSTS, self.transport.rank
+            costs, rank = _costs(device), self.transport.rank
             self._schedulers[key] = Scheduler(topology, self.ranks, config, costs, rank)
         return self._schedulers[key]
+
+    def token_planner(self, device: torch.device) -> TokenPlanner:
+        if device.type not in self._token_planners:
+            planner = TokenPlanner(
+                self.topology, self.ranks, self.config, _costs(device), self.knows_links
+            )
+            if self.steering:
+                planner.conditions = self.steering.conditions
+            self._token_planners[device.type] = planner
+        return self._token_planners[device.type]
 
     def kernels(self, device: torch.device) -> Kernels:
         if device.type not in self.transport.backends:
@@ -207,14 +219,6 @@ class Channel:
             return choose_kernels(self.config.kernels, device)
         except RuntimeError as error:
             raise NimbleError(str(error)) from error
-
-    def warn_once(self, message: str, about: str = "") -> None:
-        """One line in the whole job, for each subject."""
-        subject = about or message
-        if subject not in self._warned and self.transport.rank == 0:
-            self._warned.add(subject)
-            if is_first(subject):
-                log.warning("nimble-moe: %s", message)
 
     def describe(self, because: str = "") -> str:
         """The mode, the topology, and where the group lies in it."""
@@ -232,9 +236,8 @@ def _is_nccl(transport: Transport) -> bool:
     return transport.backends.get("cuda") == "nccl"
 
 
-def is_first(subject: str) -> bool:
-    """True once in a job. It is no collective, since some pipeline stages have no MoE layer."""
-    return job_store("first").add(subject, 1) == 1
+def _costs(device: torch.device) -> Costs:
+    return CPU_COSTS if device.type == "cpu" else GPU_COSTS
 
 
 _transports: WeakKeyDictionary[dist.ProcessGroup, Transport] = WeakKeyDictionary()

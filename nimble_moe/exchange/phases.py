@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from nimble_moe.exchange.clock import Stamp, note_time
 from nimble_moe.exchange.steering import Lap
-from nimble_moe.exchange.streams import Flight
-from nimble_moe.exchange.transport import Transport
+from nimble_moe.transport.clock import Stamp, note_time
+from nimble_moe.transport.collectives import Transport
+from nimble_moe.transport.streams import CommEvent
 
 
-def labelled(transport: Transport, name: str, flight: Flight) -> AbstractContextManager:
+def labelled(transport: Transport, name: str, flight: CommEvent) -> AbstractContextManager:
     """A range for torch's profiler while that runs, and otherwise for Nsight."""
     transport.doing = name
     if torch.autograd._profiler_enabled():
@@ -23,7 +23,7 @@ def labelled(transport: Transport, name: str, flight: Flight) -> AbstractContext
 
 @contextmanager
 def phase(
-    transport: Transport, name: str, flight: Flight, lap: Lap | None = None
+    transport: Transport, name: str, flight: CommEvent, lap: Lap | None = None
 ) -> Iterator[None]:
     """`name` is such as "dispatch_forward". With a `lap`, its time counts from the gather."""
     if flight.device.type == "cuda" and torch.cuda.is_current_stream_capturing():

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nimble_moe.exchange.clock import Download
 from nimble_moe.monitor.ticker import Ticker
+from nimble_moe.transport.clock import Download
 from nimble_moe.workloads.recording import frame
 
 log = logging.getLogger("nimble_moe")

@@ -1,20 +1,19 @@
-"""The executor: one launch, one exchange, and again. The same code serves gloo and NCCL.
+"""The executor for plain bytes: one launch, one exchange, and again. The same code serves gloo and NCCL.
 
 Step t unpacks what round t - 1 brought, forwards what must go on, and packs round t. Transposed,
-the steps and rounds run from last to first with senders and receivers swapped, which is both
-combine and any backward pass. The calling thread issues every round, so all ranks launch their
+the steps and rounds run from last to first with senders and receivers swapped, which is the way
+back and any backward pass. The calling thread issues every round, so all ranks launch their
 collectives in the same order.
 """
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from nimble_kernels.tables import as_words
-from nimble_moe.exchange.transport import Transport
 from nimble_moe.monitor.metrics import totals
 from nimble_moe.planning.layout import Layout
+from nimble_moe.transport.collectives import Transport
+from nimble_moe.transport.streams import without_record_stream
 
 
 def run_rounds(
@@ -24,8 +23,8 @@ def run_rounds(
     launch: Callable[[int], None],
     transposed: bool,
 ) -> None:
-    """`arena` is [layout.arena_rows, any width], and `launch(t)` runs step t on it."""
-    rows = as_words(arena, (torch.uint8,))  # gloo rejects some dtypes, such as fp8
+    """`arena` is [layout.arena_rows or more, any width] uint8, and `launch(t)` runs step t on it."""
+    rows, sparse = without_record_stream(arena), transport.can_skip_peers(arena.device)
     row_bytes, count = rows.shape[1], len(layout.rounds)
     sent_rows, received_rows = layout.totals[::-1] if transposed else layout.totals
     transport.count(received_rows, sent_rows, row_bytes)
@@ -38,11 +37,13 @@ def run_rounds(
             sent = rows[send_at : send_at + sum(send_splits)]
             received = rows[receive_at : receive_at + sum(receive_splits)]
             part = f"round {count - t if transposed else t + 1} of {count}"
-            transport.issue(received, sent, receive_splits, send_splits, part)
+            transport.wait(
+                transport.post(received, sent, receive_splits, send_splits, part, sparse)
+            )
             totals.rounds += 1
             totals.bytes_sent += sent.numel()
         launch(t if transposed else t + 1)
     totals.exchanges += 1
     totals.relayed_exchanges += not layout.direct
     totals.bytes_relayed += layout.relayed_rows[transposed] * row_bytes
-    totals.peak_buffer_bytes = max(totals.peak_buffer_bytes, rows.numel())
+    totals.peak_buffer_bytes = max(totals.peak_buffer_bytes, layout.arena_rows * row_bytes)

@@ -11,11 +11,11 @@ import time
 import numpy as np
 
 from nimble_moe.config import Config
-from nimble_moe.exchange.transport import Transport
 from nimble_moe.monitor.pilot import own_cables
 from nimble_moe.monitor.signs import Gauge, Signs, nic_sources, nvlink_sources
 from nimble_moe.monitor.ticker import Ticker
 from nimble_moe.planning.fabric import Fabric
+from nimble_moe.transport.collectives import Transport
 
 log = logging.getLogger("nimble_moe")
 _SAMPLE_SECONDS, _STALE_SECONDS = 0.5, 10.0

@@ -16,6 +16,7 @@ from nimble_moe.exchange.agreement import Agreement
 from nimble_moe.exchange.all_to_all import Route
 from nimble_moe.exchange.channel import channel_for, connecting, transport_for
 from nimble_moe.exchange.transfer import Transfer
+from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
 
 
 class Counted(NamedTuple):
@@ -37,11 +38,15 @@ class SortedRows:
             facts["num_experts"] = str(num_experts)
         self._channel = channel_for(transport, config)
 
+    @graph_break
     def count(self, tokens: Tensor, counts: Tensor, capacity: int = 0) -> Counted:
         """Plan for `counts[e]` rows like those of `tokens` [..., H] to each expert e."""
+        with hidden_from_modes():
+            return self._count(tokens, counts, capacity)
+
+    def _count(self, tokens: Tensor, counts: Tensor, capacity: int) -> Counted:
         size, rank = self._transport.size, self._transport.rank
-        agreement = Agreement(self._transport, "a dispatch", tokens.device)
-        agreement.steering = self._channel.steering
+        agreement = Agreement(self._transport, "a dispatch", tokens.device, self._channel.steering)
         with agreement.checking() as facts:
             self._channel.kernels(tokens.device)
             needs_grad = tokens.requires_grad and torch.is_grad_enabled()

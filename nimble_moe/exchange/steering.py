@@ -12,10 +12,8 @@ import numpy as np
 import torch
 
 from nimble_moe.config import Config
-from nimble_moe.exchange.clock import Stamp, note_time
 from nimble_moe.exchange.sensors import Sensors
-from nimble_moe.exchange.streams import Flight
-from nimble_moe.exchange.transport import Transport
+from nimble_moe.group.route_tuner import RouteTuner, Tuning
 from nimble_moe.monitor import pilot
 from nimble_moe.monitor.health import Health
 from nimble_moe.monitor.metrics import totals
@@ -23,7 +21,11 @@ from nimble_moe.monitor.pilot import NOTES, Expected, Member, Pilot
 from nimble_moe.monitor.probes import Probe
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.pipeline import Costs
-from nimble_moe.planning.scheduler import Conditions, Decision
+from nimble_moe.planning.scheduler import AS_BUILT, Conditions
+from nimble_moe.planning.token_planner import Candidate
+from nimble_moe.transport.clock import Stamp, note_time
+from nimble_moe.transport.collectives import Transport
+from nimble_moe.transport.streams import CommEvent
 
 _PROBE_BYTES = 32 << 20
 _UNHEARD = 2  # a GPU may still be busy with one call when the host reaches the next
@@ -42,19 +44,26 @@ class Lap:
     spans: list[Span] = field(default_factory=list)  # of the probes
     expected: Expected | None = None
     ended: Stamp | None = None
+    tuned: tuple[Tuning, Candidate] | None = None  # whose time it is
 
 
 class Steering:
-    """For one group under one Config. Without a pilot, it serves the operator's switch alone."""
+    """For one group under one Config. Without a pilot, it serves the tuner and the switch."""
 
     def __init__(
-        self, transport: Transport, config: Config, sensors: Sensors, health: Health
+        self,
+        transport: Transport,
+        config: Config,
+        sensors: Sensors,
+        health: Health,
+        tuner: RouteTuner,
     ) -> None:
         self.transport, self.config, self.sensors = transport, config, sensors
-        self.health = health
+        self.health, self._tuner = health, tuner
         self.pilot: Pilot | None = None
         self._laps: deque[Lap] = deque()
-        self._lap: Lap | None = None
+        self.lap: Lap | None = None  # to end with this call's first exchange, if that is timed
+        self._is_warm = False  # a group's first exchange also sets up its connections
         self._born, self._forced = time.monotonic(), False
 
     def take_off(self, fabric: Fabric, costs: Costs, members: list[Member]) -> None:
@@ -67,10 +76,9 @@ class Steering:
         notes[pilot.FORCED] = self.sensors.forced
         arrived = Stamp(device)
         self._arrival = self.transport.finished or arrived, arrived
-        if self.pilot is None:
-            return notes
         lap = self._laps[0] if self._laps else None
-        notes[pilot.SIGNS] = self.sensors.signs()
+        if self.pilot is not None:
+            notes[pilot.SIGNS] = self.sensors.signs()
         if lap is not None and lap.began.has_passed() and (lap.ended or lap.began).has_passed():
             left, entered, gathered = lap.arrival
             notes[pilot.READY] = left.has_passed()
@@ -85,64 +93,61 @@ class Steering:
 
     def hear(self, notes: np.ndarray, device: torch.device) -> None:
         """Every rank's notes, just after the gather. This may run probes."""
-        forced, ready = notes[:, : pilot.READY + 1].T.tolist()
-        self._lap = None
+        forced, ready, exchange = notes[:, : pilot.EXCHANGE + 1].T.tolist()
+        self.lap = None
         note_time("count_gather", self._arrival[1], self.transport.finished or self._arrival[1])
-        if self.pilot is not None:
-            if self._laps and all(ready):
-                heard = self._laps.popleft()
-                self.pilot.hear(notes, heard.expected, heard.probes)
-            if len(self._laps) < _UNHEARD:
-                self._laps.append(self._start_lap(self.pilot, device))
-                self._lap = self._laps[-1]
+        if self._laps and all(ready):
+            self._hear_lap(self._laps.popleft(), notes, max(exchange) * 1e-6 * all(exchange))
+        if len(self._laps) < _UNHEARD and (self.pilot is not None or self._tuner.measures):
+            self._laps.append(self._start_lap(device))
+            self.lap = None if self.config.observe else self._laps[-1]
         self._forced, because = any(forced), ""
         if self._forced:
             rank = self.transport.global_ranks[forced.index(1)]
             because = f"rank {rank} found {self.config.direct_file}, or called force_direct"
-        elif self.pilot is not None and self.pilot.guard.fallen_back:
-            because = "they were measured to be quicker. Planned ones are tried again now and then"
         self.health.set_direct(because)
 
     def conditions(self, fabric: Fabric) -> Conditions:
-        if self.pilot is None:
-            return Conditions(direct=self._forced)
-        direct = self._forced or self._on_trial
-        return Conditions(self.pilot.rates(fabric), direct, self.pilot.shunned(fabric))
+        if self.pilot is None or not self.pilot.shares:
+            return Conditions(direct=True) if self._forced else AS_BUILT
+        return Conditions(self.pilot.rates(fabric), self._forced, self.pilot.shunned(fabric))
 
-    def expect(self, decision: Decision) -> Lap | None:
-        """The lap to end with this call's first exchange, if it is timed."""
-        if self.pilot is not None and self._lap is not None:
-            direct = decision.direct.seconds + self.pilot.costs.round_seconds
-            self._lap.expected = Expected(
-                decision.seconds, direct, decision.relays, self._on_trial, self.pilot.epoch
-            )
-        return self._lap
+    def expect(
+        self, seconds: float, tuning: Tuning | None = None, candidate: Candidate | None = None
+    ) -> None:
+        """Give the predicted time of this call's first exchange, and whose time that will be."""
+        if self.lap is not None:
+            self.lap.expected = Expected(seconds, self.pilot.epoch if self.pilot else 0)
+            self.lap.tuned = (tuning, candidate) if tuning and candidate else None
 
     @property
     def is_busy(self) -> bool:
-        """Whether the next call must gather, since a probe or a trial is under way."""
-        trying = self.pilot is not None and self.pilot.guard.is_trying and self._on_trial
-        return trying or any(lap.probes for lap in self._laps)
+        """Whether the next call must gather, since a probe is under way."""
+        return any(lap.probes for lap in self._laps)
 
-    def skipped(self, calls: int) -> None:
+    def _hear_lap(self, lap: Lap, notes: np.ndarray, seconds: float) -> None:
+        """`seconds` are the slowest rank's, or 0 if the exchange was not timed on all."""
+        epoch, expected = self.pilot.epoch if self.pilot else 0, lap.expected
+        if not (seconds and self._is_warm and expected and expected.epoch == epoch):
+            expected = None
+        self._is_warm |= seconds > 0
+        if expected and lap.tuned:
+            self._tuner.record(*lap.tuned, expected.seconds, seconds)
         if self.pilot is not None:
-            self.pilot.guard.skipped(calls)
+            self.pilot.hear(notes, expected, lap.probes)
+            if self.pilot.epoch != epoch:
+                self._tuner.reset()
 
-    @property
-    def _on_trial(self) -> bool:
-        guarded = self.pilot is not None and self.config.guard and not self.config.rounds
-        return guarded and not self._forced and self.pilot.guard.wants_direct  # type: ignore[union-attr]
-
-    def _start_lap(self, pilot: Pilot, device: torch.device) -> Lap:
+    def _start_lap(self, device: torch.device) -> Lap:
         arrival = (*self._arrival, self.transport.finished or self._arrival[1])
-        probes = [] if any(lap.probes for lap in self._laps) else pilot.next_probes()
+        probes = [] if self.pilot is None or self.is_busy else self.pilot.next_probes()
         spans = run_probes(self.transport, probes, device) if probes else []
         return Lap(arrival, Stamp(device), probes, spans)
 
 
 def run_probes(transport: Transport, probes: list[Probe], device: torch.device) -> list[Span]:
     """Collective. Each probe starts from a barrier, so that it neither waits nor overlaps."""
-    spans, flight, ones = [], Flight(device), [1] * transport.size
+    spans, flight, ones = [], CommEvent(device), [1] * transport.size
     largest = max(transport.size, *(size for probe in probes for size in probe.bytes))
     doing, transport.doing = transport.doing, "a probe of the links"
     totals.probe_rounds += len(probes)
@@ -157,7 +162,7 @@ def run_probes(transport: Transport, probes: list[Probe], device: torch.device) 
                     splits[a + b - transport.rank] = size
             transport.exchange(received[: len(ones)], sent[: len(ones)], ones, ones, part=part)
             began, size = Stamp(device), sum(splits)
-            transport.exchange(received[:size], sent[:size], splits, splits, part=part)
+            transport.exchange(received[:size], sent[:size], splits, splits, part=part, sparse=True)
             spans.append((began, Stamp(device)))
         # The last probe has its links to itself too.
         transport.exchange(received[: len(ones)], sent[: len(ones)], ones, ones, part=part)

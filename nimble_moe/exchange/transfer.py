@@ -18,20 +18,25 @@ from nimble_moe.exchange.channel import Channel
 from nimble_moe.exchange.phases import labelled, phase
 from nimble_moe.exchange.rounds import run_rounds
 from nimble_moe.exchange.steering import Lap
-from nimble_moe.exchange.streams import Flight
+from nimble_moe.group.route_tuner import Shape, Tuning, size_class
 from nimble_moe.monitor.metrics import totals
 from nimble_moe.planning.layout import Layout, lay_out
 from nimble_moe.planning.schedule import FROM_INPUT, Schedule
+from nimble_moe.planning.scheduler import Decision, Scheduler
+from nimble_moe.planning.token_costs import Prediction
+from nimble_moe.planning.token_planner import Candidate
+from nimble_moe.planning.token_split import ONE_HOP, PLANNER
+from nimble_moe.transport.streams import CommEvent
 
 # Flows are cut at multiples of this, or of what divides them all. Rows would be too coarse: with
 # equal splits, one row is often a peer's whole message.
 _UNIT_BYTES = 512
 
 
-class FlightWork(dist.Work):
+class CommWork(dist.Work):
     """What `async_op=True` returns. Like NCCL's, its wait() holds up the stream, not the host."""
 
-    def __init__(self, flight: Flight, output: Tensor) -> None:
+    def __init__(self, flight: CommEvent, output: Tensor) -> None:
         super().__init__()
         self._flight, self._output = flight, output
 
@@ -104,6 +109,7 @@ class Transfer:
     # The count gather's predicted time over ours: inf if we are tiny, 0 if the next must gather.
     gather_share: float = 1.0
     stock: bool = False  # through torch's own all-to-all, on gloo too
+    sparse: bool = False  # most pairs of ranks have nothing for each other
 
     @classmethod
     def planned(
@@ -114,7 +120,7 @@ class Transfer:
         began, rank = time.perf_counter(), channel.transport.rank
         unit = math.gcd(_UNIT_BYTES, int(np.bitwise_or.reduce(traffic, axis=None)))
         units, scheduler = traffic // unit, channel.scheduler(device, round_trip)
-        decision = scheduler.decide_bytes(units, unit, channel.conditions(scheduler))
+        decision = _decide(channel, scheduler, units, unit)
         schedule = None if channel.config.observe else decision.schedule
         relayed = None if schedule is None else Relayed.of(schedule, rank, units, unit)
         channel.accounts.planned_in(time.perf_counter() - began)
@@ -129,20 +135,22 @@ class Transfer:
         )
         tiny = decision.direct.loads.max(initial=0) <= channel.config.min_bytes
         share = math.inf if tiny else scheduler.costs.gather_seconds / decision.seconds
-        return cls(
-            channel, *sides, relayed, [(channel.expect(decision), enter)], share if calm else 0.0
-        )
+        lap, size = channel.steering and channel.steering.lap, len(units)
+        pairs = np.count_nonzero(units) - np.count_nonzero(units.diagonal())
+        sparse = 2 * pairs < size * (size - 1)
+        return cls(channel, *sides, relayed, [(lap, enter)], share if calm else 0.0, sparse=sparse)
 
     def run(
         self, output: Tensor, input: Tensor, async_op: bool = False, transposed: bool = False,
         name: str = "all_to_all",
     ) -> dist.Work | None:  # fmt: skip
         source = as_bytes(input.detach().resolve_conj().resolve_neg().contiguous())
-        target, flight, work = as_bytes(output.detach()), Flight(output.device), None
+        target, flight, work = as_bytes(output.detach()), CommEvent(output.device), None
         if _overlap(source, target):
             source = source.clone()
         lap, enter = self.unfinished.pop() if self.unfinished else (None, None)
-        if self.relayed is None and async_op and lap is None:  # its end is on no stream of ours
+        if self.relayed is None and async_op and lap is None and not self.sparse:
+            # Its end is on no stream of ours.
             with labelled(self.channel.transport, name, flight):
                 work = self._direct(target, source, True, transposed)
         else:
@@ -155,7 +163,7 @@ class Transfer:
         if enter is not None:
             enter()
         if async_op:
-            return work or FlightWork(flight, output)
+            return work or CommWork(flight, output)
         flight.wait()
         return None
 
@@ -168,7 +176,9 @@ class Transfer:
         totals.exchanges += 1
         totals.rounds += 1
         totals.bytes_sent += len(source) - send[transport.rank]
-        return transport.exchange(target, source, receive, send, async_op, stock=self.stock)
+        return transport.exchange(
+            target, source, receive, send, async_op, stock=self.stock, sparse=self.sparse
+        )
 
     def _in_rounds(
         self, relayed: Relayed, target: Tensor, source: Tensor, transposed: bool
@@ -176,12 +186,55 @@ class Transfer:
         layout, copy = relayed.layout, self.channel.kernels(source.device).copy_segments
         table = relayed.transposed_segments() if transposed else relayed.segments
         segments = Segments(table, len(layout.rounds) + 1, source.device)
-        arena = source.new_empty(layout.arena_rows, relayed.unit)
+        arena = source.new_empty(max(layout.arena_rows, 1), relayed.unit)
 
         def launch(step: int) -> None:
             copy(source, arena.view(-1), target, segments, step)
 
         run_rounds(self.channel.transport, layout, arena, launch, transposed)
+
+
+def _decide(channel: Channel, scheduler: Scheduler, units: np.ndarray, unit: int) -> Decision:
+    """The cost model decides whether to relay, unless the tuner has measured better."""
+    size = size_class(int(units.sum()) * unit // len(units))
+    tuning, conditions = (
+        channel.tuner.tuning(Shape("all-to-alls", size)),
+        channel.conditions(scheduler),
+    )
+    tuned = channel.tuner.measures and channel.config.routes == "planned" and not conditions.direct
+    candidate = tuning.candidate if tuned and not tuning.is_due else None
+    if candidate is not None and candidate.route == ONE_HOP:
+        conditions = conditions._replace(direct=True)
+    rounds = 0 if candidate in (None, tuning.reference) else candidate.chunks  # type: ignore[union-attr]
+    decision = scheduler.decide_bytes(units, unit, conditions, rounds)
+    schedule = decision.schedule
+    if schedule is not None and tuned and tuning.is_due:
+        _start_trial(tuning, scheduler, decision, units, unit)
+    if channel.steering:
+        took_it = candidate is not None and decision.relays == (candidate.route != ONE_HOP)
+        channel.steering.expect(decision.seconds, tuning if took_it else None, candidate)
+    channel.tuner.chose(*((ONE_HOP, 1) if schedule is None else (PLANNER, schedule.rounds)))
+    return decision
+
+
+def _start_trial(
+    tuning: Tuning, scheduler: Scheduler, decision: Decision, units: np.ndarray, unit: int
+) -> None:
+    """The candidates are the cost model's rounds, which follow each call, half of them, and one."""
+    assert decision.schedule is not None
+    plan, rounds, direct = decision.schedule.plan, decision.schedule.rounds, decision.direct
+    last, own = tuning.winner, Candidate(PLANNER, rounds)
+    seconds = {
+        own: decision.seconds,
+        Candidate(ONE_HOP, 1): direct.seconds + scheduler.costs.round_seconds,
+    }
+    if last is not None and last == tuning.reference:
+        last = tuning.winner = own
+    for count in {rounds // 2, last.chunks if last else 1} - {0, 1, rounds}:
+        other = scheduler.in_rounds(plan, direct, units, unit, count)
+        seconds[Candidate(PLANNER, count)] = (other or decision).seconds
+    tuning.reference, tuning.no_gain = own, "relayed routes were measured to be no quicker"
+    tuning.start({each: Prediction(value, 0.0) for each, value in seconds.items()})
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

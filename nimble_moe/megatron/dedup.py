@@ -18,9 +18,9 @@ from torch import Tensor
 
 from nimble_kernels.tables import pad_rows, stretches, upload
 from nimble_moe.config import Config
+from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.errors import ExpertOutOfRange, NimbleError
 from nimble_moe.exchange.channel import transport_for
-from nimble_moe.exchange.dispatcher import Dispatcher
 
 
 class DedupDispatcher(MoEAlltoAllTokenDispatcher):
@@ -48,16 +48,15 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
 
     def token_dispatch(self, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         self._hold_shared_experts()
-        self._dispatcher.name = self.layer_name()
+        self._dispatcher.name, shared = self.layer_name(), self.shared_experts
+        fc1 = shared and (lambda routed: shared.linear_fc1_forward_and_act(routed.tokens))
         try:
-            self._routed = self._dispatcher.dispatch(tokens, self._ids, weights)
+            self._routed = self._dispatcher.dispatch(tokens, self._ids, weights, overlap=fc1)
         except ExpertOutOfRange:
             raise NimbleError(
                 "The router gave a token more experts than --moe-router-topk, which dedup mode "
                 "cannot carry. Use --nimble-mode exact."
             ) from None
-        if self.shared_experts is not None:
-            self.shared_experts.linear_fc1_forward_and_act(self._routed.tokens)
         return self._routed.tokens, self._routed.weights
 
     def dispatch_postprocess(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -95,10 +94,10 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
 
     def token_combine(self, rows: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._hold_shared_experts()
-        output = self._dispatcher.combine(rows, self._routed)
+        fc2 = self.shared_experts and self.shared_experts.linear_fc2_forward
+        output = self._dispatcher.combine(rows, self._routed, overlap=fc2)
         del self._routed, self._ids, self._places  # or they would outlive the backward pass
         if self.shared_experts is not None:
-            self.shared_experts.linear_fc2_forward(output)
             self.shared_experts.post_forward_comm()
         return output
 

@@ -15,9 +15,9 @@ from nimble_moe.config import Config
 from nimble_moe.exchange.accounts import recomputing
 from nimble_moe.exchange.all_to_all import Route, send
 from nimble_moe.exchange.channel import channel_for, transport_for
-from nimble_moe.exchange.clock import Download
 from nimble_moe.exchange.splits import SplitSizes
-from nimble_moe.exchange.streams import capturing
+from nimble_moe.transport.clock import Download
+from nimble_moe.transport.streams import capturing
 
 
 class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
@@ -47,7 +47,7 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
         self._route = None
         while self._loads and self._loads[0].stamp.has_passed():
             counts = self._loads.popleft().host.view(-1, self.num_experts)
-            self._ledger.add_load(self.layer_name(), counts.sum(0).long().numpy())
+            self._ledger.add_dispatch(self.layer_name(), counts.sum(0).long().numpy())
         with patch.object(token_dispatcher, "all_to_all", self._there):
             return super().token_dispatch(*args, **kwargs)
 

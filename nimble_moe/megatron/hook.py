@@ -17,8 +17,9 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 
 from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
-from nimble_moe.exchange.channel import channel_for, connecting, is_first, transport_for
+from nimble_moe.exchange.channel import channel_for, connecting, transport_for
 from nimble_moe.exchange.traffic_class import with_traffic_class
+from nimble_moe.group.notices import is_first
 from nimble_moe.megatron import reporting
 from nimble_moe.megatron.dedup import DedupDispatcher
 from nimble_moe.megatron.exact import ExactDispatcher

@@ -7,7 +7,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 from torch import Tensor
 
 from nimble_moe.config import Config
-from nimble_moe.exchange.dispatcher import Dispatcher
+from nimble_moe.dispatch.dispatcher import Dispatcher
 
 
 class ObservingDispatcher(MoEAlltoAllTokenDispatcher):

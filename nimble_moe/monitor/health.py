@@ -45,6 +45,7 @@ class Health:
     links: dict[str, SlowLink] = field(default_factory=dict)
     late: LateRank | None = None
     direct_because: str = ""  # if planned routes are switched off
+    fell_back: bool = False  # one hop was measured to be quicker than the cost model's route
 
     def set_links(self, links: dict[str, SlowLink]) -> None:
         for name in sorted(links.keys() - self.links.keys()):

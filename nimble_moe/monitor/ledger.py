@@ -17,12 +17,11 @@ class Load:
     """One layer's routing. Skew is the busiest over the mean, as a mean of recent calls."""
 
     def __init__(self, experts: int, ranks: int) -> None:
-        self.experts, self._ranks, self.rows = experts, ranks, 0
+        self.experts, self._ranks = experts, ranks
         self._recent: deque[np.ndarray] = deque(maxlen=_RECENT)
         self._calls, self._known = 0, (0, (1.0, 1.0))
 
     def add(self, per_expert: np.ndarray) -> None:
-        self.rows += int(per_expert.sum())
         self._recent.append(per_expert)
         self._calls += 1
 
@@ -49,7 +48,9 @@ class Ledger:
     def __init__(self, ranks: list[int], speaks: bool, observing: bool) -> None:
         self.ranks, self.observing, self.health = ranks, observing, Health(speaks)
         self.budget = Budget(0.002)  # for scenes, which take as long as a plan
-        self.entries = 0
+        self.entries = self.routed_rows = 0
+        self.route: tuple[int, int] | None = None  # of the last call: its number, and its chunks
+        self.route_seconds: dict[str, float] = {}  # of each route in the last trial
         self._layers: dict[str, Load] = {}
         self._figures: deque[dict[str, float]] = deque(maxlen=_RECENT)
         self._scene: Scene | None = None
@@ -63,6 +64,10 @@ class Ledger:
         load.add(per_expert)
         self.entries += 1
 
+    def add_dispatch(self, layer: str, per_expert: np.ndarray) -> None:
+        self.routed_rows += int(per_expert.sum())
+        self.add_load(layer, per_expert)
+
     def add_scene(self, scene: Scene, more: dict[str, float]) -> None:
         self._figures.append(scene.figures | more)
         self._scene = scene
@@ -74,9 +79,13 @@ class Ledger:
         numbers = {
             key: sum([each[key] for each in figures]) / len(figures) for key in (figures or [{}])[0]
         }
-        numbers["routed_rows"] = sum(load.rows for load in layers.values())
+        numbers["routed_rows"] = self.routed_rows
         numbers["observing"] = int(self.observing)
-        numbers["health/direct_groups"] = int(bool(health.direct_because))
+        numbers["health/direct_groups"] = int(bool(health.direct_because) or health.fell_back)
+        if self.route is not None:
+            numbers["route/chosen"], numbers["route/chunks"] = self.route
+        for route, seconds in self.route_seconds.items():
+            numbers[f"route/{route.replace(' ', '_')}_ms"] = 1e3 * seconds
         return {
             "numbers": numbers,
             "layers": {name: load.skews() for name, load in layers.items()},

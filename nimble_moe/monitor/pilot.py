@@ -13,13 +13,13 @@ from nimble_moe.monitor.estimator import Estimator
 from nimble_moe.monitor.health import Health, LateRank, SlowLink
 from nimble_moe.monitor.probes import MOST_PROBES, Probe, Prober
 from nimble_moe.monitor.signs import Signs
-from nimble_moe.monitor.timings import Doubt, Guard, Stragglers
+from nimble_moe.monitor.timings import Doubt, Stragglers
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.pipeline import Costs
 from nimble_moe.topology.rates import format_bytes
 
 # A rank's notes. Times are in microseconds, and are those of the oldest call that is not yet heard.
-FORCED, READY, CLOCK, EXCHANGE, WAITED, AWAY = range(6)
+FORCED, READY, EXCHANGE, WAITED, AWAY, CLOCK = range(6)
 SIGNS = slice(6, 6 + 2 * len(Signs._fields))  # of its NIC, and of its NVLinks
 PROBES = slice(SIGNS.stop, SIGNS.stop + MOST_PROBES)
 NOTES = PROBES.stop  # part of the handshake: releases that differ in it cannot even say so
@@ -41,9 +41,6 @@ class Expected(NamedTuple):
     """What a call's exchange was predicted to take."""
 
     seconds: float
-    direct_seconds: float
-    relayed: bool
-    on_trial: bool  # the guard made it direct
     epoch: int
 
 
@@ -55,7 +52,6 @@ class Pilot:
         self.shares: dict[str, float] = {}  # of their rates, for the cables that are slow
         self.lossy: set[str] = set()  # those of them that have dropped packets
         self.epoch = 0  # counts the changes in those two
-        self.guard = Guard()
         self._prober = Prober(fabric, _PROBE_ROUNDS * costs.round_seconds, probe_bytes)
         self._estimator, self._doubt = Estimator(self._prober), Doubt()
         self._stragglers = Stragglers(5 * costs.gather_seconds)
@@ -105,8 +101,6 @@ class Pilot:
     def _hear_exchange(self, seconds: float, expected: Expected) -> None:
         if expected.seconds > _TELLING_ROUNDS * self.costs.round_seconds:
             self._doubt.saw(seconds / expected.seconds)
-        if expected.relayed or expected.on_trial:
-            self.guard.saw(expected.on_trial, seconds / expected.direct_seconds)
 
     def _hear_arrivals(self, waited: list[int], away: list[int]) -> None:
         before = self._stragglers.late
@@ -141,7 +135,6 @@ class Pilot:
         shares = {names[cable]: share for cable, share in (cautious | self._capped).items()}
         if (shares, lossy) != (self.shares, self.lossy):
             self.shares, self.lossy, self._rates, self._shunned = shares, lossy, {}, {}
-            self.guard = Guard()
             self.epoch += 1
             self._doubt.rates_changed()
         named = {cable: case.share for cable, case in cases.items() if case.named} | self._capped

@@ -1,5 +1,6 @@
-"""What the times of ordinary exchanges can tell: to look for a slow link, to stop planning, and
-which rank is late. All three see the same integers on every rank, and so decide alike.
+"""What the times of ordinary exchanges can tell: to look for a slow link, and which rank is late.
+
+Both see the same integers on every rank, and so decide alike.
 """
 
 from collections import Counter, deque
@@ -36,53 +37,6 @@ class Doubt:
     def rates_changed(self) -> None:
         self._surveys = min(self._surveys + 1, self._MOST_SURVEYS)
         self._ratios.clear()
-
-
-class Guard:
-    """Now and then gives a few exchanges to the routes that are not in use, and keeps the quicker.
-
-    Traffic differs between steps, so a time counts as a multiple of what direct routes should need.
-    """
-
-    _SAMPLES, _TRIALS, _MARGIN = 8, 3, 0.95
-    _FIRST_TRIAL, _SHARE_OF_TIME = 100, 0.005
-
-    def __init__(self) -> None:
-        self.fallen_back = False
-        self.gain: float | None = None  # of planned routes, as last measured
-        self._incumbent: deque[float] = deque(maxlen=self._SAMPLES)
-        self._challenger: list[float] = []
-        self._wait = self._FIRST_TRIAL
-
-    @property
-    def wants_direct(self) -> bool:
-        return self.fallen_back != self.is_trying
-
-    @property
-    def is_trying(self) -> bool:
-        return self._wait <= 0
-
-    def skipped(self, calls: int) -> None:
-        """Calls that gathered nothing bring the next trial nearer too."""
-        self._wait -= calls * self.fallen_back
-
-    def saw(self, direct: bool, cost: float) -> None:
-        """An exchange that was made direct on the guard's order, or one that relayed."""
-        if direct == self.fallen_back:
-            self._incumbent.append(cost)
-            self._wait -= 1
-            if self.gain is None and len(self._incumbent) == self._SAMPLES:
-                self._wait *= median(self._incumbent) <= 1  # it may be losing: find out now
-        elif self._wait <= 0:
-            self._challenger.append(cost)
-        if len(self._challenger) == self._TRIALS:
-            ratio = median(self._challenger) / median(self._incumbent)
-            self.gain = 1 / ratio if self.fallen_back else ratio
-            if ratio < self._MARGIN:
-                self.fallen_back = not self.fallen_back
-            self._challenger.clear()
-            lost = self._TRIALS * (max(ratio, 1 / ratio) - 1)
-            self._wait = int(min(max(lost / self._SHARE_OF_TIME, 200), 10_000))
 
 
 class Stragglers:

@@ -1,7 +1,6 @@
-"""Where one rank's hops lie in its round buffers. All buffers are parts of one arena of rows."""
+"""Where one rank's hops lie in its send and receive buffers, the two parts of one arena of rows."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -34,35 +33,31 @@ class Layout:
 
 
 def lay_out(schedule: Schedule, rank: int) -> Layout:
-    starts, ring = [0, *accumulate(schedule.regions[:, rank].tolist())], schedule.send_ring
+    sending, receiving = schedule.regions[:, rank].tolist()
     hops = schedule.hops.view(np.int64).reshape(-1, 8)
-    splits, places, totals, out, back = _place(hops, rank, schedule.rows, np.array(starts), ring)
+    splits, places, totals, out, back = _place(hops, rank, schedule.rows, sending)
     rounds = [
-        Round(starts[t % ring], sends, starts[2], receives) if in_use else None
-        for t, (sends, receives, in_use) in enumerate(
-            zip(*splits.tolist(), schedule.rows[0].any(axis=1).tolist(), strict=True)
+        Round(0, sends, sending, receives) if in_use else None
+        for sends, receives, in_use in zip(
+            *splits.tolist(), schedule.rows[0].any(axis=1).tolist(), strict=True
         )
     ]
     direct = schedule.plan.direct
-    return Layout(starts[-1], rounds, places[0], places[1], direct, (out, back), totals)
+    return Layout(sending + receiving, rounds, places[0], places[1], direct, (out, back), totals)
 
 
 @compiled
 def _place(
-    hops: np.ndarray, rank: int, all_rows: np.ndarray, base: np.ndarray, ring: int
+    hops: np.ndarray, rank: int, all_rows: np.ndarray, receive_at: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int]:
     """Messages lie in the order of their peers, and hops within one in the schedule's order."""
     _, rounds, size = all_rows.shape
     totals, out, back = np.zeros((2, size), np.int64), 0, 0
     splits = np.zeros((2, rounds, size), np.int64)
     places = np.zeros((2, len(hops)), np.int64)
-    kept = np.zeros(rounds, np.int64)
     for n in range(len(hops)):
         t, sender, receiver, rows = hops[n, 0], hops[n, 1], hops[n, 2], hops[n, 6]
-        if sender == rank and receiver == rank:
-            places[0, n] = places[1, n] = base[3 + t % 2] + kept[t]
-            kept[t] += rows
-        elif sender == rank:
+        if sender == rank:
             places[0, n] = splits[0, t, receiver]
             splits[0, t, receiver] += rows
             out += rows * (hops[n, 3] != rank)
@@ -73,15 +68,15 @@ def _place(
 
     message_at = np.empty((2, rounds, size), np.int64)
     for t in range(rounds):
-        for way, at in ((0, base[t % ring]), (1, base[2])):
+        for way, at in ((0, 0), (1, receive_at)):
             for peer in range(size):
                 message_at[way, t, peer] = at
                 at += splits[way, t, peer]
                 totals[way, peer] += splits[way, t, peer]
     for n in range(len(hops)):
         t, sender, receiver = hops[n, 0], hops[n, 1], hops[n, 2]
-        if sender == rank and receiver != rank:
+        if sender == rank:
             places[0, n] += message_at[0, t, receiver]
-        elif receiver == rank and sender != rank:
+        elif receiver == rank:
             places[1, n] += message_at[1, t, sender]
     return splits, places, totals, out, back

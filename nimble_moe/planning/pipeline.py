@@ -16,21 +16,19 @@ from nimble_moe.planning.jit import compiled, inner
 from nimble_moe.planning.planner import Plan
 from nimble_moe.planning.routes import (
     END_WAY,
-    FIRST_WAY,
     STAGES,
     Routes,
     Uses,
     list_uses,
     make_uses,
-    stops,
 )
 
 MOST_ROUNDS = 1024
 # The host's own time, as examples/host_cost.py finds it: for a round, and for each flow in it.
 _ROUND_SECONDS = 60e-6
-_CUT_SECONDS = (10e-9, 2e-9)  # of bytes, and of waves
+_CUT_SECONDS = 10e-9
 _GROWTH = (1.0, 1.5, 2.0, 3.0)
-_LARGEST_TO_SMALLEST = (48.0, 12.0)  # of chunks of bytes, and of waves, which are whole blocks
+_LARGEST_TO_SMALLEST = 48.0  # of chunks
 
 
 @dataclass(frozen=True)
@@ -45,12 +43,12 @@ class Costs:
         """The host's time to plan so many flows."""
         return 200e-6 + 0.07e-6 * flows
 
-    def tables_seconds(self, flows: int) -> float:
-        """What a dispatch of tokens takes the host besides, before its first round."""
-        return 900e-6 + 0.02e-6 * flows
+    def added_by_a_round(self, flows: int) -> float:
+        return self.round_seconds + _ROUND_SECONDS + _CUT_SECONDS * flows
 
-    def added_by_a_round(self, flows: int, waves: bool = False) -> float:
-        return self.round_seconds + _ROUND_SECONDS + _CUT_SECONDS[waves] * flows
+    def split_seconds(self, ranks: int) -> float:
+        """What a dispatch of tokens takes the host before its first round."""
+        return 300e-6 + 0.5e-6 * ranks
 
 
 # Assumed, not measured: typical launch times, and 80% of an H100's memory bandwidth for a copy.
@@ -63,14 +61,12 @@ CPU_COSTS = Costs(round_seconds=2e-3, copy_rate=1e9, gather_seconds=2e-3)
 class Pipeline:
     """How much of each flow takes its main hop in each round.
 
-    In `waves`, all routes keep to the same rounds, so that a token's copies travel together.
-    Otherwise a route with no hop before or after its main one also uses the first and last rounds.
+    A route with no hop before or after its main one also uses the first and last rounds.
     """
 
     weights: np.ndarray  # [rounds]
     lead: int  # 1 if any route in use has a hop before its main one
     tail: int  # the most hops that any has after it
-    waves: bool
     seconds: float  # predicted: links and launches
 
     @property
@@ -85,7 +81,7 @@ class Pipeline:
 
 
 def choose_pipeline(
-    plan: Plan, costs: Costs, waves: bool, rounds: int = 0, largest_chunk: float = 1.0
+    plan: Plan, costs: Costs, rounds: int = 0, largest_chunk: float = 1.0
 ) -> Pipeline:
     """The quickest pipeline with no chunk above `largest_chunk`, or the one of `rounds` rounds."""
     weights, lead, tail, seconds = _search(
@@ -93,21 +89,20 @@ def choose_pipeline(
         plan.shares,
         plan.demand,
         plan.rates,
-        costs.added_by_a_round(plan.demand.size, waves),
-        waves,
+        costs.added_by_a_round(plan.demand.size),
         rounds,
         largest_chunk,
     )
-    return Pipeline(weights, lead, tail, waves, seconds)
+    return Pipeline(weights, lead, tail, seconds)
 
 
 @inner
-def _ramp(weights: np.ndarray, lead: int, tail: int, growth: float, waves: bool) -> None:
+def _ramp(weights: np.ndarray, lead: int, tail: int, growth: float) -> None:
     rounds = len(weights)
     for t in range(rounds):
         weights[t] = 1.0
         for _ in range(min(t if lead else rounds, rounds - 1 - t if tail else rounds)):
-            if weights[t] * growth > _LARGEST_TO_SMALLEST[int(waves)]:
+            if weights[t] * growth > _LARGEST_TO_SMALLEST:
                 break
             weights[t] *= growth
 
@@ -123,14 +118,11 @@ def _sum_open(weights: np.ndarray, totals: np.ndarray) -> None:
 
 
 @inner
-def _reach(routes: Routes, bundle: int, way: int, uses: Uses, count: int) -> tuple[int, int]:
-    """The hops before and after the main one. Tokens sent once always wait for their fan-out."""
+def _reach(uses: Uses, count: int) -> tuple[int, int]:
+    """The hops before and after the main one."""
     before = after = 0
     for use in range(count):
         before, after = max(before, 1 - uses.stage[use]), max(after, uses.stage[use] - 1)
-    if count and routes.bundles[bundle, FIRST_WAY] > 0:
-        leave, via, _ = stops(routes, bundle, way, -1)
-        after = 1 + (via != leave)
     return before, after
 
 
@@ -150,11 +142,11 @@ def _profile(
             split &= shares[bundle, way] < 1
             if split and shares[bundle, way] > 0:
                 count = list_uses(routes, demand, bundle, way, uses)
-                whole += shares[bundle, way] * totals[_reach(routes, bundle, way, uses, count)]
+                whole += shares[bundle, way] * totals[_reach(uses, count)]
         for way in range(routes.bundles[bundle, END_WAY]):
             if shares[bundle, way] > 0:
                 count = list_uses(routes, demand, bundle, way, uses)
-                before, after = _reach(routes, bundle, way, uses, count)
+                before, after = _reach(uses, count)
                 lead, tail = max(lead, before), max(tail, after)
                 share = shares[bundle, way] * totals[before, after] / whole if split else 1.0
                 for use in range(count):
@@ -187,9 +179,12 @@ def _pick_busiest(busy: np.ndarray) -> np.ndarray:
 
 @inner
 def _predict(
-    busy: np.ndarray, picked: np.ndarray, weights: np.ndarray, lead: int, tail: int, waves: bool,
-    totals: np.ndarray, longest: np.ndarray,
-) -> float:  # fmt: skip
+    busy: np.ndarray,
+    picked: np.ndarray,
+    weights: np.ndarray,
+    totals: np.ndarray,
+    longest: np.ndarray,
+) -> float:
     """Each round lasts as long as its busiest link. `longest` is room for [2, rounds]."""
     rounds = len(weights)
     _sum_open(weights, totals)
@@ -197,9 +192,9 @@ def _predict(
         for t in range(rounds):
             longest[0, t], longest[1, t] = longest[0, t] if i else 0.0, 0.0
         for kind in range(6):
-            before, after = (lead, tail) if waves else (kind // 3, kind % 3)
+            before, after = kind // 3, kind % 3
             for stage in range(STAGES):
-                seconds = busy[link, kind // 3, kind % 3, stage] / totals[before, after]
+                seconds = busy[link, before, after, stage] / totals[before, after]
                 if seconds > 0:
                     for t in range(before, rounds - after):
                         longest[1, t + stage - 1] += seconds * weights[t]
@@ -218,7 +213,6 @@ def _search(
     demand: np.ndarray,
     rates: np.ndarray,
     round_seconds: float,
-    waves: bool,
     forced: int,
     largest_chunk: float,
 ) -> tuple[np.ndarray, int, int, float]:
@@ -233,12 +227,12 @@ def _search(
         rounds, previous = max(forced, lead + tail + 1), np.inf
         while True:
             weights = room[:rounds]
-            _ramp(weights, lead, tail, growth, waves)
+            _ramp(weights, lead, tail, growth)
             middle = largest = 0.0
             for t in range(lead, rounds - tail):
                 middle, largest = middle + weights[t], max(largest, weights[t])
             if largest <= largest_chunk * middle or rounds >= MOST_ROUNDS:
-                seconds = _predict(busy, picked, weights, lead, tail, waves, totals, longest)
+                seconds = _predict(busy, picked, weights, totals, longest)
                 seconds += rounds * round_seconds
                 if seconds < least:
                     best_rounds, best_growth, least = rounds, growth, seconds
@@ -250,12 +244,12 @@ def _search(
             break
 
     weights = np.empty(best_rounds)
-    _ramp(weights, lead, tail, best_growth, waves)
-    if not waves and lead + tail > 0:  # again, now that it is known which ways take more
+    _ramp(weights, lead, tail, best_growth)
+    if lead + tail > 0:  # again, now that it is known which ways take more
         _sum_open(weights, totals)
         busy = np.zeros(busy.shape)
         _profile(routes, shares, demand, rates, uses, totals, busy)
         picked = _pick_busiest(busy)
-        least = _predict(busy, picked, weights, lead, tail, waves, totals, longest)
+        least = _predict(busy, picked, weights, totals, longest)
         least += best_rounds * round_seconds
     return weights, lead, tail, least

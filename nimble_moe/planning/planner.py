@@ -93,7 +93,7 @@ class _Choices:
         """Each bundle wholly on the first lane that is on that rail, if there is one."""
         source, node, member, _, first, end = self.routes.bundles.T
         chosen, rail_of = first, fabric.rail_of
-        if policy != "direct":
+        if policy not in ("direct", "one_hop"):
             owner = source if policy == "source_rail" else self.routes.members[member]
             ways = self.routes.ways[source, node]
             fits = (rail_of[ways] == rail_of[owner][:, None, None]).all(2)

@@ -43,12 +43,6 @@ def sends_per_node(fabric: Fabric) -> bool:
     return 1 < len(fabric.members) < fabric.size
 
 
-def gateway_nodes(fabric: Fabric, source: int) -> list[int]:
-    """The nodes that `source` reaches through a gateway when it sends once per node."""
-    home = fabric.node_of[source]
-    return [node for node, ranks in enumerate(fabric.members) if node != home and len(ranks) > 1]
-
-
 def needs_fine_routes(fabric: Fabric) -> bool:
     """Whether to split each flow on its own. Bundles lose nothing while NICs are the limit."""
     slow_inside = fabric.topology.usual_node.pcie_rate > 0

@@ -1,4 +1,4 @@
-"""One step's counts in, its schedule out: plan, price, and keep within the memory cap."""
+"""One all-to-all's counts in, its schedule out: plan, price, and keep within the memory cap."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nimble_moe.config import Config
+from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.layout import lay_out
 from nimble_moe.planning.pipeline import MOST_ROUNDS, Costs, choose_pipeline
 from nimble_moe.planning.planner import Plan, Planner
@@ -25,19 +26,25 @@ class Conditions(NamedTuple):
     direct: bool = False  # spread nothing
     shunned: np.ndarray | None = None  # a mask of the links to leave empty, whatever their rates
 
+    def rates_to_aim_at(self, fabric: Fabric) -> np.ndarray:
+        rates = fabric.rates if self.rates is None else self.rates
+        return (
+            rates if self.shunned is None else np.where(self.shunned, _NEXT_TO_NOTHING, 1) * rates
+        )
+
 
 AS_BUILT = Conditions()
 
 
 class Decision(NamedTuple):
-    schedule: Schedule | None  # None for one direct round of plain bytes
+    schedule: Schedule | None  # None for one direct round
     direct: Plan  # the same traffic, not spread
     seconds: float  # predicted
     ahead: float = 0.0  # the part of them that combine and backward do not take again
 
     @property
     def relays(self) -> bool:
-        return self.schedule is not None and not self.schedule.plan.direct
+        return self.schedule is not None
 
 
 class Scheduler:
@@ -59,114 +66,81 @@ class Scheduler:
         self.fabric, self.config, self.costs = self.planner.fabric, config, costs
         # Fixed routes or rounds are an order. Otherwise the cost model has the last word.
         self._ordered = config.routes != "planned" or config.rounds > 0
-        self._growth: dict[tuple[bool, bool], float] = {}
+        self._growth = 1e-9
 
     def for_bytes(self, units: np.ndarray, unit_bytes: int) -> Schedule | None:
         """The schedule for `units[s, d]` of plain data, or None if one direct round is better."""
         return self.decide_bytes(units, unit_bytes).schedule
 
-    def for_tokens(self, ends: np.ndarray, row_bytes: int, copies: int) -> Schedule:
-        """The schedule for tokens counted per block, as `cut` takes them.
-
-        `copies` is the number of rows that a stock dispatch would send, over all ranks.
-        """
-        schedule = self.decide_tokens(ends, row_bytes, copies).schedule
-        assert schedule is not None
-        return schedule
-
     def decide_bytes(
-        self, units: np.ndarray, unit_bytes: int, conditions: Conditions = AS_BUILT
+        self, units: np.ndarray, unit_bytes: int, conditions: Conditions = AS_BUILT, rounds: int = 0
     ) -> Decision:
+        """With `rounds`, a relayed schedule has so many, unless the settings fix another number."""
         traffic = units * unit_bytes
         direct = self.planner.direct(traffic, rates=conditions.rates)
         plain = Decision(None, direct, direct.seconds + self.costs.round_seconds)
-        if self.config.routes == "direct":
+        # Planning is hopeless if it takes longer than even halving the transfer would save.
+        hopeless = direct.seconds < 2 * self.overhead(direct) and not self._ordered
+        if self.config.routes in ("direct", "one_hop") or conditions.direct or hopeless:
             return plain
-        plan = self._plan(direct, conditions)
+        plan = improve(self.planner, direct, conditions)
         if plan.direct:
             return plain
-        ends = np.stack([np.zeros_like(units), units], axis=2)
-        budget = self._budget((traffic.sum(axis=0) + traffic.sum(axis=1)).max())
-        schedule = self._fit(plan, ends, unit_bytes, budget, waves=False)
-        fits = schedule.buffer_rows * unit_bytes <= self.config.relay_memory
-        seconds = self.seconds(schedule, unit_bytes) + self.overhead(direct)
-        pays = self._ordered or seconds < plain.seconds
-        once = self.overhead(direct) + self._cutting(schedule)
-        return Decision(schedule, direct, seconds, once) if fits and pays else plain
+        relayed = self.in_rounds(plan, direct, units, unit_bytes, self.config.rounds or rounds)
+        return relayed if relayed and (self._ordered or relayed.seconds < plain.seconds) else plain
 
-    def decide_tokens(
-        self, ends: np.ndarray, row_bytes: int, copies: int, conditions: Conditions = AS_BUILT
-    ) -> Decision:
-        traffic = traffic_of(ends, row_bytes)
-        direct = self.planner.direct(*traffic, rates=conditions.rates)  # type: ignore[misc]
-        plan = self._plan(direct, conditions)
-        budget = self._budget(2 * copies * row_bytes / self.fabric.size)
-        schedule = self._fit(plan, ends, row_bytes, budget, waves=True)
+    def in_rounds(
+        self, plan: Plan, direct: Plan, units: np.ndarray, unit_bytes: int, rounds: int
+    ) -> Decision | None:
+        """A plan in so many rounds, or more if memory needs that. With 0 the cost model chooses.
 
-        def worse(one: Schedule) -> tuple[int, float]:
-            excess = max(one.buffer_rows * row_bytes - self.config.relay_memory, 0)
-            return excess, self.seconds(one, row_bytes)
-
-        if not (plan.direct or self._ordered) and worse(schedule) > (0, direct.seconds):
-            plain = self._fit(direct, ends, row_bytes, budget, waves=True)
-            schedule = min(plain, schedule, key=worse)
-        ahead = self.overhead(direct) + self.costs.tables_seconds(direct.demand.size)
-        ahead += 2 * self.costs.round_seconds  # manifests and weights
-        once = ahead + self._cutting(schedule)
-        return Decision(schedule, direct, self.seconds(schedule, row_bytes) + ahead, once)
-
-    def seconds(self, schedule: Schedule, row_bytes: int) -> float:
-        """The predicted time of a schedule: links, launches and copies."""
-        copied = schedule.rows.sum(axis=(0, 1)).max() * row_bytes
-        return schedule.pipeline.seconds + copied / self.costs.copy_rate
+        It is None if the finest rounds do not fit `relay_memory`.
+        """
+        stock_bytes = (units.sum(axis=0) + units.sum(axis=1)).max() * unit_bytes
+        schedule = self._fit(
+            plan, units, unit_bytes, buffer_budget(self.config, stock_bytes), rounds
+        )
+        if schedule.buffer_rows * unit_bytes > self.config.relay_memory:
+            return None
+        copied = schedule.rows.sum(axis=(0, 1)).max() * unit_bytes
+        seconds = schedule.pipeline.seconds + copied / self.costs.copy_rate
+        added = self.costs.added_by_a_round
+        cutting = schedule.rounds * (added(plan.demand.size) - added(0))
+        overhead = self.overhead(direct)
+        return Decision(schedule, direct, seconds + overhead, overhead + cutting)
 
     def overhead(self, plan: Plan) -> float:
         """The predicted time to gather the counts of such a plan and to make it."""
         return self.costs.gather_seconds + self.costs.plan_seconds(plan.demand.size)
 
-    def _cutting(self, schedule: Schedule) -> float:
-        """The part of its rounds' cost that is paid when it is made, and not when it runs."""
-        added, flows = self.costs.added_by_a_round, schedule.plan.demand.size
-        return schedule.rounds * (added(flows, schedule.pipeline.waves) - added(0))
-
-    def _budget(self, stock_bytes: float) -> int:
-        """Round buffers stay well under half of the stock path's send and receive buffers."""
-        return min(self.config.relay_memory, max(_NEGLIGIBLE_BUFFERS, int(0.4 * stock_bytes)))
-
-    def _plan(self, direct: Plan, conditions: Conditions) -> Plan:
-        """Plan, unless that takes longer than even halving the transfer would save."""
-        hopeless = direct.seconds < 2 * self.overhead(direct)
-        if conditions.direct or (hopeless and not self._ordered):
-            return direct
-        if conditions.shunned is None:
-            return self.planner.improve(direct)
-        aim = np.where(conditions.shunned, _NEXT_TO_NOTHING, 1) * direct.rates
-        plan = self.planner.improve(replace(direct, live_rates=aim))
-        return replace(plan, live_rates=direct.live_rates, bound=0.0)
-
     def _fit(
-        self, plan: Plan, ends: np.ndarray, row_bytes: int, budget: int, waves: bool
+        self, plan: Plan, units: np.ndarray, unit_bytes: int, budget: int, rounds: int
     ) -> Schedule:
         """The quickest schedule whose buffers fit the budget, or the finest that there is."""
-        # Waves get no thinner than one block of one source.
-        finest = 1 / min(MOST_ROUNDS, (ends.shape[2] - 1) * len(ends) if waves else MOST_ROUNDS)
         # Buffers grow with the chunks. The last step says how fast, so one try is mostly enough.
-        volume, kind = max(float(plan.demand.sum()), 1.0), (waves, plan.direct)
-        largest = min(max(0.95 * budget / (self._growth.get(kind, 1e-9) * volume), finest), 1.0)
+        volume, finest = max(float(plan.demand.sum()), 1.0), 1 / MOST_ROUNDS
+        largest = min(max(0.95 * budget / (self._growth * volume), finest), 1.0)
         while True:
-            pipeline = choose_pipeline(plan, self.costs, waves, self.config.rounds, largest)
-            schedule = cut(plan, pipeline, ends, self.rank)
-            needed = schedule.buffer_rows * row_bytes
-            self._growth[kind] = max(needed, 1) / (pipeline.largest_chunk * volume)
+            pipeline = choose_pipeline(plan, self.costs, rounds, largest)
+            schedule = cut(plan, pipeline, units, self.rank)
+            needed = schedule.buffer_rows * unit_bytes
+            self._growth = max(needed, 1) / (pipeline.largest_chunk * volume)
             if needed <= budget or largest <= finest:
                 return schedule
             largest = max(min(largest, pipeline.largest_chunk) * 0.97 * budget / needed, finest)
 
 
-def traffic_of(ends: np.ndarray, row_bytes: int) -> tuple[np.ndarray, ...]:
-    """Counts per block as the planner's arguments: bytes for each rank and, if counted, node."""
-    totals, size = ends[:, :, -1] * row_bytes, len(ends)
-    return (totals[:, :size], totals[:, size:]) if totals.shape[1] > size else (totals,)
+def buffer_budget(config: Config, stock_bytes: float) -> int:
+    """Round buffers stay well under half of the stock path's send and receive buffers."""
+    return min(config.relay_memory, max(_NEGLIGIBLE_BUFFERS, int(0.4 * stock_bytes)))
+
+
+def improve(planner: Planner, direct: Plan, conditions: Conditions) -> Plan:
+    """`Planner.improve`, with the shunned links left empty."""
+    if conditions.shunned is None:
+        return planner.improve(direct)
+    plan = planner.improve(replace(direct, live_rates=conditions.rates_to_aim_at(planner.fabric)))
+    return replace(plan, live_rates=direct.live_rates, bound=0.0)
 
 
 @cache
@@ -174,8 +148,9 @@ def warm_up() -> None:
     """Compile the planning code, or load it from numba's cache, so that no step waits for it."""
     topology = Topology.load("paper")
     config = Config(mode="exact", fp8=False, routes="planned", rounds=3, min_bytes=0)
-    scheduler = Scheduler(topology, None, config, Costs(1.0, 1.0, 1.0))
-    ends = np.zeros((topology.ranks, topology.ranks, 2), np.int64)
-    ends[0, -1, 1] = 8
-    lay_out(scheduler.for_tokens(ends, 1, 8), 0)
+    units = np.zeros((topology.ranks,) * 2, np.int64)
+    units[0, -1] = 8
+    schedule = Scheduler(topology, None, config, Costs(1.0, 1.0, 1.0)).for_bytes(units, 1)
+    assert schedule is not None
+    lay_out(schedule, 0)
     Planner(topology, config=replace(config, routes="direct"))

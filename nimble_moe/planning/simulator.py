@@ -5,26 +5,24 @@ dispatch and its combine.
 """
 
 from bisect import bisect_left
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from nimble_moe.config import Config
-from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.optimum import MOST_RANKS, optimum
-from nimble_moe.planning.pipeline import Costs
+from nimble_moe.planning.pipeline import GPU_COSTS, Costs
 from nimble_moe.planning.planner import Plan, Planner
-from nimble_moe.planning.routes import sends_per_node
-from nimble_moe.planning.schedule import EVERYONE, Schedule, block_count
-from nimble_moe.planning.scheduler import Scheduler, traffic_of
+from nimble_moe.planning.scheduler import Scheduler
+from nimble_moe.planning.token_memory import volume_of
+from nimble_moe.planning.token_planner import TokenPlanner, TokenTraffic
+from nimble_moe.planning.token_split import BlockCounts
 from nimble_moe.topology import Topology
 from nimble_moe.workloads.routing import Routing
 
 Workload = np.ndarray | Routing
 _WIDEST_ROW = 1 << 20
-_MOST_RANKS_BY_HOP = 128  # beyond which rounds are taken to be as even as planned
-_AHEAD_BYTES = 10  # for each copy of a token: its weight, and its part of the manifest
+_CHOICE_BYTES = 16  # in a dispatched row, for each choice: its routes and an fp32 weight
 
 
 def rows_of(workload: Workload) -> np.ndarray:
@@ -42,45 +40,39 @@ class Simulator:
 
     def __init__(self, topology: Topology, costs: Costs, config: Config | None) -> None:
         self.costs, self.config = costs, config
-        rank = EVERYONE if topology.ranks <= _MOST_RANKS_BY_HOP else 0
-        self._one_way, self._round_trip = (
-            Scheduler(each, None, config or Config(), costs, rank)
-            for each in (topology, topology.for_round_trips())
-        )
+        self._scheduler = Scheduler(topology, None, config or Config(), costs, rank=0)
+        self._tokens = TokenPlanner(topology, None, config or Config(), costs)
 
     def step(self, workload: Workload, row_bytes: int) -> Forecast:
-        costs, rows = self.costs, rows_of(workload)
-        direct = self._one_way.planner.direct(rows * row_bytes)
+        costs, rows, planner = self.costs, rows_of(workload), self._scheduler.planner
         if not isinstance(workload, Routing):
-            schedule = self._one_way.for_bytes(rows, row_bytes) if self.config else None
-            if schedule is None:  # a group that keeps going direct stops gathering counts
-                return Forecast(direct.seconds + costs.round_seconds, direct)
-            seconds = self._one_way.seconds(schedule, row_bytes) + self._one_way.overhead(direct)
-            return Forecast(seconds, schedule.plan)
-        if self.config is None:  # each way sorts its rows before and after; weights take a round
-            back = self._one_way.planner.direct(rows.T * row_bytes)
-            sorting = (rows.sum(0) + rows.sum(1)).max() * row_bytes / costs.copy_rate
-            host = costs.gather_seconds + 3 * costs.round_seconds + 2 * sorting
-            slower = max(direct, back, key=lambda plan: plan.seconds)
-            return Forecast(host + direct.seconds + back.seconds, slower)
-        scheduler = self._round_trip
-        ends = _ends(scheduler.fabric, workload, self.config.mode == "dedup")
-        schedule, _, there, once = scheduler.decide_tokens(ends, row_bytes, int(rows.sum()))
-        assert schedule is not None
-        seconds = 2 * there - once + direct.seconds * _AHEAD_BYTES / row_bytes
-        if scheduler.rank == EVERYONE:
-            added = costs.added_by_a_round(schedule.plan.demand.size, schedule.pipeline.waves)
-            planned = schedule.pipeline.seconds - schedule.rounds * added
-            seconds += self._on_links(schedule) * row_bytes - 2 * planned
-        return Forecast(seconds, schedule.plan)
+            if self.config is not None:  # a group that keeps going direct stops gathering counts
+                schedule, direct, seconds, _ = self._scheduler.decide_bytes(rows, row_bytes)
+                return Forecast(seconds, direct if schedule is None else schedule.plan)
+            direct = planner.direct(rows * row_bytes)
+            return Forecast(direct.seconds + costs.round_seconds, direct)
+        if self.config is None:
+            return Forecast(*stock_round_trip(planner, rows, row_bytes, costs))
+        traffic = token_traffic(self._tokens, workload, row_bytes)
+        best = traffic.candidates(traffic.routes())[0]
+        ahead = costs.gather_seconds + costs.split_seconds(len(rows))
+        plan = planner.direct(traffic.load(best.route).sent * row_bytes)
+        return Forecast(ahead + traffic.predict(best).total, plan)
 
-    def _on_links(self, schedule: Schedule) -> float:
-        """Seconds for each byte of a row, there and back. Whole blocks make rounds uneven."""
-        fabric, seconds = self._one_way.fabric, 0.0
-        for t in range(schedule.rounds):
-            sent = replace(schedule, hops=schedule.hops[schedule.hops["round"] == t]).sent()
-            seconds += sum((fabric.loads(each) / fabric.rates).max() for each in (sent, sent.T))
-        return float(seconds)
+
+def stock_round_trip(
+    planner: Planner,
+    rows: np.ndarray,
+    row_bytes: int,
+    costs: Costs,
+    rates: np.ndarray | None = None,
+) -> tuple[float, Plan]:
+    """The seconds of a stock dispatch and combine of `rows[s, d]`, and the slower one's plan."""
+    there, back = (planner.direct(each * row_bytes, rates=rates) for each in (rows, rows.T))
+    # Each way sorts its rows before and after, and the weights take a round of their own.
+    sorting = (rows.sum(0) + rows.sum(1)).max() * row_bytes / costs.copy_rate
+    host = costs.gather_seconds + 3 * costs.round_seconds + 2 * sorting
+    return host + there.seconds + back.seconds, max(there, back, key=lambda plan: plan.seconds)
 
 
 def predict(
@@ -102,11 +94,13 @@ def bound(topology: Topology, workload: Workload, row_bytes: int) -> float:
 
     For more ranks than the LP can take, it is the planner's own lower bound.
     """
-    planner = Planner(topology, config=Config(routes="planned"))
+    tokens = TokenPlanner(topology, None, Config(routes="planned"), GPU_COSTS)
+    planner, size = tokens.planner, topology.ranks
     if isinstance(workload, Routing):
-        ways, traffic = 2, traffic_of(_ends(planner.fabric, workload, dedup=True), row_bytes)
+        totals = count_routing(tokens, workload, dedup=True).totals() * row_bytes
+        ways, traffic = 2, np.hsplit(totals, [size])[: 1 + tokens.by_node]
     else:
-        ways, traffic = 1, (workload * row_bytes,)
+        ways, traffic = 1, [workload * row_bytes]
     plan = planner.plan(*traffic)
     return ways * (optimum(plan).seconds if topology.ranks <= MOST_RANKS else plan.bound)
 
@@ -121,9 +115,24 @@ def break_even(topology: Topology, costs: Costs, config: Config, workload: Workl
     return bisect_left(range(_WIDEST_ROW), True, 1, key=wins) if wins(_WIDEST_ROW) else None
 
 
-def _ends(fabric: Fabric, routing: Routing, dedup: bool) -> np.ndarray:
-    """The counts that the ranks would gather."""
-    per_node = dedup and sends_per_node(fabric)
-    blocks = block_count(fabric.size, fabric.size + len(fabric.members) * per_node)
-    groupings = [np.arange(fabric.size), fabric.node_of][: 1 + per_node]
-    return np.hstack([routing.ends(groups, blocks, dedup) for groups in groupings])
+def token_traffic(planner: TokenPlanner, routing: Routing, row_bytes: int) -> TokenTraffic:
+    """A dispatch of that routing, as a call that gathers all counts would see it."""
+    dedup = planner.config.mode == "dedup"
+    counts, choices = count_routing(planner, routing, dedup), routing.expert_ids[0].shape[1]
+    wire = row_bytes + _CHOICE_BYTES * (choices if dedup else 1), row_bytes
+    return TokenTraffic(planner, counts, volume_of(counts.summary, planner.rails.node_of), wire)
+
+
+def count_routing(planner: TokenPlanner, routing: Routing, dedup: bool) -> BlockCounts:
+    """The counts that the ranks would gather, with each source's tokens taken in their order."""
+    fabric, size, blocks = planner.fabric, planner.fabric.size, planner.blocks
+    groupings = [np.arange(size), fabric.node_of][: 1 + planner.by_node]
+    ends = np.hstack([routing.ends(groups, blocks, dedup) for groups in groupings])[:, :, 1:]
+    copies = routing.copies().sum(axis=1, keepdims=True)
+    totals = np.hstack([copies, 0 * copies, ends[:, :, -1]])  # as if there were one expert
+    sets = np.stack([planner.sets_of(rank, 1) for rank in range(size)])
+    lengths = totals[:, None] * (sets[:, None] >> np.arange(5)[:, None] & 1)
+    summary = np.stack([lengths.sum(2), lengths.max(2), (lengths > 0).sum(2)], axis=1)
+    at = np.arange(size * planner.targets).reshape(size, -1) * blocks
+    flat, at, summary = (each.astype(np.int32) for each in (ends.ravel(), at, summary))
+    return BlockCounts(flat, at, summary, blocks)

@@ -77,11 +77,16 @@ def pair_off(ours: Shape, theirs: Shape) -> list[tuple[int, int]]:
     return lanes + [(a, b) for a in range(len(ours)) for b in right]
 
 
-def _add_lanes(fabric: "Fabric", ways: Ways) -> None:
+def nodes_by_shape(fabric: "Fabric") -> dict[Shape, list[int]]:
     """Nodes of one shape have the same lanes, so each pair of shapes is worked out once."""
     alike: dict[Shape, list[int]] = {}
     for node in range(len(fabric.members)):
         alike.setdefault(shape_of(fabric, node), []).append(node)
+    return alike
+
+
+def _add_lanes(fabric: "Fabric", ways: Ways) -> None:
+    alike = nodes_by_shape(fabric)
     for ours, homes in alike.items():
         here = np.array([fabric.members[node] for node in homes])
         for theirs, aways in alike.items():

@@ -24,14 +24,11 @@ from nimble_kernels.copy_segments import (
     copy_segments_reference,
 )
 from nimble_kernels.count_routes import count_routes, count_routes_reference
-from nimble_kernels.fill_runs import fill_runs, fill_runs_reference
+from nimble_kernels.host import counts as host_counts
 from nimble_kernels.host import rows as host_rows
-from nimble_kernels.host import tables as host_tables
-from nimble_kernels.link_routes import link_routes, link_routes_reference
-from nimble_kernels.place_routes import place_routes, place_routes_reference
+from nimble_kernels.pack_counts import pack_counts, pack_counts_reference
 from nimble_kernels.reduce_rows import reduce_rows, reduce_rows_reference
-from nimble_kernels.scatter_fp8 import scatter_fp8, scatter_fp8_reference
-from nimble_kernels.scatter_rows import scatter_rows, scatter_rows_reference
+from nimble_kernels.scatter_rows import Launch, scatter_rows, scatter_rows_reference
 from nimble_kernels.weight_grads import weight_grads, weight_grads_reference
 
 log = logging.getLogger("nimble_moe")
@@ -39,46 +36,27 @@ log = logging.getLogger("nimble_moe")
 
 class Kernels(NamedTuple):
     copy_segments: Callable[..., None]
-    count_routes: Callable[..., Tensor]
-    place_routes: Callable[..., Tensor]
-    link_routes: Callable[..., tuple[Tensor, Tensor]]
-    fill_runs: Callable[..., None]
-    scatter_rows: Callable[..., None]
-    scatter_fp8: Callable[..., None]
-    reduce_rows: Callable[..., None]
+    count_routes: Callable[..., tuple[Tensor, Tensor]]
+    pack_counts: Callable[..., tuple[Tensor, Tensor]]
+    scatter_rows: Callable[..., Launch]
+    reduce_rows: Callable[..., Launch]
     weight_grads: Callable[..., Tensor]
 
 
-TRITON = Kernels(
-    copy_segments,
-    count_routes,
-    place_routes,
-    link_routes,
-    fill_runs,
-    scatter_rows,
-    scatter_fp8,
-    reduce_rows,
-    weight_grads,
-)
+TRITON = Kernels(copy_segments, count_routes, pack_counts, scatter_rows, reduce_rows, weight_grads)
 TORCH = Kernels(
     copy_segments_reference,
     count_routes_reference,
-    place_routes_reference,
-    link_routes_reference,
-    fill_runs_reference,
+    pack_counts_reference,
     scatter_rows_reference,
-    scatter_fp8_reference,
     reduce_rows_reference,
     weight_grads_reference,
 )
 HOST = Kernels(
     host_rows.copy_segments,
-    host_tables.count_routes,
-    host_tables.place_routes,
-    host_tables.link_routes,
-    host_tables.fill_runs,
+    host_counts.count_routes,
+    host_counts.pack_counts,
     host_rows.scatter_rows,
-    scatter_fp8_reference,
     host_rows.reduce_rows,
     weight_grads_reference,  # its dot products keep torch's order, and so stock's bits
 )

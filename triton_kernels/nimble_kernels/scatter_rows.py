@@ -1,53 +1,227 @@
-"""Pack, fan out and land tokens: each row is read once and written to all of its copies."""
+"""Pack, forward and deliver rows: each item is read once and written to all of its slots.
 
+One program handles one item. In a forward dispatch it first fills the item's slots, so that a step
+of the exchange costs one launch.
+"""
+
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
-from nimble_kernels.compiler import cdiv, next_power_of_2, tl, triton
-from nimble_kernels.tables import RowTree, Step, as_copied, as_wide_words, only_if, rows_in_cache
+from nimble_kernels.compiler import next_power_of_2, tl, triton
+from nimble_kernels.fp8 import copy_as_fp8, quantise, restore
+from nimble_kernels.link_rows import (
+    Links,
+    find_segment,
+    link_item,
+    link_rows_reference,
+    segments_at,
+)
+from nimble_kernels.row_map import TO_EXPERT, RowMap, Rows, Step
+from nimble_kernels.tables import as_bytes, as_copied, as_integers, only_if, rows_in_cache
+
+Launch = Callable[[Step], None]
+_NO_LINKS = (None,) * 6 + (0,) * 7
 
 
-@triton.jit(do_not_specialize=["start", "relays", "landings"])
-def _scatter_rows(
-    tokens: tl.tensor, arena: tl.tensor, rows: tl.tensor, address: tl.tensor, entry: tl.tensor,
-    slots: tl.tensor, start: tl.tensor, relays: tl.tensor, landings: tl.tensor,
-    K: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    tiles: tl.constexpr = (WIDTH + TILE - 1) // TILE
-    item = start + tl.program_id(0) // tiles
-    columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
-    inside = columns < WIDTH
-    source = tl.where(item < relays, tokens, arena)
-    target = tl.where(item < landings, arena, rows)
-    mine = slots + tl.load(entry + item).to(tl.int64) * K
-    row = tl.load(source + tl.load(address + item).to(tl.int64) * WIDTH + columns, mask=inside)
-    for k in tl.static_range(K):
-        slot = tl.load(mine + k).to(tl.int64)
-        tl.store(target + slot * WIDTH + columns, row, mask=only_if(slot >= 0, inside))
-
-
-def scatter_rows(tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step: Step) -> None:
-    """Copy each of the step's rows to its slots. Tokens [T, H], arena [A, H], rows [R, H]."""
-    if step.start == step.stop:
-        return
-    words = as_copied(tokens), as_copied(arena), as_copied(rows)
-    width = words[0].shape[1]
-    tile = min(next_power_of_2(width), 1024)
-    grid = ((step.stop - step.start) * cdiv(width, tile),)
-    _scatter_rows[grid](*words, *tree, *step[:3], K=tree.slots.shape[1], WIDTH=width, TILE=tile)
-
-
-def scatter_part(source: Tensor, address: Tensor, target: Tensor, slots: Tensor) -> None:
-    """target[slots[i, k]] = source[address[i]], for the slots that are in use."""
-    source, target = as_wide_words(source), as_wide_words(target)
-    item, k = (slots >= 0).nonzero(as_tuple=True)
-    chunk = rows_in_cache(source.shape[1] * source.element_size())
-    reads, writes = address[item].split(chunk), slots[item, k].long().split(chunk)
-    for read, write in zip(reads, writes, strict=True):
-        target.index_copy_(0, write, source.index_select(0, read))
-
-
-def scatter_rows_reference(
-    tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step: Step
+@triton.jit
+def _copy_words(
+    tokens: tl.tensor,
+    arena: tl.tensor,
+    expert_rows: tl.tensor,
+    mine: tl.tensor,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    for items, source, target in step.parts(tokens, arena, rows):
-        scatter_part(source, tree.address[items], target, tree.slots[tree.entry[items]])
+    arena = arena.to(tokens.dtype)
+    pitch: tl.constexpr = ROW_BYTES * 8 // tokens.dtype.element_ty.primitive_bitwidth
+    own = tl.load(mine + K).to(tl.int64)
+    source = tl.where(own < 0, tokens + (-1 - own) * WIDTH, arena + own * pitch)
+    for first in range(0, WIDTH, TILE):
+        columns = first + tl.arange(0, TILE)
+        row = tl.load(source + columns, mask=columns < WIDTH)
+        for k in range(K):
+            slot = tl.load(mine + k).to(tl.int64)
+            at = slot >> 2
+            target = tl.where((slot & 1) != 0, expert_rows + at * WIDTH, arena + at * pitch)
+            tl.store(target + columns, row, mask=only_if(slot >= 0, columns < WIDTH))
+
+
+@triton.jit
+def _copy_weights(
+    weights: tl.tensor,
+    arena: tl.tensor,
+    expert_weights: tl.tensor,
+    mine: tl.tensor,
+    order: tl.tensor,
+    K: tl.constexpr,
+    WIDE_K: tl.constexpr,
+    CHOICES: tl.constexpr,
+    WEIGHTS_AT: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+) -> None:
+    k, own = tl.arange(0, WIDE_K), tl.load(mine + K).to(tl.int64)
+    slot = tl.load(mine + k, mask=k < K, other=-1).to(tl.int64)
+    if own < 0:
+        first = (-1 - own) * K
+        chosen = tl.load(order + first + k, mask=k < K, other=0)
+        weight = tl.load(weights + first + chosen)
+    else:
+        carried = (arena + own * ROW_BYTES + WEIGHTS_AT).to(weights.dtype)
+        weight = tl.load(carried + k, mask=k < CHOICES, other=0)
+    onward = (slot >= 0) & ((slot & 1) == 0)
+    tl.store(expert_weights + (slot >> 2), weight, mask=(slot >= 0) & ~onward)
+    copies = (arena + (slot >> 2) * ROW_BYTES + WEIGHTS_AT).to(weights.dtype)
+    if CHOICES == K:
+        wanted = onward[:, None] & (k < K)[None, :]
+        tl.store(copies[:, None] + k[None, :], weight[None, :], mask=wanted)
+    else:
+        tl.store(copies, weight, mask=onward)
+
+
+@triton.jit(do_not_specialize=["first_item", "first_segment", "end_segment", "count", "stride"])
+def _scatter_rows(
+    first_item: tl.tensor,
+    first_segment: tl.tensor,
+    end_segment: tl.tensor,
+    tokens: tl.tensor,
+    arena: tl.tensor,
+    expert_rows: tl.tensor,
+    weights: tl.tensor,
+    expert_weights: tl.tensor,
+    slots: tl.tensor,
+    order: tl.tensor,
+    expert_ids: tl.tensor,
+    keys: tl.tensor,
+    places: tl.tensor,
+    before: tl.tensor,
+    gpus: tl.tensor,
+    table: tl.tensor,
+    count: tl.tensor,
+    stride: tl.tensor,
+    EXPERTS: tl.constexpr,
+    RANKS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    SEGMENTS_AT: tl.constexpr,
+    SEGMENT_WIDTH: tl.constexpr,
+    ROUTES_AT: tl.constexpr,
+    WEIGHTS_AT: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+    CHOICES: tl.constexpr,
+    K: tl.constexpr,
+    WIDE_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    FP8_LARGEST: tl.constexpr,
+) -> None:
+    item = first_item + tl.program_id(0)
+    if table is not None:
+        link_item(
+            item,
+            find_segment(table + SEGMENTS_AT, first_segment, end_segment, item, SEGMENT_WIDTH),
+            (expert_ids, keys, places, before, gpus, table, count, stride),
+            arena,
+            slots,
+            order,
+            K,
+            WIDE_K,
+            CHOICES,
+            ROUTES_AT,
+            ROW_BYTES,
+            EXPERTS,
+            RANKS,
+            BLOCKS,
+        )
+        tl.debug_barrier()  # every thread reads the slots that some have written
+    mine = slots + item.to(tl.int64) * (K + 1)
+    if weights is not None:
+        _copy_weights(
+            weights, arena, expert_weights, mine, order, K, WIDE_K, CHOICES, WEIGHTS_AT, ROW_BYTES
+        )
+    if FP8_LARGEST:
+        copy_as_fp8(tokens, arena, expert_rows, mine, K, WIDTH, ROW_BYTES, FP8_LARGEST)
+    else:
+        _copy_words(tokens, arena, expert_rows, mine, K, WIDTH, ROW_BYTES, TILE)
+
+
+def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) -> Launch:
+    """Prepare the copies of one pass.
+
+    Args:
+        rows: the tokens and weights to read, the arena, and the experts' tensors to write.
+        row_map: the slots. With `links`, each step fills those of its items first.
+        links: given in a forward dispatch, whose wire format must have room for routes.
+        fp8: whether the arena holds fp8.
+
+    Returns:
+        A function that copies the items of one step, of which there is at least one.
+    """
+    tokens, arena, expert_rows, wire, weights, expert_weights = rows
+    if weights is not None and expert_weights is not None:
+        if weights.element_size() > 8:
+            return scatter_rows_reference(rows, row_map, links, fp8)
+        weights, expert_weights = as_integers(weights), as_integers(expert_weights)
+    largest = torch.finfo(tokens.dtype).max if fp8 else 0
+    if not fp8:
+        tokens, expert_rows = as_copied(tokens), as_copied(expert_rows)
+    (count, top_k), width = row_map.order.shape, tokens.shape[1]
+    linking: tuple = _NO_LINKS
+    if links is not None:
+        sizes = links.keys.shape[0], links.gpus.shape[0], links.before.shape[1]
+        linking = *links[:6], count, links.stride, *sizes, segments_at(links), links.segment_width
+    shapes = top_k, next_power_of_2(top_k), width, min(next_power_of_2(width), 2048), largest
+    fixed = tokens, arena, expert_rows, weights, expert_weights, *row_map, *linking, *wire, *shapes
+
+    def launch(step: Step) -> None:
+        _scatter_rows[step[1],](step[0], step[2], step[3], *fixed)
+
+    return launch
+
+
+def scatter_rows_reference(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) -> Launch:
+    def launch(step: Step) -> None:
+        if links is not None:
+            link_rows_reference(rows, row_map, links, step)
+        copy_rows_reference(rows, row_map, step, fp8)
+
+    return launch
+
+
+def copy_rows_reference(rows: Rows, row_map: RowMap, step: Step, fp8: bool) -> None:
+    (_, hidden), dtype = rows.tokens.shape, rows.tokens.dtype
+    tokens, expert_rows = (
+        as_bytes(each).view(-1, hidden * dtype.itemsize) for each in (rows.tokens, rows.expert_rows)
+    )
+    items = row_map.slots[step.first_item : step.first_item + step.items].long()
+    for some in items.split(rows_in_cache(tokens.shape[1])):
+        own, slots = some[:, -1], some[:, :-1]
+        is_token, token = own < 0, -1 - own[own < 0]
+        packed = quantise(rows.tokens[token]) if fp8 else tokens[token]
+        payload = rows.arena[own.clamp(min=0), : packed.shape[1]]
+        payload[is_token] = packed
+        landing = restore(payload, hidden, dtype).view(torch.uint8) if fp8 else payload
+        onward = ((slots >= 0) & (slots & TO_EXPERT == 0)).nonzero(as_tuple=True)
+        here = ((slots >= 0) & (slots & TO_EXPERT != 0)).nonzero(as_tuple=True)
+        rows.arena[slots[onward] >> 2, : payload.shape[1]] = payload[onward[0]]
+        expert_rows[slots[here] >> 2] = landing[here[0]]
+        if rows.weights is not None:
+            weights, carried, expert_weights = weights_as_bytes(rows)
+            held = carried[own.clamp(min=0)].expand(-1, slots.shape[1], -1).clone()
+            held[is_token] = weights[token[:, None], row_map.order[token]]
+            expert_weights[slots[here] >> 2] = held[here]
+            all_choices = rows.wire.choices > 1
+            carried[slots[onward] >> 2] = held[onward[0]] if all_choices else held[onward][:, None]
+
+
+def weights_as_bytes(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of the tokens' weights [T, K, bytes], the arena's and the experts' [R, bytes]."""
+    assert rows.weights is not None and rows.expert_weights is not None
+    size, (_, at, _, choices) = rows.weights.element_size(), rows.wire
+    return (
+        as_bytes(rows.weights).view(*rows.weights.shape, size),
+        rows.arena[:, at : at + choices * size].unflatten(1, (choices, size)),
+        as_bytes(rows.expert_weights).view(-1, size),
+    )

@@ -1,7 +1,6 @@
-"""The tables that tell kernels what to move, and how they reach the device."""
+"""Helpers for the kernels: how tables reach the device, and views of tensors as plain words."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,34 +8,7 @@ from torch import Tensor
 
 from nimble_kernels.compiler import tl, triton
 
-
-class RowTree(NamedTuple):
-    """Rows and their copies. Work item i is the row `address[i]`, with copies `slots[entry[i]]`."""
-
-    address: Tensor  # [items] int32
-    entry: Tensor  # [items] int32
-    slots: Tensor  # [entries, K] int32, -1 where there is no copy
-
-
-class Step(NamedTuple):
-    """The work items of one launch. Their place in it says which tensors their rows are in.
-
-    start .. relays       a token, with copies in the arena
-    relays .. landings    an arena row, with copies in the arena
-    landings .. stop      an arena row, with copies among the experts' rows
-    """
-
-    start: int
-    relays: int
-    landings: int
-    stop: int
-
-    def parts(
-        self, tokens: Tensor, arena: Tensor, rows: Tensor
-    ) -> list[tuple[slice, Tensor, Tensor]]:
-        """(items, the tensor with their rows, the tensor with their copies), for each kind."""
-        kinds = ((tokens, arena), (arena, arena), (arena, rows))
-        return [(slice(self[i], self[i + 1]), *kinds[i]) for i in range(3) if self[i] < self[i + 1]]
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def stack_records(dtype: np.dtype, parts: Sequence[tuple]) -> np.ndarray:
@@ -61,6 +33,14 @@ def upload(table: np.ndarray, device: torch.device) -> Tensor:
     """A host table on the device, without a sync. torch keeps pinned memory until it is read."""
     host = torch.from_numpy(np.ascontiguousarray(table))
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+def download(tensor: Tensor) -> np.ndarray:
+    """A tensor on the host, for which the host waits. Pinned memory makes the copy quicker."""
+    if not tensor.is_cuda:
+        return tensor.cpu().numpy()
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return host.copy_(tensor).numpy()
 
 
 def stretches(starts: np.ndarray, lengths: np.ndarray, device: torch.device) -> Tensor:
@@ -103,13 +83,13 @@ def as_words(tensor: Tensor, words: tuple[torch.dtype, ...]) -> Tensor:
 
 
 def as_copied(tensor: Tensor) -> Tensor:
-    """Rows as scatter_rows moves them. To convert once spares each launch."""
+    """Rows as scatter_rows moves them."""
     return as_words(tensor, (torch.int32, torch.int8))
 
 
-def as_wide_words(tensor: Tensor) -> Tensor:
-    """For the references. torch scatters rows element by element, so wide ones are quicker."""
-    return as_words(tensor, (torch.complex128, torch.int64, torch.int16, torch.int8))
+def as_integers(tensor: Tensor) -> Tensor:
+    """The bits of a tensor whose elements have at most 8 bytes."""
+    return tensor.view(_INTEGERS[tensor.element_size()])
 
 
 def rows_in_cache(row_bytes: int) -> int:

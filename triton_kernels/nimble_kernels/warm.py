@@ -6,45 +6,64 @@ import torch
 from nimble_kernels.backend import HOST, Kernels
 from nimble_kernels.copy_segments import SEGMENT, Segments
 from nimble_kernels.count_routes import Lists
-from nimble_kernels.fill_runs import NO_INDEX, RUN
+from nimble_kernels.fp8 import fp8_row_bytes
+from nimble_kernels.link_rows import SEGMENT_HEAD, Links, segments_at
+from nimble_kernels.pack_counts import SUMMARY, Records
 from nimble_kernels.reduce_rows import accumulator
-from nimble_kernels.scatter_fp8 import fp8_row_bytes
-from nimble_kernels.tables import RowTree, Step
+from nimble_kernels.row_map import RowMap, Rows, Step, wire_format
 
 
-def warm_token_kernels(
+def warm_row_kernels(
     kernels: Kernels,
-    lists: Lists,
-    blocks: int,
-    hidden: int,
-    dtype: torch.dtype,
-    top_k: int,
+    links: Links,
+    tokens: torch.Tensor,
+    weights: torch.Tensor,
+    dedup: bool,
     fp8: bool,
 ) -> None:
-    """Run each kernel that such tokens can need, on one token that goes nowhere."""
-    zero = lists.keys.new_zeros(1)
-    ids = zero.new_full((1, top_k), -1, dtype=torch.int64)
-    counts = kernels.count_routes(ids, lists, blocks)
-    kernels.link_routes(ids, lists, kernels.place_routes(ids, lists, counts))
-    kernels.fill_runs(zero, zero, np.array([(1, 0, 0, 1, NO_INDEX)], RUN))
+    """Run all four passes of a layer on one token that goes nowhere.
 
-    tree, step = RowTree(zero, zero, ids.int()), Step(0, 1, 1, 1)
-    tokens, arena, rows = (zero.new_zeros(1, hidden, dtype=dtype) for _ in range(3))
-    kernels.scatter_rows(tokens, arena, rows, tree, step)
-    kernels.reduce_rows(tokens, arena, rows, tree, step, None)
-    if dtype.is_floating_point:
-        weights = zero.to(accumulator(dtype))
-        kernels.reduce_rows(tokens, arena, rows, tree, step, weights)
-        kernels.weight_grads(tokens, rows, weights)
-    if fp8:
-        wire = zero.new_zeros(1, fp8_row_bytes(hidden), dtype=torch.uint8)
-        kernels.scatter_fp8(tokens, wire, rows, tree, step)
+    Args:
+        kernels: the kernels to compile.
+        links: those of one token whose ids are all -1. Their table is not read.
+        tokens: [1, H], like the layer's.
+        weights: [1, K], like the layer's.
+        dedup: whether a row carries all of its token's choices.
+        fp8: whether the forward dispatch quantises.
+    """
+    (_, hidden), top_k, step = tokens.shape, weights.shape[1], Step(0, 1, 0, 1)
+    links = links._replace(table=links.keys.new_zeros(segments_at(links) + links.segment_width))
+    row_map = RowMap(links.keys.new_zeros(1, top_k + 1), links.keys.new_zeros(1, top_k))
+
+    def rows(payload: int, with_weights: bool, routes: bool = False) -> Rows:
+        size = weights.element_size() * with_weights
+        wire = wire_format(payload, top_k if dedup else 1, size, routes)
+        arena = tokens.new_zeros(1, wire.row_bytes, dtype=torch.uint8)
+        carried = (weights, weights.new_zeros(1)) if with_weights else (None, None)
+        return Rows(tokens, arena, torch.zeros_like(tokens), wire, *carried)
+
+    payload = tokens.nbytes
+    dispatched = rows(fp8_row_bytes(hidden) if fp8 else payload, True, True)
+    kernels.scatter_rows(dispatched, row_map, links, fp8)(step)
+    kernels.reduce_rows(rows(payload, False), row_map, None)(step)
+    if tokens.is_floating_point():
+        scales = tokens.new_zeros(1, dtype=accumulator(tokens.dtype))
+        kernels.scatter_rows(rows(payload, False), row_map, None, False)(step)
+        kernels.reduce_rows(rows(payload, False), row_map, scales)(step)
+        kernels.reduce_rows(rows(payload, True), row_map, None)(step)
+        kernels.weight_grads(tokens, torch.zeros_like(tokens), scales)
 
 
 def warm_host_kernels() -> None:
     """Fill numba's cache once, before starting ranks that would each compile the same."""
-    lists = Lists(torch.zeros(1, dtype=torch.int32), torch.zeros(1, 4, dtype=torch.int32))
+    zero, ids = torch.zeros(1, dtype=torch.int32), torch.full((1, 2), -1)
+    counts, places = HOST.count_routes(ids, Lists(zero, zero.new_zeros(3, 4)), 1)
+    records = Records(zero.new_zeros(2, 3), zero, zero.new_zeros(3), 0, 1 + SUMMARY)
+    _, before = HOST.pack_counts(counts, zero, records)
+    links = Links(ids, zero, places, before, zero.new_zeros(1, 3), zero, 1, SEGMENT_HEAD + 1)
     for dtype in (torch.float32, torch.bfloat16):
-        warm_token_kernels(HOST, lists, 1, 2, dtype, 2, fp8=False)
+        warm_row_kernels(
+            HOST, links, torch.zeros(1, 2, dtype=dtype), torch.zeros(1, 2), True, False
+        )
     data, segment = torch.zeros(2, dtype=torch.uint8), np.array([(0, 0, 0, 0, 1, 1)], SEGMENT)
     HOST.copy_segments(data, data, data, Segments(segment, 1, data.device), 0)

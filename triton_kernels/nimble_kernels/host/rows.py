@@ -11,8 +11,11 @@ from torch import Tensor
 from nimble_kernels.copy_segments import Segments
 from nimble_kernels.host.arrays import borrow
 from nimble_kernels.host.jit import compiled
+from nimble_kernels.host.links import link_rows
+from nimble_kernels.link_rows import Links
 from nimble_kernels.reduce_rows import reduce_rows_reference
-from nimble_kernels.tables import RowTree, Step
+from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, RowMap, Rows, Step
+from nimble_kernels.scatter_rows import Launch, copy_rows_reference
 
 # NumPy has no bf16, so its bits stand for it. Other dtypes take the torch references.
 _NUMBERS = {torch.float32: np.float32, torch.bfloat16: np.uint16}
@@ -64,51 +67,150 @@ def copy_segments(
         _copy_all(*(borrow(each, np.uint8) for each in (source, arena, target)), table)
 
 
+def _weights(rows: Rows, row_map: RowMap) -> tuple:
+    """The first arguments of `_scatter_weights` and `_return_weights`."""
+    assert rows.weights is not None and rows.expert_weights is not None
+    size, (_, at, _, choices) = rows.weights.element_size(), rows.wire
+    weights = borrow(rows.weights, np.uint8).reshape(*rows.weights.shape, size)
+    expert_weights = borrow(rows.expert_weights, np.uint8).reshape(-1, size)
+    arena = borrow(rows.arena, np.uint8)
+    return weights, arena, expert_weights, *map(Tensor.numpy, row_map), at, choices
+
+
+@compiled
+def _scatter_weights(
+    weights: np.ndarray,
+    arena: np.ndarray,
+    expert_weights: np.ndarray,
+    slots: np.ndarray,
+    order: np.ndarray,
+    at: int,
+    choices: int,
+    first: int,
+    count: int,
+) -> None:
+    top_k, size = weights.shape[1:]
+    for item in range(first, first + count):
+        own = slots[item, top_k]
+        for k in range(top_k if own < 0 else choices):
+            for byte in range(size):
+                if own < 0:
+                    value = weights[-1 - own, order[-1 - own, k], byte]
+                else:
+                    value = arena[own, at + k * size + byte]
+                if slots[item, k] >= 0 and slots[item, k] & TO_EXPERT:
+                    expert_weights[slots[item, k] >> 2, byte] = value
+                for j in range(top_k) if choices > 1 else range(k, k + 1):
+                    if slots[item, j] >= 0 and not slots[item, j] & TO_EXPERT:
+                        arena[slots[item, j] >> 2, at + k % choices * size + byte] = value
+
+
 @compiled
 def _scatter(
-    tokens: np.ndarray, arena: np.ndarray, rows: np.ndarray, address: np.ndarray,
-    entry: np.ndarray, slots: np.ndarray, start: int, relays: int, landings: int, stop: int,
-) -> None:  # fmt: skip
-    for item in range(start, stop):
-        row = (tokens if item < relays else arena)[address[item]]
-        target = arena if item < landings else rows
-        for slot in slots[entry[item]]:
+    tokens: np.ndarray,
+    arena: np.ndarray,
+    expert_rows: np.ndarray,
+    slots: np.ndarray,
+    first: int,
+    count: int,
+) -> None:
+    for item in range(first, first + count):
+        own = slots[item, -1]
+        row = tokens[-1 - own] if own < 0 else arena[own, : tokens.shape[1]]
+        for slot in slots[item, :-1]:
             if slot >= 0:
-                _copy(target[slot], row)
+                _copy((expert_rows if slot & TO_EXPERT else arena)[slot >> 2], row)
 
 
-def scatter_rows(tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step: Step) -> None:
-    if step.start < step.stop:
-        matrices = (borrow(each, np.uint8) for each in (tokens, arena, rows))
-        _scatter(*matrices, *map(Tensor.numpy, tree), *step)
+def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) -> Launch:
+    link = None if links is None else link_rows(rows, row_map, links)
+    matrices = *(borrow(each, np.uint8) for each in rows[:3]), row_map.slots.numpy()
+    weights = None if rows.weights is None else _weights(rows, row_map)
+
+    def launch(step: Step) -> None:
+        if link is not None:
+            link(step)
+        if fp8:
+            return copy_rows_reference(rows, row_map, step, fp8)
+        if weights is not None:
+            _scatter_weights(*weights, *step[:2])
+        return _scatter(*matrices, *step[:2])
+
+    return launch
+
+
+@compiled
+def _return_weights(
+    weights: np.ndarray,
+    arena: np.ndarray,
+    expert_weights: np.ndarray,
+    slots: np.ndarray,
+    order: np.ndarray,
+    at: int,
+    choices: int,
+    first: int,
+    count: int,
+) -> None:
+    top_k, size = weights.shape[1:]
+    for item in range(first, first + count):
+        own = slots[item, top_k]
+        for k in range(top_k if own < 0 else choices):
+            slot = slots[item, k]
+            for byte in range(size):
+                if slot == -1:
+                    value = np.uint8(0)
+                elif slot >= 0 and slot & TO_EXPERT:
+                    value = expert_weights[slot >> 2, byte]
+                else:
+                    row = slot >> 2 if slot >= 0 else -2 - slot
+                    value = arena[row, at + k % choices * size + byte]
+                if own < 0:
+                    weights[-1 - own, order[-1 - own, k], byte] = value
+                else:
+                    arena[own, at + k * size + byte] = value
 
 
 @compiled
 def _reduce(
-    tokens: np.ndarray, arena: np.ndarray, rows: np.ndarray, weights: np.ndarray,
-    address: np.ndarray, entry: np.ndarray, slots: np.ndarray,
-    start: int, relays: int, landings: int, stop: int,
-) -> None:  # fmt: skip
-    total = np.zeros(rows.shape[1], np.float32)
-    for item in range(start, stop):
-        source = arena if item < landings else rows
-        for slot in slots[entry[item]]:
-            if slot >= 0:
-                weight = weights[slot] if len(weights) and item >= landings else np.float32(1)
-                copy = source[slot]
-                for i in range(len(total)):
-                    total[i] += _widen(copy[i]) * weight
-        row = (tokens if item < relays else arena)[address[item]]
-        for i in range(len(total)):
-            row[i], total[i] = _narrow(total[i], row), 0
-
-
-def reduce_rows(
-    tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step: Step, weights: Tensor | None
+    tokens: np.ndarray,
+    arena: np.ndarray,
+    expert_rows: np.ndarray,
+    scales: np.ndarray,
+    slots: np.ndarray,
+    first: int,
+    count: int,
 ) -> None:
-    if rows.dtype not in _NUMBERS:
-        reduce_rows_reference(tokens, arena, rows, tree, step, weights)
-    elif step.start < step.stop:
-        matrices = (borrow(each, _NUMBERS[rows.dtype]) for each in (tokens, arena, rows))
-        scales = np.empty(0, np.float32) if weights is None else borrow(weights, np.float32)
-        _reduce(*matrices, scales, *map(Tensor.numpy, tree), *step)
+    hidden = tokens.shape[1]
+    total, part = np.zeros(hidden, np.float32), np.zeros(hidden, np.float32)
+    for item in range(first, first + count):
+        begun = False
+        for slot in slots[item, :-1]:
+            if slot < 0:
+                continue
+            if begun and slot & NEW_SUM:
+                for i in range(hidden):
+                    total[i], part[i] = total[i] + _widen(_narrow(part[i], tokens)), 0
+            scale = scales[slot >> 2] if len(scales) and slot & TO_EXPERT else np.float32(1)
+            term, begun = (expert_rows if slot & TO_EXPERT else arena)[slot >> 2], True
+            for i in range(hidden):
+                part[i] += _widen(term[i]) * scale
+        own = slots[item, -1]
+        row = tokens[-1 - own] if own < 0 else arena[own]
+        for i in range(hidden):
+            row[i] = _narrow(total[i] + _widen(_narrow(part[i], tokens)), tokens)
+            total[i] = part[i] = 0
+
+
+def reduce_rows(rows: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
+    if rows.tokens.dtype not in _NUMBERS:
+        return reduce_rows_reference(rows, row_map, scales)
+    matrices = [borrow(each, _NUMBERS[rows.tokens.dtype]) for each in rows[:3]]
+    factors = np.empty(0, np.float32) if scales is None else borrow(scales, np.float32)
+    weights = None if rows.weights is None else _weights(rows, row_map)
+
+    def launch(step: Step) -> None:
+        _reduce(*matrices, factors, row_map.slots.numpy(), *step[:2])
+        if weights is not None:
+            _return_weights(*weights, *step[:2])
+
+    return launch

@@ -1,6 +1,6 @@
-"""scatter_rows with fp8 in the arena: tokens are quantised as they are packed, restored on landing.
+"""fp8 in the arena: scatter_rows quantises tokens as it packs them, and restores them as they land.
 
-An arena row is H e4m3 codes, then one exponent byte for each block of 128, padded to 16 bytes.
+A payload is H e4m3 codes, then one exponent byte for each block of 128, padded to 16 bytes.
 Scales are powers of two, so scaling rounds nothing. They put a block's largest finite value in
 [128, 256). That leaves the code of 448 free to mean infinity, which e4m3 lacks, so a NaN or an Inf
 arrives as itself and costs its neighbours nothing. Codes are made with integer operations, because
@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from nimble_kernels.compiler import cdiv, tl, triton
-from nimble_kernels.scatter_rows import scatter_part
-from nimble_kernels.tables import RowTree, Step, only_if
+from nimble_kernels.tables import only_if
 
 FP8_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _BLOCK = 128
@@ -46,50 +45,37 @@ def _restore(codes: tl.tensor, exponents: tl.tensor, LARGEST: tl.constexpr) -> t
     return (bits | ((codes.to(tl.int32) & 0x80) << 24)).to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["start", "relays", "landings"])
-def _scatter_fp8(
-    tokens: tl.tensor, arena: tl.tensor, rows: tl.tensor, address: tl.tensor, entry: tl.tensor,
-    slots: tl.tensor, start: tl.tensor, relays: tl.tensor, landings: tl.tensor,
-    K: tl.constexpr, H: tl.constexpr, STRIDE: tl.constexpr, LARGEST: tl.constexpr,
-    BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
-) -> None:  # fmt: skip
-    tiles: tl.constexpr = (H + BLOCKS * BLOCK - 1) // (BLOCKS * BLOCK)
-    item = start + tl.program_id(0) // tiles
-    blocks = tl.program_id(0) % tiles * BLOCKS + tl.arange(0, BLOCKS)
-    columns = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside, has_block = columns < H, blocks * BLOCK < H
-    at = tl.load(address + item).to(tl.int64)
-    mine = slots + tl.load(entry + item).to(tl.int64) * K
-    if item < relays:
-        token = tl.load(tokens + at * H + columns, mask=inside, other=0.0)
-        codes, exponents = _quantise(token.to(tl.float32))
-    else:
-        codes = tl.load(arena + at * STRIDE + columns, mask=inside, other=0)
-        exponents = tl.load(arena + at * STRIDE + H + blocks, mask=has_block, other=8)
-    if item < landings:
-        for k in tl.static_range(K):
+@triton.jit
+def copy_as_fp8(
+    tokens: tl.tensor,
+    arena: tl.tensor,
+    expert_rows: tl.tensor,
+    mine: tl.tensor,
+    K: tl.constexpr,
+    H: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+    LARGEST: tl.constexpr,
+) -> None:
+    """Copy the item whose slots are `mine`. A token for its own GPU is quantised too."""
+    own = tl.load(mine + K).to(tl.int64)
+    for first in range(0, (H + 127) // 128, 16):
+        blocks = first + tl.arange(0, 16)
+        columns = blocks[:, None] * 128 + tl.arange(0, 128)[None, :]
+        inside, has_block = columns < H, blocks * 128 < H
+        if own < 0:
+            token = tl.load(tokens + (-1 - own) * H + columns, mask=inside, other=0.0)
+            codes, exponents = _quantise(token.to(tl.float32))
+        else:
+            codes = tl.load(arena + own * ROW_BYTES + columns, mask=inside, other=0)
+            exponents = tl.load(arena + own * ROW_BYTES + H + blocks, mask=has_block, other=8)
+        row = _restore(codes, exponents, LARGEST).to(expert_rows.dtype.element_ty)
+        for k in range(K):
             slot = tl.load(mine + k).to(tl.int64)
-            copy = arena + slot * STRIDE
-            tl.store(copy + columns, codes, mask=only_if(slot >= 0, inside))
-            tl.store(copy + H + blocks, exponents, mask=only_if(slot >= 0, has_block))
-    else:
-        row = _restore(codes, exponents, LARGEST).to(rows.dtype.element_ty)
-        for k in tl.static_range(K):
-            slot = tl.load(mine + k).to(tl.int64)
-            tl.store(rows + slot * H + columns, row, mask=only_if(slot >= 0, inside))
-
-
-def scatter_fp8(tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step: Step) -> None:
-    """As scatter_rows, with a uint8 arena [A, fp8_row_bytes(H)]."""
-    if step.start == step.stop:
-        return
-    hidden, blocks = tokens.shape[1], 8
-    grid = ((step.stop - step.start) * cdiv(hidden, blocks * _BLOCK),)
-    _scatter_fp8[grid](
-        tokens, arena, rows, *tree, *step[:3],
-        K=tree.slots.shape[1], H=hidden, STRIDE=arena.shape[1],
-        LARGEST=torch.finfo(rows.dtype).max, BLOCK=_BLOCK, BLOCKS=blocks, num_warps=2,
-    )  # fmt: skip
+            here, onward = (slot >= 0) & ((slot & 1) != 0), (slot >= 0) & ((slot & 1) == 0)
+            copy = arena + (slot >> 2) * ROW_BYTES
+            tl.store(copy + columns, codes, mask=only_if(onward, inside))
+            tl.store(copy + H + blocks, exponents, mask=only_if(onward, has_block))
+            tl.store(expert_rows + (slot >> 2) * H + columns, row, mask=only_if(here, inside))
 
 
 def _scales(exponents: Tensor, hidden: int) -> Tensor:
@@ -98,7 +84,7 @@ def _scales(exponents: Tensor, hidden: int) -> Tensor:
 
 
 def quantise(tokens: Tensor) -> Tensor:
-    """Tokens [T, H] as arena rows."""
+    """Tokens [T, H] as payloads."""
     values, hidden = tokens.float(), tokens.shape[1]
     sizes = torch.nn.functional.pad(values.abs().nan_to_num(0, 0), (0, -hidden % _BLOCK))
     exponents = (sizes.unflatten(1, (-1, _BLOCK)).amax(2).view(torch.int32) >> 23).clamp(min=8)
@@ -109,22 +95,9 @@ def quantise(tokens: Tensor) -> Tensor:
 
 
 def restore(packed: Tensor, hidden: int, dtype: torch.dtype) -> Tensor:
-    """Arena rows as tokens."""
+    """Payloads as tokens."""
     codes = packed[:, :hidden].view(torch.float8_e4m3fn).float()
     values = codes * _scales(packed[:, hidden : hidden + cdiv(hidden, _BLOCK)], hidden)
     largest = torch.finfo(dtype).max
     values = torch.where(codes.abs() == 448, codes * torch.inf, values.clamp(-largest, largest))
     return values.to(dtype)
-
-
-def scatter_fp8_reference(
-    tokens: Tensor, arena: Tensor, rows: Tensor, tree: RowTree, step: Step
-) -> None:
-    for items, source, target in step.parts(tokens, arena, rows):
-        held = source[tree.address[items]]
-        if source is tokens:
-            held = quantise(held)
-        if target is rows:
-            held = restore(held, rows.shape[1], rows.dtype)
-        in_order = torch.arange(len(held), device=held.device)
-        scatter_part(held, in_order, target, tree.slots[tree.entry[items]])

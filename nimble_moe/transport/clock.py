@@ -6,6 +6,7 @@ from collections import deque
 import torch
 
 from nimble_moe.monitor.metrics import times
+from nimble_moe.transport.custom_ops import hidden_from_modes
 
 
 class Stamp:
@@ -44,8 +45,9 @@ class Download:
     """A copy of a tensor on the host, which may be read once `stamp` has passed."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.host = torch.empty(
-            tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
-        )
-        self.host.copy_(tensor.detach(), non_blocking=True)
+        with hidden_from_modes():
+            self.host = torch.empty(
+                tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
+            )
+            self.host.copy_(tensor.detach(), non_blocking=True)
         self.stamp = Stamp(tensor.device)

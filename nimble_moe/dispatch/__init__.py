@@ -1,0 +1,10 @@
+"""Tokens to their experts and back.
+
+dispatcher       the public class
+arguments        checks one rank's arguments
+counts           counts this rank's tokens, and exchanges the counts
+route_selector   picks each call's route and number of chunks
+schedule         from the split's pieces to this rank's messages and kernel launches
+handle           runs a schedule, forwards as copies or backwards as sums
+autograd         dispatch and combine as each other's backward pass
+"""

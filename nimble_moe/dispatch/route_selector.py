@@ -1,0 +1,112 @@
+"""Picks each dispatch's route and number of chunks, and says which calls gather all counts.
+
+It moves only on numbers that every rank of the group has, so all ranks pick alike.
+"""
+
+from typing import NamedTuple
+
+from nimble_moe.group.route_tuner import RouteTuner, Shape, Tuning, size_class
+from nimble_moe.planning.token_costs import Prediction
+from nimble_moe.planning.token_memory import Volume
+from nimble_moe.planning.token_planner import Candidate, TokenPlanner, TokenTraffic
+from nimble_moe.planning.token_split import ONE_HOP, PLANNER, RAILS, SOURCE_RAIL
+
+# Calls between two that gather all counts. It is odd, so that a model's layers take turns.
+FEWEST_CALLS_APART = 127
+_FEW_DUPLICATES = 0.9  # of the stock path's rows
+
+
+class Selection(NamedTuple):
+    candidate: Candidate
+    chunks: int  # more than the candidate's, if memory needs that
+    tuning: Tuning
+    routes: list[str]
+    comparable: bool  # its time says how quick the candidate is
+
+
+class RouteSelector:
+    """One for all layers of a group."""
+
+    def __init__(self, planner: TokenPlanner, tuner: RouteTuner) -> None:
+        self.planner, self._tuner = planner, tuner
+        self._period = max(planner.fabric.size | 1, FEWEST_CALLS_APART)
+        self._calls, self._wanted_until, self._window = 0, 0, 2
+        self._last = Candidate(ONE_HOP, 1)
+        self._observed, self._previews = 0, dict[Shape, Candidate]()
+
+    @property
+    def wants_all_counts(self) -> bool:
+        """For the next call. Those in a trial do, and one in each period, for the metrics."""
+        return self._calls % self._period == 0 or self._calls < self._wanted_until
+
+    def select(self, traffic: TokenTraffic, has_all_counts: bool) -> Selection:
+        tuning, routes = self._tuning(traffic)
+        starts = tuning.is_due and has_all_counts
+        if starts:
+            tuning.start(self._predict_all(traffic, tuning, routes))
+        candidate, self._calls = tuning.candidate, self._calls + 1
+        needs_all = candidate is None or candidate.route == PLANNER
+        if (needs_all or tuning.is_due) and not has_all_counts:  # other shapes' calls came between
+            self._window = min(2 * self._window, self._period)
+        if needs_all or tuning.is_due or tuning.on_trial:
+            self._wanted_until = self._calls + self._window
+        comparable = not starts  # ranking the candidates has held this call up
+        if candidate is None or (needs_all and not has_all_counts):
+            candidate, comparable = self._stand_in(routes), False
+        self._last = candidate
+        chunks = max(candidate.chunks, traffic.fewest_chunks(candidate.route))
+        return Selection(candidate, chunks, tuning, routes, comparable)
+
+    def preview(self, traffic: TokenTraffic) -> Selection:
+        """The cost model's choice for a dispatch that is only observed, from all of its counts."""
+        tuning, routes = self._tuning(traffic)
+        self._observed += 1
+        if tuning.shape not in self._previews or self._observed % self._period == 0:
+            self._previews[tuning.shape] = traffic.candidates(routes)[0]
+        candidate = self._previews[tuning.shape]
+        if candidate.route == PLANNER:
+            traffic.load(PLANNER)  # the planner has a memory, so all ranks plan, and not only some
+        return Selection(candidate, candidate.chunks, tuning, routes, False)
+
+    def predict(self, selection: Selection, traffic: TokenTraffic, has_all_counts: bool) -> float:
+        """The seconds of a comparable dispatch. Call it when the rows are on their way."""
+        candidate, _, tuning, routes, _ = selection
+        if not has_all_counts:
+            now, then = (
+                _work(each, candidate.route) for each in (traffic.volume, tuning.reference)
+            )
+            host = self.planner.costs.round_seconds * candidate.chunks
+            return host + max(tuning.predicted[candidate].there - host, 0) * now / then
+        if self._calls % self._period == 1 and tuning.on_trial is None:
+            tuning.review(self._predict_all(traffic, tuning, routes))
+        return traffic.predict(candidate).there
+
+    def _tuning(self, traffic: TokenTraffic) -> tuple[Tuning, list[str]]:
+        routes, row_bytes = traffic.routes(), traffic.row_bytes
+        size = size_class(traffic.volume.copies * row_bytes[1] // self.planner.fabric.size)
+        return self._tuner.tuning(Shape("dispatches", size, (row_bytes, *routes))), routes
+
+    def _predict_all(
+        self, traffic: TokenTraffic, tuning: Tuning, routes: list[str]
+    ) -> dict[Candidate, Prediction]:
+        candidates = traffic.candidates(routes) + ([tuning.winner] if tuning.winner else [])
+        tuning.reference, tuning.no_gain = traffic.volume, ""
+        if ONE_HOP in routes and self.planner.config.routes == "planned":
+            stock = traffic.volume.copies * (1 - 1 / self.planner.fabric.size)
+            if traffic.load(ONE_HOP).sent.sum() >= _FEW_DUPLICATES * stock:
+                tuning.no_gain = "few tokens choose two experts of one GPU, and no relay is quicker"
+        return {each: traffic.predict(each) for each in candidates}
+
+    def _stand_in(self, routes: list[str]) -> Candidate:
+        """For a call whose own candidate needs counts that it did not gather."""
+        if self._last.route in routes and self._last.route != PLANNER:
+            return self._last
+        route = next((each for each in (RAILS, SOURCE_RAIL) if each in routes), routes[0])
+        return Candidate(route, self._last.chunks if len(routes) > 1 else 1)
+
+
+def _work(volume: Volume, route: str) -> int:
+    """Rows to which the time of a route is about proportional."""
+    if route in (RAILS, SOURCE_RAIL, PLANNER) and volume.to_node:
+        return max(volume.from_node, volume.to_node)
+    return max(volume.from_gpu, volume.to_gpu, 1)

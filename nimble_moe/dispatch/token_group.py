@@ -1,0 +1,247 @@
+"""A forward dispatch from its first count to its last round, and what its group keeps for it."""
+
+import time
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nimble_kernels import HOST, TORCH, Kernels
+from nimble_kernels.fp8 import fp8_row_bytes
+from nimble_kernels.row_map import MOST_ROWS, wire_format
+from nimble_kernels.tables import aligned
+from nimble_kernels.warm import warm_row_kernels
+from nimble_moe.dispatch.arguments import Signature, check_dispatch
+from nimble_moe.dispatch.counts import TokenCounter, TokenCounts
+from nimble_moe.dispatch.handle import DispatchHandle, FirstPass, Pass
+from nimble_moe.dispatch.route_selector import RouteSelector, Selection
+from nimble_moe.dispatch.schedule import Share, build_schedule
+from nimble_moe.errors import ExpertOutOfRange, NimbleError, name_ranks
+from nimble_moe.exchange.accounts import recomputing
+from nimble_moe.exchange.agreement import HEADER, Agreement, checksum_of
+from nimble_moe.exchange.channel import Channel
+from nimble_moe.monitor.scene import Scene
+from nimble_moe.planning.simulator import stock_round_trip
+from nimble_moe.planning.token_memory import arena_rows, volume_of
+from nimble_moe.planning.token_planner import TokenTraffic
+from nimble_moe.planning.token_split import (
+    DESTINATION_RAIL,
+    ONE_HOP,
+    OUT_OF_RANGE,
+    ROWS,
+    chunk_edges,
+)
+from nimble_moe.transport.streams import capturing
+
+Inputs = tuple[Tensor, Tensor, Tensor]  # tokens, expert ids and weights
+
+
+class _Prepared(NamedTuple):
+    """What follows from a Signature."""
+
+    facts: dict[str, str]
+    checksum: int
+    kernels: Kernels
+    choices: int  # that a row carries
+    row_bytes: tuple[int, int]  # the widest on the wire, and a combine's
+
+
+class _Counted(NamedTuple):
+    prepared: _Prepared
+    ids: Tensor
+    counts: TokenCounts
+    traffic: TokenTraffic
+
+
+class TokenGroup:
+    """Shared by a channel's layers that have one number of experts, on one device.
+
+    The channel owns it, so it is handed the channel with each call and keeps no reference.
+    """
+
+    def __init__(self, channel: Channel, experts: int, device: torch.device) -> None:
+        self._experts, self._device, self._rank = experts, device, channel.transport.rank
+        self.planner = channel.token_planner(device)
+        self.counter = TokenCounter(self.planner, self._rank, experts, device)
+        self.selector = RouteSelector(self.planner, channel.tuner)
+        self._prepared: dict[Signature, _Prepared] = {}
+        self._unentered: str | None = None  # the last call's layer, if its load is still to come
+
+    def dispatch(
+        self, channel: Channel, layer: str | None, inputs: Inputs, grad_enabled: bool, call: Pass
+    ) -> tuple[list[Tensor], DispatchHandle]:
+        """Returns the experts' rows, weights and counts. Without a `layer`, nothing is recorded."""
+        everything = self.selector.wants_all_counts
+        counted = self._count(channel, inputs, grad_enabled, everything)
+        prepared, ids, counts, traffic = counted
+        began, planner, size = time.perf_counter(), self.planner, channel.transport.size
+        selection = self.selector.select(traffic, everything)
+        route, chunks = selection.candidate.route, selection.chunks
+        edges = chunk_edges(size, planner.blocks, chunks)[self._rank]
+        share = Share(
+            self._rank, ids.shape[0], edges, chunks + planner.hops(route) - 1, traffic.room
+        )
+        pieces = traffic.pieces(route, chunks, self._rank)
+        schedule, table = build_schedule(
+            pieces, counts.blocks, planner.rails, counts.first_rows, share
+        )
+        channel.accounts.planned_in(time.perf_counter() - began)
+
+        dense = route == ONE_HOP and 2 * traffic.volume.pairs > size * (size - 1)
+        sparse = not dense and channel.transport.can_skip_peers(self._device)
+        relays = schedule.spread or (route != ONE_HOP and planner.config.mode == "exact")
+        sizes = (
+            (ids.shape[0], ids.shape[1]),
+            sum(counts.tokens_per_expert.tolist()),
+            prepared.choices,
+        )
+        handle = DispatchHandle(
+            channel.transport, prepared.kernels, schedule, self._device, *sizes, sparse, relays
+        )
+        own, by_node = (ids, counts.places, counts.before), route not in (ONE_HOP, DESTINATION_RAIL)
+        links = partial(self.counter.links, *own, by_node=by_node)
+        call.lap = channel.steering and channel.steering.lap
+        outputs = handle.scatter(
+            call, inputs[0], inputs[2], FirstPass(table, links, own, planner.config.fp8)
+        )
+
+        # The rest is done while the rows travel.
+        if selection.comparable and channel.steering:
+            seconds = self.selector.predict(selection, traffic, everything)
+            seconds += planner.costs.split_seconds(size)
+            channel.steering.expect(seconds, selection.tuning, selection.candidate)
+        self._check_memory(channel, traffic, selection, schedule.arena_rows)
+        if layer is not None:
+            self._account(channel, layer, counted, selection)
+        return [*outputs, torch.from_numpy(counts.tokens_per_expert)], handle
+
+    def observe(self, channel: Channel, layer: str, tokens: Tensor, expert_ids: Tensor) -> None:
+        """Count and rank a dispatch's routes, and send nothing."""
+        counted = self._count(channel, (tokens, expert_ids, expert_ids), False, everything=True)
+        began, selection = time.perf_counter(), self.selector.preview(counted.traffic)
+        channel.accounts.planned_in(time.perf_counter() - began)
+        self._account(channel, layer, counted, selection)
+
+    def _count(
+        self, channel: Channel, inputs: Inputs, grad_enabled: bool, everything: bool
+    ) -> _Counted:
+        """Check the call, count its ids, and exchange the counts."""
+        if capturing(inputs[0]):
+            raise NimbleError(
+                "A dispatch cannot be captured in a CUDA graph, since its sizes change with every "
+                "step. Capture the layers around it instead."
+            )
+        agreement = Agreement(channel.transport, "a dispatch", self._device, channel.steering)
+        try:
+            signature = check_dispatch(*inputs, channel.config.fp8, grad_enabled)
+            if inputs[0].device != self._device:
+                channel.kernels(inputs[0].device)  # it raises: the group cannot carry them
+            prepared = self._prepared.get(signature) or self._prepare(channel, signature, agreement)
+            agreement.facts, agreement.checksum = prepared.facts, prepared.checksum
+            kernels, ids = prepared.kernels, aligned(inputs[1].long())
+        except NimbleError as error:
+            agreement.failure = str(error)
+            kernels, ids = TORCH, torch.empty((0, 1), dtype=torch.int64, device=self._device)
+        counts = self.counter.exchange(agreement, kernels, ids, everything)
+        if self._unentered is not None:
+            channel.accounts.ledger.add_load(self._unentered, counts.last_load)
+            self._unentered = None
+        volume = volume_of(counts.blocks.summary, self.planner.rails.node_of)
+        if volume.out_of_range:
+            culprits = np.flatnonzero(counts.blocks.summary[:, ROWS, OUT_OF_RANGE])
+            raise ExpertOutOfRange(
+                f"On {name_ranks([channel.transport.global_ranks[r] for r in culprits])}: "
+                f"{volume.out_of_range} expert id(s) are out of range. "
+                f"Use 0 to {self._experts - 1}, or -1 for no expert."
+            )
+        if min(volume.copies, (volume.to_gpu + volume.from_gpu) * ids.shape[1]) >= MOST_ROWS:
+            raise NimbleError(
+                f"One rank's experts could get {MOST_ROWS} rows or more, which is too many. "
+                "Dispatch fewer tokens at once."
+            )
+        traffic = TokenTraffic(self.planner, counts.blocks, volume, prepared.row_bytes)
+        return _Counted(prepared, ids, counts, traffic)
+
+    def _prepare(self, channel: Channel, signature: Signature, agreement: Agreement) -> _Prepared:
+        """Choose the kernels, and compile all that these shapes need, backward passes included."""
+        hidden, top_k, dtype, weight_dtype, *_ = signature
+        kernels, config, device = channel.kernels(self._device), channel.config, self._device
+        choices, full = top_k if config.mode == "dedup" else 1, hidden * dtype.itemsize
+        if device.type == "cuda" or kernels is HOST:
+            self.warm(kernels, signature)
+        payload = max(full, fp8_row_bytes(hidden) if config.fp8 else 0)
+        row_bytes = wire_format(payload, choices, weight_dtype.itemsize, True).row_bytes, full
+        facts = agreement.facts | {"num_experts": str(self._experts)} | signature.facts()
+        self._prepared[signature] = _Prepared(
+            facts, checksum_of(facts), kernels, choices, row_bytes
+        )
+        return self._prepared[signature]
+
+    def warm(self, kernels: Kernels, signature: Signature) -> None:
+        """Run each kernel that such a call can need, on one token that goes nowhere."""
+        (hidden, top_k, dtype, weight_dtype, *_), config = signature, self.planner.config
+        ids = torch.full((1, top_k), -1, device=self._device)
+        for everything in (False, True):
+            _, places, before = self.counter.count(kernels, ids, [0] * HEADER, everything)
+        links = self.counter.links(ids, places, before, before, False)
+        tokens, weights = (
+            ids.new_zeros(1, hidden, dtype=dtype),
+            torch.zeros_like(ids, dtype=weight_dtype),
+        )
+        warm_row_kernels(kernels, links, tokens, weights, config.mode == "dedup", config.fp8)
+
+    def _check_memory(
+        self, channel: Channel, traffic: TokenTraffic, selection: Selection, rows: int
+    ) -> None:
+        """Warn if the group cannot keep to `relay_memory`, or if this rank's `rows` did not."""
+        cap, row_bytes = channel.config.relay_memory, traffic.row_bytes[0]
+        expected = 0.0
+        if selection.chunks > self.planner.blocks:  # one buffer of each kind is the least
+            sizes = traffic.buffer_rows(selection.candidate.route), channel.transport.size
+            expected = arena_rows(*sizes, self.planner.blocks, selection.chunks) / 2 * row_bytes
+        if (needed := int(max(expected, rows * row_bytes))) > cap:
+            notices = channel.notices
+            warn = notices.warn_once if expected > cap else notices.warn_from_any_rank
+            warn(
+                f"relay_memory is {cap} bytes, but the smallest rounds for these tokens need about "
+                f"{needed}, and take that. Raise it, or dispatch fewer at once.",
+                "relay_memory",
+            )
+
+    def _account(
+        self, channel: Channel, layer: str, counted: _Counted, selection: Selection
+    ) -> None:
+        (_, ids, counts, traffic), accounts = counted, channel.accounts
+        channel.tuner.chose(selection.candidate.route, selection.chunks)
+        if not recomputing():
+            accounts.record(layer, ids, self._experts, traffic.row_bytes[1])
+            accounts.ledger.routed_rows += traffic.volume.copies
+            if counts.choices is None:  # each rank tells its experts' load in the next call
+                self._unentered = layer
+            else:
+                accounts.ledger.add_load(layer, counts.choices.sum(axis=0))
+        if counts.choices is not None and accounts.ledger.budget.is_due():
+            with accounts.ledger.budget.spending():
+                accounts.ledger.add_scene(*self._scene(traffic, selection, counts.choices))
+
+    def _scene(
+        self, traffic: TokenTraffic, selection: Selection, choices: np.ndarray
+    ) -> tuple[Scene, dict[str, float]]:
+        """One exchange on the stock path and on ours, and the predictions for a layer's four."""
+        planner, costs, size = self.planner.planner, self.planner.costs, len(choices)
+        rates, row_bytes = self.planner.conditions(planner.fabric).rates, traffic.row_bytes[1]
+        rows, load = choices.reshape(size, size, -1).sum(2), traffic.load(selection.candidate.route)
+        stock = stock_round_trip(planner, rows, row_bytes, costs, rates)[0]
+        ours = traffic.predict(selection.candidate).total
+        figures = {
+            "predicted/stock_ms": 1e3 * (2 * stock - costs.gather_seconds),
+            "predicted/nimble_ms": 1e3
+            * (2 * ours + costs.gather_seconds + costs.split_seconds(size)),
+            "bytes/relayed": float(load.relayed * row_bytes),
+        }
+        before, after = (
+            planner.direct(each * row_bytes, rates=rates) for each in (rows, load.sent)
+        )
+        return Scene(before, after), figures
