@@ -5,19 +5,30 @@ The tests run these through Triton's interpreter, and `make gpu-check` runs them
 
 import numpy as np
 import torch
-from nimble_kernels.fill_runs import NO_INDEX, RUN
-from nimble_moe.exchange.lists import Sorter
 
 from nimble_kernels import TORCH, TRITON
 from nimble_kernels.copy_segments import GRAINS, SEGMENT, Segments
 from nimble_kernels.fp8 import FP8_DTYPES, fp8_row_bytes, quantise
 from nimble_kernels.reduce_rows import SUM_DTYPES, accumulator
-from nimble_kernels.tables import RowTree, Step
-from nimble_moe import Topology
-from nimble_moe.planning.fabric import Fabric
+from nimble_kernels.row_map import RowMap, Rows, Step, wire_format
+from nimble_moe import Config, Topology
+from nimble_moe.dispatch.counts import TokenCounter
+from nimble_moe.dispatch.schedule import Share, build_schedule
+from nimble_moe.exchange.agreement import HEADER
+from nimble_moe.planning.pipeline import GPU_COSTS
+from nimble_moe.planning.token_planner import TokenPlanner
+from nimble_moe.planning.token_split import (
+    DESTINATION_RAIL,
+    ONE_HOP,
+    RAILS,
+    ROUTES,
+    BlockCounts,
+    chunk_edges,
+    split,
+)
 from ranks import assert_same_bits
 
-HIDDEN_AND_TOP_K = ((1, 1), (7, 3), (128, 8), (1030, 1), (2048, 3))
+HIDDEN_AND_TOP_K = ((1, 1), (7, 3), (128, 8), (1030, 1), (2200, 3))
 
 
 def assert_same_numbers(ours, got, want):
@@ -57,43 +68,102 @@ def copy_segments(ours, device):
             check_in_place(ours, "copy_segments", buffers, segments, step)
 
 
-def fill_runs(ours, device):
-    table = torch.full((4000,), -1, dtype=torch.int32, device=device)
-    indices = torch.randperm(900, device=device).int()
-    runs = [(1, 5, 0, 1, NO_INDEX), (0, 9, 9, 1, 0), (700, 3, 1, 3, NO_INDEX), (600, 8, 3000, 0, 7)]
-    check_in_place(ours, "fill_runs", [table, indices], np.array(runs, RUN))
+def token_planner(mode, blocks, topology="paper:3"):
+    planner = TokenPlanner(Topology.load(topology), None, Config(mode), GPU_COSTS)
+    planner.blocks = blocks  # fewer than usual, which the interpreter is slow at
+    return planner
 
 
-def routes(ours, device):
-    """count_routes, place_routes and link_routes, each fed by the one before."""
-    fabric = Fabric(Topology.load("paper:3"))
-    for tokens, top_k, experts, dedup in (
-        (0, 2, 12, True),
-        (1, 1, 12, True),
-        (200, 3, 24, False),
-        (70, 8, 48, True),
-        (9, 16, 12, True),
+def counts(ours, device):
+    """count_routes, and pack_counts on its result."""
+    for tokens, top_k, experts, mode in (
+        (0, 2, 12, "dedup"),
+        (1, 1, 12, "dedup"),
+        (200, 3, 24, "exact"),
+        (70, 8, 48, "dedup"),
+        (9, 22, 12, "dedup"),
     ):
-        lists = Sorter.of(fabric, 5, experts, dedup, device).lists
-        ids = torch.randint(-1, experts, (tokens, top_k), device=device)
-        results = []
+        counter = TokenCounter(token_planner(mode, 2), 5, experts, device)
+        ids, results = torch.randint(-1, experts, (tokens, top_k), device=device), []
+        at_home = ids // (experts // 3) == 1
+        joins = torch.stack([ids >= 0, ids >= 0, (ids >= 0) & ~at_home])
         for kernels in (ours, TORCH):
-            counts = kernels.count_routes(ids, lists, 2)
-            places = kernels.place_routes(ids, lists, counts)
-            parents, choices = kernels.link_routes(ids, lists, places)
-            used = (parents[: counts.sum()], choices[: (ids >= 0).sum()])
-            results.append((counts, places, *used, kernels.count_routes(3 * ids, lists, 2)))
+            packed, places, before = counter.count(kernels, ids, list(range(HEADER)), False)
+            with_bad_ids = counter.count(kernels, 3 * ids, [7] * HEADER, True)[0]
+            results.append((packed, places[joins], before, with_bad_ids))
         for got, want in zip(*results, strict=True):
             assert_same_bits(got, want)
 
 
-def random_tree(top_k, device):
-    """Three tokens, three relayed rows and three landing rows. No slot is used twice."""
-    slots = torch.randperm(9 * top_k).view(9, top_k) + 6
-    slots[torch.rand(9, top_k) < 0.3] = -1
-    entry, address = torch.randperm(9), torch.cat([torch.randperm(3), torch.randperm(6)])
-    tree = RowTree(*(each.int().to(device) for each in (address, entry, slots)))
-    return tree, Step(0, 3, 6, 9), (3, 6 + 9 * top_k, 6 + 9 * top_k)
+def dispatch_in_one_process(kernels, device, mode, route, ids):
+    """All ranks of 2 x 2 GPUs in turns. Returns each one's slots, expert rows and weights."""
+    planner = token_planner(mode, 4, "testbed-dragonfly:2")
+    ranks, top_k = range(4), ids[0].shape[1]
+    counters = [TokenCounter(planner, rank, 8, device) for rank in ranks]
+    counted = [each.count(TORCH, ids[r], [0] * HEADER, True) for r, each in enumerate(counters)]
+    records = torch.stack([packed for packed, _, _ in counted]).cpu().numpy()
+    summary, choices = np.hsplit(records[:, HEADER + 2 :], [15, 23])[:2]
+    at = counters[0]._layouts[True].at
+    known = BlockCounts(records.ravel(), at, summary.reshape(4, 3, 5).copy(), 4)
+    edges, shares = chunk_edges(4, 4, 2), planner.lane_shares()[0]
+    wire, states = wire_format(6, top_k if mode == "dedup" else 1, 4, True), []
+    for rank in ranks:
+        mine = choices[:, 2 * rank : 2 * rank + 2].T
+        first_rows = (mine.cumsum().reshape(2, 4) - mine).T.ravel().astype(np.int32)
+        pieces = split(planner.rails, known, edges, ROUTES.index(route), shares, 0.0, rank)
+        share = Share(rank, len(ids[rank]), edges[rank], 4, 1000 * (rank % 2))
+        schedule, table = build_schedule(pieces, known, planner.rails, first_rows, share)
+        table = torch.from_numpy(table).to(device)
+        links = counters[rank].links(ids[rank], *counted[rank][1:], table, route == RAILS)
+        weights = torch.arange(ids[rank].numel(), device=device).view_as(ids[rank]) + rank / 4
+        tokens, count = weights[:, :1].repeat(1, 3).half(), int(mine.sum())
+        arena = table.new_zeros(schedule.arena_rows + 1, wire.row_bytes, dtype=torch.uint8)
+        rows = Rows(
+            tokens, arena, tokens.new_zeros(count, 3), wire, weights, weights.new_zeros(count)
+        )
+        row_map = RowMap(
+            table.new_zeros(schedule.items, top_k + 1), torch.zeros_like(weights).int()
+        )
+        states.append((schedule, rows, row_map, kernels.scatter_rows(rows, row_map, links, False)))
+    for step in range(9):
+        for schedule, _, _, launch in states:
+            if schedule.steps[step].items:
+                launch(schedule.steps[step])
+        for a, b in np.ndindex(4, 4) if step % 2 else ():
+            out, into = states[a][0].sends[step // 2], states[b][0].receives[step // 2]
+            message = states[a][1].arena[out.start : out.end].split(out.splits)[b]
+            states[b][1].arena[into.start : into.end].split(into.splits)[a].copy_(message)
+    return [(*row_map, rows.expert_rows, rows.expert_weights) for _, rows, row_map, _ in states]
+
+
+def link_rows(ours, device):
+    """The slots of tokens, and of rows that are relayed, fanned out and landed."""
+    for mode, route, top_k in (
+        ("dedup", RAILS, 5),
+        ("dedup", ONE_HOP, 3),
+        ("dedup", DESTINATION_RAIL, 1),
+        ("exact", RAILS, 3),
+    ):
+        ids = [torch.randint(-1, 8, (count, top_k), device=device) for count in (9, 1, 0, 4)]
+        got, want = (
+            dispatch_in_one_process(each, device, mode, route, ids) for each in (ours, TORCH)
+        )
+        assert sum(len(rows) for _, _, rows, _ in want) == sum((each >= 0).sum() for each in ids)
+        for a, b in zip(got, want, strict=True):
+            for pair in zip(a, b, strict=True):
+                assert_same_bits(*pair)
+
+
+def random_row_map(top_k, choices, device):
+    """Three tokens and four arena rows, with slots of every kind. No two write the same row."""
+    slots = (torch.randperm(7 * top_k).view(7, top_k) + 4) * 4 + torch.randint(4, (7, top_k))
+    repeats = (torch.rand(7, top_k) < 0.2) & (choices > 1)
+    slots = torch.where(repeats, -2 - (slots >> 2), slots)
+    slots[torch.rand(7, top_k) < 0.2] = -1
+    slots[3:, choices:] = -1
+    own = torch.cat([-1 - torch.randperm(3), torch.randperm(4)])
+    tables = torch.cat([slots, own[:, None]], dim=1), torch.rand(3, top_k).argsort(1)
+    return RowMap(*(each.int().to(device) for each in tables))
 
 
 def random_rows(count, hidden, dtype, device):
@@ -108,29 +178,62 @@ def shapes(dtypes):
     return [(dtype, *shape) for dtype in dtypes for shape in HIDDEN_AND_TOP_K]
 
 
+def check_pass(ours, name, dtype, shape, device, fp8=False, scaled=False):
+    """One launch of scatter_rows or reduce_rows: without weights, with all, and with one a row."""
+    (hidden, top_k), count = shape, 4 + 7 * shape[1]
+    for weight_dtype, choices in ((None, top_k), (torch.float32, top_k), (torch.bfloat16, 1)):
+        tokens, held, expert_rows = (
+            random_rows(n, hidden, dtype, device) for n in (3, count, count)
+        )
+        if fp8:
+            tokens[0, 0], tokens[1, -1] = torch.finfo(dtype).max, torch.finfo(dtype).tiny
+        payload = quantise(held.abs()) if fp8 else held.view(torch.uint8)
+        wire = wire_format(payload.shape[1], choices, getattr(weight_dtype, "itemsize", 0), False)
+        arena = torch.randint(256, (count, wire.row_bytes), dtype=torch.uint8, device=device)
+        arena[:, : payload.shape[1]] = payload
+        arena[:, hidden + -(-hidden // 128) if fp8 else wire.routes_at : wire.routes_at] = 0
+        tensors = [tokens, arena, expert_rows]
+        if weight_dtype:
+            tensors += [
+                torch.rand(*n, device=device).to(weight_dtype) for n in ((3, top_k), (count,))
+            ]
+        scales = torch.rand(count, device=device).to(accumulator(dtype)) if scaled else None
+        rest = (scales,) if name == "reduce_rows" else (None, fp8)
+        row_map, results = random_row_map(top_k, choices, device), []
+        for kernels in (ours, TORCH):
+            copies = [each.clone() for each in tensors]
+            getattr(kernels, name)(Rows(*copies[:3], wire, *copies[3:]), row_map, *rest)(
+                Step(0, 7, 0, 0)
+            )
+            numbers, rest_of_row = copies.pop(1).tensor_split([payload.shape[1]], dim=1)
+            results.append(
+                [*copies, numbers if fp8 else numbers.contiguous().view(dtype), rest_of_row]
+            )
+        for got, want in zip(*results, strict=True):
+            assert_same_numbers(ours, got, want)
+        changed = (
+            results[0][0 if name == "reduce_rows" else 1],
+            tensors[0 if name == "reduce_rows" else 2],
+        )
+        assert top_k == 1 or not torch.equal(*(each.view(torch.uint8) for each in changed))
+
+
 def scatter_rows(ours, device):
-    for dtype, hidden, top_k in shapes((torch.bfloat16, torch.float8_e4m3fn, torch.float64)):
-        tree, step, counts = random_tree(top_k, device)
-        tensors = [random_rows(count, hidden, dtype, device) for count in counts]
-        check_in_place(ours, "scatter_rows", tensors, tree, step)
+    for dtype, *shape in shapes((torch.bfloat16, torch.float8_e4m3fn, torch.float64)):
+        check_pass(ours, "scatter_rows", dtype, shape, device)
 
 
-def scatter_fp8(ours, device):
-    for dtype, hidden, top_k in shapes(FP8_DTYPES):
-        tree, step, counts = random_tree(top_k, device)
-        tokens, wire, rows = (random_rows(count, hidden, dtype, device) for count in counts)
-        tokens[0, 0], tokens[1, -1] = torch.finfo(dtype).max, torch.finfo(dtype).tiny
-        arena = quantise(wire.abs())
-        assert arena.shape[1] == fp8_row_bytes(hidden)
-        check_in_place(ours, "scatter_fp8", [tokens, arena, rows], tree, step)
+def scatter_rows_as_fp8(ours, device):
+    for dtype, *shape in shapes(FP8_DTYPES):
+        check_pass(ours, "scatter_rows", dtype, shape, device, fp8=True)
 
 
 def reduce_rows(ours, device):
-    for dtype, hidden, top_k in shapes(SUM_DTYPES):
-        tree, step, counts = random_tree(top_k, device)
-        tensors = [random_rows(count, hidden, dtype, device) for count in counts]
-        for weights in (None, torch.rand(counts[2], device=device).to(accumulator(dtype))):
-            check_in_place(ours, "reduce_rows", tensors, tree, step, weights)
+    # The interpreter rounds bf16 its own way, and the errors of partial sums would add up.
+    interpreted = ours is TRITON and device.type == "cpu"
+    for dtype, *shape in shapes(SUM_DTYPES[interpreted:]):
+        for scaled in (False, True):
+            check_pass(ours, "reduce_rows", dtype, shape, device, scaled=scaled)
 
 
 def weight_grads(ours, device):
@@ -147,10 +250,11 @@ def offsets_past_32_bits(ours, device):
     hidden, far = 4096, 1_100_000
     arena = torch.empty(far + 1, hidden, dtype=torch.float16, device=device)
     token = torch.randint(-8, 8, (1, hidden), device=device).half()
-    zero = torch.zeros(1, dtype=torch.int32, device=device)
-    tree, back = RowTree(zero, zero, zero[None] + far), torch.zeros_like(token)
-    ours.scatter_rows(token, arena, back, tree, Step(0, 1, 1, 1))
-    ours.reduce_rows(back, arena, back, tree, Step(0, 1, 1, 1), None)
+    slots, back = torch.tensor([[4 * far, -1]], device=device).int(), torch.zeros_like(token)
+    row_map, step = RowMap(slots, slots.new_zeros(1, 1)), Step(0, 1, 0, 0)
+    rows = Rows(token, arena.view(torch.uint8), back, wire_format(2 * hidden, 1, 0, False))
+    ours.scatter_rows(rows, row_map, None, False)(step)
+    ours.reduce_rows(rows._replace(tokens=back), row_map, None)(step)
     assert torch.equal(arena[far:], token) and torch.equal(back, token)
 
     flat, target = arena.view(torch.uint8).view(-1), back.zero_().view(torch.uint8).view(-1)
@@ -159,16 +263,17 @@ def offsets_past_32_bits(ours, device):
     assert torch.equal(back, token)
 
     wire = flat[: (far + 1) * fp8_row_bytes(hidden)].view(far + 1, -1)
-    ours.scatter_fp8(token, wire, back, tree, Step(0, 1, 1, 1))
+    rows = Rows(token, wire, back, wire_format(wire.shape[1], 1, 0, False))
+    ours.scatter_rows(rows, row_map, None, True)(step)
     assert torch.equal(wire[far:], quantise(token))
 
 
 CASES = (
     copy_segments,
-    fill_runs,
-    routes,
+    counts,
+    link_rows,
     scatter_rows,
-    scatter_fp8,
+    scatter_rows_as_fp8,
     reduce_rows,
     weight_grads,
     offsets_past_32_bits,

@@ -125,7 +125,9 @@ def test_groups_too_small_to_relay(size):
 
 def unusual_arguments():
     rank = dist.get_rank()
-    config = Config(topology=topology_file(2, 2, links={"node0.nic0": "1 kB/s"}), min_bytes=0)
+    config = Config(
+        topology=topology_file(2, 2, links={"node0.nic0": "1 kB/s"}), min_bytes=0, guard=False
+    )
     tensor = torch.randn(4, 300, 7)  # equal splits: one row is a whole message
     want = stock(tensor, [1] * 4, [1] * 4)
 

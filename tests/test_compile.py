@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import tempfile
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,9 +14,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import kernel_cases
+from commands import run
 from nimble_kernels import TORCH, TRITON, Kernels, backend
-from nimble_kernels.warm import warm_token_kernels
 from nimble_moe import Config, Dispatcher, all_to_all
+from nimble_moe.dispatch.arguments import Signature
 from nimble_moe.exchange import channel
 from nimble_moe.workloads.routing import granite
 from oracle import make_batches, make_gains, run_layer
@@ -33,25 +35,26 @@ def compile_only(architecture):
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
     )
-    compiled, run = {}, triton.JITFunction.run
+    compiled, launch = {}, triton.JITFunction.run
 
     def build(self, *args, grid, warmup, **options):
-        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        kernel = launch(self, *args, grid=grid, warmup=True, **options)
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = build
     return compiled
 
 
-def warm(dispatcher, hidden, top_k):
+def warm(dispatcher, hidden, top_k, dtype=torch.bfloat16):
     assert backend.try_triton(CPU, strict=True) is TRITON
-    sorter = dispatcher._sorter(dispatcher._channel, CPU)
-    warm_token_kernels(TRITON, sorter.lists, sorter.blocks, hidden, torch.bfloat16, top_k, True)
+    group = dispatcher._token_group(dispatcher._channel, torch.ones(1))
+    group.warm(TRITON, Signature(hidden, top_k, dtype, torch.float32, True, True))
 
 
 def compiled_for(architecture):
     compiled = compile_only(architecture)
-    warm(Dispatcher(256), hidden=7168, top_k=8)
+    for fp8 in (False, True):
+        warm(Dispatcher(256, config=Config(fp8=fp8)), hidden=7168, top_k=8)
     kernels = [kernel for kernel in compiled.values() if kernel.asm["cubin"]]
     return [(kernel.name.lstrip("_"), kernel.asm["ptx"]) for kernel in kernels]
 
@@ -67,17 +70,34 @@ def test_every_kernel_compiles_with_wide_access_and_no_atomics(architecture):
     assert all(f".target sm_{architecture}" in ptx for _, ptx in kernels)
     assert not any(re.search(r"\b(atom|red)\.", ptx) for _, ptx in kernels)
     assert not any("fma." in ptx for name, ptx in kernels if name == "reduce_rows")
-    wide = {name for name, ptx in kernels if is_wide(ptx, "ld") and is_wide(ptx, "st")}
-    assert wide >= {"copy_segments", "scatter_rows", "scatter_fp8", "reduce_rows", "weight_grads"}
+    wide = [(name, bool(is_wide(ptx, "ld") and is_wide(ptx, "st"))) for name, ptx in kernels]
+    assert ("copy_segments", True) in wide
+    assert all(is_so for name, is_so in wide if name.endswith(("_rows", "_grads")))
+
+
+def stack_bytes(top_k):
+    """A kernel that runs out of registers spills them to its stack."""
+    compiled, found = compile_only(90), []
+    warm(Dispatcher(512), hidden=4096, top_k=top_k)
+    for kernel in compiled.values():
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            usage = run(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name)
+        found.append((kernel.name.lstrip("_"), int(re.search(r"STACK:(\d+)", usage)[1])))
+    return found
+
+
+def test_no_kernel_spills_at_top_22():
+    assert set(run_ranks(1, stack_bytes, 22)[0]) == {(name, 0) for name in Kernels._fields}
 
 
 def odd_shapes():
     compiled = compile_only(90)
     for dtype, hidden, top_k in ((torch.float64, 1, 1), (torch.float16, 1030, 3)):
-        dispatcher = Dispatcher(3)
-        lists = dispatcher._sorter(dispatcher._channel, CPU).lists
-        fp8 = dtype in kernel_cases.FP8_DTYPES
-        warm_token_kernels(TRITON, lists, 8, hidden, dtype, top_k, fp8)
+        config = Config(fp8=dtype in kernel_cases.FP8_DTYPES)
+        warm(Dispatcher(3, config=config), hidden, top_k, dtype)
+    warm(Dispatcher(3, config=Config("exact")), 5, 2, torch.int8)
     return len(compiled)
 
 
@@ -89,7 +109,11 @@ def changing_sizes():
     """Each launch goes through Triton's cache, and then the reference does its work."""
 
     def both(ours, reference):
-        return lambda *args: (ours(*args), reference(*args))[1]
+        def call(*args):
+            first, result = ours(*args), reference(*args)
+            return both(first, result) if callable(result) else result
+
+        return call
 
     compiled, rank = compile_only(90), dist.get_rank()
     channel.choose_kernels = lambda *_: Kernels(*map(both, TRITON, TORCH))

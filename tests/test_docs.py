@@ -111,4 +111,4 @@ def test_commands_run(tmp_path, monkeypatch, capsys):
 @pytest.mark.timeout(200)
 def test_the_host_cost_example_runs():
     printed = run(NIMBLE[0], ROOT / "examples/host_cost.py", "--ranks", 8, "--steps", 1)
-    assert len(re.findall(r"8  (stock|nimble-moe) +[\d.]+ ms", printed)) == 2
+    assert len(re.findall(r"8  (stock|[\w ]+ chunks?) +[\d.]+x +[\d.]+ ms", printed)) == 4

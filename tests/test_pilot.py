@@ -10,7 +10,6 @@ from nimble_moe.monitor import pilot as notes_of
 from nimble_moe.monitor.health import Health
 from nimble_moe.monitor.pilot import NOTES, Expected, Member, Pilot
 from nimble_moe.monitor.signs import Signs
-from nimble_moe.monitor.timings import Guard
 from nimble_moe.planning.pipeline import GPU_COSTS
 from nimble_moe.planning.planner import Planner
 from nimble_moe.planning.scheduler import Conditions, Scheduler
@@ -73,7 +72,7 @@ class World:
         notes[:, notes_of.WAITED], notes[:, notes_of.AWAY] = self.waited, self.away
         for i, probe in enumerate(probes):
             notes[:, notes_of.PROBES.start + i] = self.time_probe(probe) * 1e6
-        expected = Expected(plan.seconds, plan.seconds, False, False, self.pilot.epoch)
+        expected = Expected(plan.seconds, self.pilot.epoch)
         self.unheard.append((notes, expected, probes))
         self.probes += len(probes)
         self.reported |= self.health.links.keys()
@@ -204,13 +203,3 @@ def test_a_rank_that_comes_last_is_late_only_if_it_was_away_longer(away, late, c
     world.waited[:] = 100
     world.run(40)
     assert (world.health.late, world.reported) == (None, set())
-
-
-def test_the_guard_falls_back_when_planning_loses_and_returns_when_it_wins():
-    guard, direct = Guard(), []
-    for call in range(2000):
-        direct.append(guard.wants_direct)
-        guard.saw(direct[-1], 1.0 if direct[-1] else 1.4 if call < 300 else 0.4)
-    assert direct[:20] == [False] * 8 + [True] * 12
-    assert sum(direct[8:300]) > 280 and sum(direct[600:]) < 10
-    assert guard.gain == pytest.approx(2.5)

@@ -14,8 +14,8 @@ from nimble_moe.planning.layout import lay_out
 from nimble_moe.planning.optimum import optimum
 from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS, choose_pipeline
 from nimble_moe.planning.schedule import EVERYONE, cut
-from nimble_moe.planning.scheduler import Scheduler, traffic_of
-from nimble_moe.planning.simulator import _ends, bound, break_even, line_rate, predict
+from nimble_moe.planning.scheduler import Scheduler
+from nimble_moe.planning.simulator import bound, break_even, line_rate, predict
 from nimble_moe.topology.presets import PRESETS
 from nimble_moe.workloads.routing import granite, skewed
 from nimble_moe.workloads.traffic import hotspot, one_pair, uniform
@@ -210,13 +210,13 @@ def test_a_schedule_forwards_only_what_has_arrived_and_delivers_each_row_once(to
     units = hotspot(topology.ranks, 300, 0.8) + one_pair(topology.ranks, 1, 2, 5000)
     units += one_pair(topology.ranks, 1, topology.ranks - 1, 5000)
     plan = Planner(topology, config=Config(min_bytes=0)).plan(units)
-    pipeline = choose_pipeline(plan, CPU_COSTS, waves=False, rounds=6)
-    ends = np.stack([0 * units, units], axis=2)
-    hops, ours = (cut(plan, pipeline, ends, rank).hops for rank in (EVERYONE, 2))
+    pipeline = choose_pipeline(plan, CPU_COSTS, rounds=6)
+    hops, ours = (cut(plan, pipeline, units, rank).hops for rank in (EVERYONE, 2))
     columns = ["round", "sender", "receiver", "source", "target", "start", "rows"]
     mine = [each[(each["sender"] == 2) | (each["receiver"] == 2)][columns] for each in (hops, ours)]
     assert mine[0].tolist() == mine[1].tolist()
     delivered = np.zeros((*units.shape, units.max()), int)
+    np.fill_diagonal(units, 0)  # what a rank keeps takes no hop
     for t, sender, receiver, source, target, start, rows, parent in hops.tolist():
         if parent < 0:
             assert sender == source
@@ -230,13 +230,12 @@ def test_a_schedule_forwards_only_what_has_arrived_and_delivers_each_row_once(to
 @pytest.mark.parametrize("topology", TOPOLOGIES, ids=str)
 def test_every_rank_counts_the_same_rows_though_it_keeps_only_its_own_hops(topology):
     planner, size = Planner(topology, config=Config(min_bytes=0)), topology.ranks
-    routing = skewed(0, [900, *[100] * (size - 1)], np.ones(2 * size), top_k=3)
-    ends = _ends(planner.fabric, routing, dedup=True)
-    plan = planner.plan(*traffic_of(ends, 2048))
-    pipeline = choose_pipeline(plan, CPU_COSTS, waves=True, rounds=6)
-    whole = cut(plan, pipeline, ends, EVERYONE)
+    units = skewed(0, [900, *[100] * (size - 1)], np.ones(2 * size), top_k=3).copies()
+    plan = planner.plan(units * 2048)
+    pipeline = choose_pipeline(plan, CPU_COSTS, rounds=6)
+    whole = cut(plan, pipeline, units, EVERYONE)
     for rank in range(size):
-        ours = cut(plan, pipeline, ends, rank)
+        ours = cut(plan, pipeline, units, rank)
         assert np.array_equal(ours.rows, whole.rows)
         assert lay_out(ours, rank).rounds == lay_out(whole, rank).rounds
 

@@ -1,4 +1,4 @@
-"""Steering, the guard and failures, with real processes."""
+"""Steering, the tuner and failures, with real processes."""
 
 import datetime
 import json
@@ -67,14 +67,16 @@ def test_one_rank_switches_all_to_direct_routes_and_back(tmp_path, capsys):
 def misled():
     """The topology is wrong: on loopback, forty rounds of relays only cost."""
     config = Config(topology=topology_file(2, 2), min_bytes=0, relay_memory=4096, debug=True)
-    return [send(one_pair(4, 0, 3, 1000), config)[1] for _ in range(115)]
+    relayed = [send(one_pair(4, 0, 3, 1000), config)[1] for _ in range(20)]
+    return relayed, nimble_moe.metrics()["nimble/health/direct_groups"]
 
 
 def test_all_ranks_fall_back_together_when_planning_loses(capsys):
     first, *others = run_ranks(4, misled)
     assert others == [first] * 3
-    assert all(first[:90]) and not any(first[-10:])
-    assert capsys.readouterr().out.count("they were measured to be quicker") == 1
+    assert first == ([1] * 4 + [0] * 16, 1)
+    printed = capsys.readouterr().out
+    assert printed.count("take the route 'one hop'") == printed.count("no gain is expected") == 1
 
 
 def with_a_slow_rank():

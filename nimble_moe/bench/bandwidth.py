@@ -11,18 +11,21 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from nimble_kernels.fill_runs import RUN
 
-from nimble_kernels import TORCH, TRITON
+from nimble_kernels import TORCH, TRITON, Kernels
 from nimble_kernels.copy_segments import SEGMENT, Segments
 from nimble_kernels.fp8 import fp8_row_bytes
-from nimble_kernels.tables import RowTree, Step, as_bytes
-from nimble_moe.exchange.lists import Sorter
-from nimble_moe.planning.fabric import Fabric
+from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, RowMap, Rows, Step, wire_format
+from nimble_kernels.tables import as_bytes
+from nimble_moe.config import Config
+from nimble_moe.dispatch.counts import TokenCounter
+from nimble_moe.exchange.agreement import HEADER
+from nimble_moe.planning.pipeline import GPU_COSTS
+from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.topology import Topology
 
 _COPIES = 4  # of each row, as when top-8 routing meets two nodes
-Call = tuple[str, int, tuple]  # a kernel, the bytes that it moves, and its arguments
+Call = tuple[str, int, Callable[[Kernels], object]]  # a name, the bytes that it moves, and a launch
 
 
 class Speed(NamedTuple):
@@ -52,8 +55,8 @@ def copy_rate(device: torch.device, size: int, repeats: int) -> float:
 
 
 def measure(calls: Iterator[Call], device: torch.device, repeats: int) -> Iterator[Speed]:
-    for name, moved, arguments in calls:
-        ours, reference = (partial(getattr(each, name), *arguments) for each in (TRITON, TORCH))
+    for name, moved, launch in calls:
+        ours, reference = (partial(launch, each) for each in (TRITON, TORCH))
         yield Speed(
             name, moved, seconds_of(ours, device, repeats), seconds_of(reference, device, 1)
         )
@@ -64,33 +67,37 @@ def data_calls(device: torch.device, size: int, hidden: int) -> Iterator[Call]:
     count = max(size // (2 * hidden * _COPIES), 1)
     tokens = torch.randn(count, hidden, device=device).bfloat16()
     arena, rows = (tokens.repeat(_COPIES, 1) for _ in range(2))
-    in_order = torch.arange(count, dtype=torch.int32, device=device)
-    slots = torch.randperm(len(rows), device=device).int().view(count, _COPIES)
-    tree = RowTree(in_order, in_order, torch.nn.functional.pad(slots, (0, 8 - _COPIES), value=-1))
-    packing, landing = Step(0, count, count, count), Step(0, 0, 0, count)
-    wire = torch.zeros(len(rows), fp8_row_bytes(hidden), dtype=torch.uint8, device=device)
-    weights = torch.ones(len(rows), device=device)
+    places = torch.randperm(len(rows), device=device).view(count, _COPIES) * 4
+    own, unused = -1 - torch.arange(count, device=device)[:, None], torch.full_like(places, -1)
+    to_arena, to_experts = (
+        RowMap(torch.cat([places + flags, unused, own], 1).int(), own.new_empty(count, 8).int())
+        for flags in (NEW_SUM, TO_EXPERT)
+    )
+    plain = Rows(tokens, arena.view(torch.uint8), rows, wire_format(2 * hidden, 8, 0, False))
+    codes = plain.arena.new_zeros(len(rows), fp8_row_bytes(hidden))
+    as_fp8 = Rows(tokens, codes, rows, wire_format(codes.shape[1], 8, 0, False))
+    weights, step = torch.ones(len(rows), device=device), Step(0, count, 0, 0)
 
     edges = np.linspace(0, len(rows), 65).astype(np.int64) * 2 * hidden
     pieces = pairwise(edges)
     table = np.array([(0, 1, lo, 0, rows.nbytes - hi, hi - lo) for lo, hi in pieces], SEGMENT)
-    flat = (as_bytes(rows), as_bytes(arena), as_bytes(rows))
-    fanned = tokens.nbytes + rows.nbytes
-    yield "copy_segments", 2 * rows.nbytes, (*flat, Segments(table, 1, device), 0)
-    yield "scatter_rows", fanned, (tokens, arena, rows, tree, packing)
-    yield "scatter_fp8", tokens.nbytes + wire.nbytes, (tokens, wire, rows, tree, packing)
-    yield "reduce_rows", fanned, (tokens, arena, rows, tree, landing, weights)
-    yield "weight_grads", 3 * rows.nbytes, (arena, rows, weights)
+    flat = as_bytes(rows), as_bytes(arena), as_bytes(rows), Segments(table, 1, device)
+    fanned, quantised = tokens.nbytes + rows.nbytes, tokens.nbytes + codes.nbytes
+    yield "copy_segments", 2 * rows.nbytes, lambda each: each.copy_segments(*flat, 0)
+    yield "scatter_rows", fanned, lambda each: each.scatter_rows(plain, to_arena, None, False)(step)
+    yield (
+        "... as fp8",
+        quantised,
+        lambda each: each.scatter_rows(as_fp8, to_arena, None, True)(step),
+    )
+    yield "reduce_rows", fanned, lambda each: each.reduce_rows(plain, to_experts, weights)(step)
+    yield "weight_grads", 3 * rows.nbytes, lambda each: each.weight_grads(arena, rows, weights)
 
 
 def routing_calls(device: torch.device, tokens: int, experts: int) -> Iterator[Call]:
-    """The kernels that make the tables, for top-8 routing on two nodes of eight GPUs."""
-    sorter = Sorter.of(Fabric(Topology.load("h100")), 0, experts, True, device)
-    ids, lists = torch.randint(experts, (tokens, 8), device=device), sorter.lists
-    counts = TORCH.count_routes(ids, lists, sorter.blocks)
-    order = torch.randperm(8 * tokens, device=device).int()
-    runs = np.array([(tokens, 0, 0, 0, k * tokens) for k in range(8)], RUN)
-    yield "count_routes", 0, (ids, lists, sorter.blocks)
-    yield "place_routes", 0, (ids, lists, counts)
-    yield "link_routes", 0, (ids, lists, TORCH.place_routes(ids, lists, counts))
-    yield "fill_runs", 0, (torch.empty_like(order), order, runs)
+    """The kernels that count, for top-8 routing on two nodes of eight GPUs."""
+    planner = TokenPlanner(Topology.load("h100"), None, Config(mode="dedup"), GPU_COSTS)
+    counter = TokenCounter(planner, 0, experts, device)
+    ids, blocks = torch.randint(experts, (tokens, 8), device=device), planner.blocks
+    yield "count_routes", 0, lambda each: each.count_routes(ids, counter.lists, blocks)
+    yield "+ pack_counts", 0, lambda each: counter.count(each, ids, [0] * HEADER, False)

@@ -11,12 +11,15 @@ import torch.distributed as dist
 
 from nimble_moe.bench.cases import CASES, DIRECT, NIMBLE, Case, Size
 from nimble_moe.bench.job import Job
-from nimble_moe.bench.race import difference, transfers
+from nimble_moe.bench.race import difference, round_trips, transfers
 from nimble_moe.bench.results import format_seconds
 from nimble_moe.bench.testbed import Fault, inject
 from nimble_moe.config import Config
 from nimble_moe.exchange.channel import channel_for, forget
 from nimble_moe.monitor.metrics import totals
+from nimble_moe.planning.fabric import Fabric
+from nimble_moe.planning.token_planner import Candidate
+from nimble_moe.planning.token_split import ROUTES
 from nimble_moe.workloads import traffic
 
 _GRACE_STEPS, _TIMED_STEPS, _HEALING_STEPS = 10, 20, 30
@@ -161,11 +164,46 @@ def _overhead(job: Job, size: Size, steps: int | None) -> Figures:
     return {"seconds": seconds, "cost": np.mean(on) / np.mean(off) - 1, "error": float(error)}
 
 
+def _all_nvlinks_slow(job: Job, size: Size, steps: int | None) -> Figures:
+    """Dispatch plus combine on Granite's routing, with every NVLink at a fiftieth of its rate."""
+    tokens = max(round(size.megabytes * 1e6 / (8 * 2 * size.hidden)), 1)  # 8 bf16 copies of each
+    case, layers = CASES["granite"](job.topology, size._replace(tokens=tokens)), 5
+    healthy, ours = (Config(topology=job.source, guard=guard) for guard in (False, True))
+    prepare = round_trips(job, case, {DIRECT: None, "healthy": healthy, NIMBLE: ours})
+    wanted = [job.time(prepare("healthy", case.workload(layer)))[1] for layer in range(layers)]
+    for cable in sorted({link.cable for link in Fabric(job.topology).links if not link.network}):
+        if job.rank == 0:
+            inject(Fault(cable, rate=0.02))
+    seconds = []
+    for step in range(steps or 50):
+        lap, outputs = job.time(prepare(NIMBLE, case.workload(step % layers)))
+        if difference(job, outputs, wanted[step % layers]):
+            raise AssertionError(f"Call {step + 1} gave other bits than on healthy links.")
+        seconds.append(lap.seconds)
+    stock = [
+        job.time(prepare(DIRECT, case.workload(i % layers)))[0].seconds for i in range(2 * layers)
+    ]
+    gains = np.resize(np.minimum(stock[:layers], stock[layers:]), len(seconds)) / seconds
+    route, chunks = channel_for(job.transport, ours).accounts.ledger.route or (0, 1)
+    return {
+        "calls": len(gains),
+        "first": float(np.median(gains[:3])),
+        "last": float(np.median(gains[-10:])),
+        "route": str(Candidate(ROUTES[route], chunks)),
+        "gains": gains.tolist(),
+    }
+
+
 TRIALS = {
     "slow-nic": _fault(Fault("node0.nic1", rate=0.25)),
     "busy-nic": _fault(Fault("node1.nic2", background=0.75)),
     "lossy-nic": _fault(Fault("node0.nic3", loss=0.25)),
     "slow-nvlink": _fault(Fault("node1.gpu0-gpu2", rate=0.25)),
+    "slow-nvlinks": Trial(
+        _all_nvlinks_slow,
+        "{first:.2f}x over direct in the first three of {calls} calls, and {last:.2f}x in the last "
+        "ten, by {route}. Every call gave the same bits.".format_map,
+    ),
     "no-counters": _fault(Fault("node0.nic1", rate=0.25), counters=False),
     "false-alarms": Trial(
         _false_alarms,

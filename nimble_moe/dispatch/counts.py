@@ -166,12 +166,12 @@ class TokenCounter:
 def unpack_records(flat: np.ndarray, starts: np.ndarray, local: int, own_experts: int) -> tuple:
     """The fixed part of each source's record. `own_experts` is where ours are among its experts."""
     size = len(starts)
-    headers, summary = np.empty((size, HEADER), np.int32), np.empty((size, SUMMARY), np.int32)
+    headers, summary = np.empty((HEADER, size), np.int32), np.empty((size, SUMMARY), np.int32)
     last_load, first_rows = np.empty(size * local, np.int64), np.empty(size * local, np.int32)
     per_expert, row = np.zeros(local, np.int64), 0
     for source, start in enumerate(starts):
         for i in range(HEADER):
-            headers[source, i] = flat[start + i]
+            headers[i, source] = flat[start + i]
         for i in range(local):
             last_load[source * local + i] = flat[start + HEADER + i]
         for i in range(SUMMARY):
@@ -181,4 +181,4 @@ def unpack_records(flat: np.ndarray, starts: np.ndarray, local: int, own_experts
             rows = flat[start + HEADER + local + SUMMARY + own_experts + expert]
             first_rows[source * local + expert], row = row, row + rows
             per_expert[expert] += rows
-    return headers, last_load, summary.reshape(size, 3, SETS), first_rows, per_expert
+    return headers.T, last_load, summary.reshape(size, 3, SETS), first_rows, per_expert

@@ -43,7 +43,7 @@ class RouteSelector:
         tuning, routes = self._tuning(traffic)
         starts = tuning.is_due and has_all_counts
         if starts:
-            tuning.start(self._predict_all(traffic, tuning, routes))
+            self._tuner.start(tuning, self._predict_all(traffic, tuning, routes))
         candidate, self._calls = tuning.candidate, self._calls + 1
         needs_all = candidate is None or candidate.route == PLANNER
         if (needs_all or tuning.is_due) and not has_all_counts:  # other shapes' calls came between
@@ -91,10 +91,11 @@ class RouteSelector:
     ) -> dict[Candidate, Prediction]:
         candidates = traffic.candidates(routes) + ([tuning.winner] if tuning.winner else [])
         tuning.reference, tuning.no_gain = traffic.volume, ""
-        if ONE_HOP in routes and self.planner.config.routes == "planned":
+        config = self.planner.config
+        if ONE_HOP in routes and config.routes == "planned" and self.planner.fabric.size > 1:
             stock = traffic.volume.copies * (1 - 1 / self.planner.fabric.size)
             if traffic.load(ONE_HOP).sent.sum() >= _FEW_DUPLICATES * stock:
-                tuning.no_gain = "few tokens choose two experts of one GPU, and no relay is quicker"
+                tuning.no_gain = "there are few duplicate rows to remove, and no relay is quicker"
         return {each: traffic.predict(each) for each in candidates}
 
     def _stand_in(self, routes: list[str]) -> Candidate:

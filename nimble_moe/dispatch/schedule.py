@@ -15,7 +15,7 @@ import numpy as np
 
 from nimble_kernels.link_rows import FAN_OUT, LAND, RELAY, SEGMENT_HEAD, TOKENS
 from nimble_kernels.row_map import Step
-from nimble_moe.planning.jit import compiled, inner
+from nimble_moe.planning.jit import compiled, inlined, inner
 from nimble_moe.planning.rails import Rails
 from nimble_moe.planning.token_split import (
     CHUNK,
@@ -100,7 +100,7 @@ def _build(
     segment_count, items = _place_work(work, steps, overlap)
 
     first, second = len(first_rows), len(first_rows) + targets * counts.blocks
-    table = np.zeros(second + segment_count * width, np.int32)
+    table = np.empty(second + segment_count * width, np.int32)  # what is not set is not used
     for i in range(first):
         table[i] = first_rows[i]
     block_rows = table[first:second].reshape(targets, counts.blocks)
@@ -154,13 +154,13 @@ def _place_work(work: np.ndarray, steps: np.ndarray, overlap: bool) -> tuple[int
     return segment, item
 
 
-@inner
+@inlined
 def _reserve(rows: np.ndarray, side: int, t: int, peer: int, count: int) -> int:
     rows[side, t, peer] += count
     return rows[side, t, peer] - count
 
 
-@inner
+@inlined
 def _add_segment(state: tuple, t: int, count: int, address: int, source: int, kind: int) -> int:
     _, work, _, segments = state
     task = _PACK if kind == TOKENS else _DELIVER if kind == LAND else _FORWARD
@@ -191,7 +191,7 @@ def _walk(
     return out, back, spread
 
 
-@inner
+@inlined
 def _follow(
     piece: np.ndarray, counts: BlockCounts, rails: Rails, rank: int, state: tuple
 ) -> tuple[int, int]:

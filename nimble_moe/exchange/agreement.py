@@ -76,7 +76,10 @@ class Agreement:
     def check(self, headers: np.ndarray) -> None:
         """Take every rank's header [ranks, HEADER]. Raises on all ranks if any has failed."""
         totals.count_gathers += 1
-        if self.failure or headers[:, :2].tobytes() != headers[0, :2].tobytes() * len(headers):
+        if (
+            self.failure
+            or headers[:, :2].T.tobytes() != headers[0, :2].repeat(len(headers)).tobytes()
+        ):
             raise NimbleError(explain(self._reports(), self.transport.global_ranks))
         if self.steering:
             self.steering.hear(headers[:, 2:], self.device)

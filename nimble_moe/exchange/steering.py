@@ -93,17 +93,18 @@ class Steering:
 
     def hear(self, notes: np.ndarray, device: torch.device) -> None:
         """Every rank's notes, just after the gather. This may run probes."""
-        forced, ready, exchange = notes[:, : pilot.EXCHANGE + 1].T.tolist()
+        some = notes[:, : pilot.EXCHANGE + 1]
+        (forced, _, slowest), (_, ready, timed) = some.max(0).tolist(), some.min(0).tolist()
         self.lap = None
         note_time("count_gather", self._arrival[1], self.transport.finished or self._arrival[1])
-        if self._laps and all(ready):
-            self._hear_lap(self._laps.popleft(), notes, max(exchange) * 1e-6 * all(exchange))
+        if self._laps and ready:
+            self._hear_lap(self._laps.popleft(), notes, 1e-6 * slowest if timed else 0.0)
         if len(self._laps) < _UNHEARD and (self.pilot is not None or self._tuner.measures):
             self._laps.append(self._start_lap(device))
             self.lap = None if self.config.observe else self._laps[-1]
-        self._forced, because = any(forced), ""
+        self._forced, because = bool(forced), ""
         if self._forced:
-            rank = self.transport.global_ranks[forced.index(1)]
+            rank = self.transport.global_ranks[notes[:, pilot.FORCED].argmax()]
             because = f"rank {rank} found {self.config.direct_file}, or called force_direct"
         self.health.set_direct(because)
 

@@ -181,6 +181,12 @@ class RouteTuner:
             self._tunings[shape] = Tuning(shape, self.measures)
         return self._tunings[shape]
 
+    def start(self, tuning: Tuning, predicted: dict[Candidate, Prediction]) -> None:
+        """`Tuning.start`. Without trials, that settles the winner at once."""
+        tuning.start(predicted)
+        if not self.measures:
+            self._note_no_gain(tuning)
+
     def reset(self) -> None:
         """Forget all winners, since the links' rates have changed."""
         self._tunings = {}
@@ -210,5 +216,8 @@ class RouteTuner:
             f"{tuning.shape} take the route '{winner.route}'. Measured: {times}.",
             about=f"{tuning.shape} by {winner.route}",
         )
-        if winner.route == ONE_HOP and tuning.no_gain:
+        self._note_no_gain(tuning)
+
+    def _note_no_gain(self, tuning: Tuning) -> None:
+        if tuning.winner is not None and tuning.winner.route == ONE_HOP and tuning.no_gain:
             self._notices.cannot_gain(tuning.shape.calls, tuning.no_gain)

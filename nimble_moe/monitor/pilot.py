@@ -76,15 +76,18 @@ class Pilot:
         return self._shunned.get(fabric)
 
     def hear(self, notes: np.ndarray, expected: Expected | None, probes: list[Probe]) -> None:
-        """`notes` is [ranks, NOTES], about a call with that prediction and those probes."""
+        """`notes` is [ranks, NOTES], about a call with those probes.
+
+        `expected` is given if every rank has timed the call's exchange.
+        """
         signs = notes[:, SIGNS]
-        if news := signs.tobytes() != self._signs:
-            self._signs = signs.tobytes()
+        if news := (raw := signs.T.tobytes()) != self._signs:
+            self._signs = raw
             self._read_signs(signs.reshape(len(signs), 2, -1))
-        exchange, waited, away = notes[:, EXCHANGE : AWAY + 1].T.tolist()
-        if expected is not None and expected.epoch == self.epoch and all(exchange):
-            self._hear_exchange(max(exchange) * 1e-6, expected)
-        self._hear_arrivals(waited, away)
+        if expected is not None and expected.epoch == self.epoch:
+            exchange = notes[:, EXCHANGE]
+            self._hear_exchange(exchange.item(exchange.argmax()) * 1e-6, expected)
+        self._hear_arrivals(notes[:, WAITED], notes[:, AWAY])
         if probes:
             seconds, now = notes[:, PROBES] * 1e-6, float(notes[0, CLOCK] * CLOCK_TICK)
             self._estimator.learn(probes, seconds, now, self._capped, self._trouble)
@@ -102,7 +105,7 @@ class Pilot:
         if expected.seconds > _TELLING_ROUNDS * self.costs.round_seconds:
             self._doubt.saw(seconds / expected.seconds)
 
-    def _hear_arrivals(self, waited: list[int], away: list[int]) -> None:
+    def _hear_arrivals(self, waited: np.ndarray, away: np.ndarray) -> None:
         before = self._stragglers.late
         self._stragglers.saw(waited, away)
         if (late := self._stragglers.late) != before:

@@ -6,6 +6,8 @@ Both see the same integers on every rank, and so decide alike.
 from collections import Counter, deque
 from statistics import median
 
+import numpy as np
+
 
 class Doubt:
     """Asks for a survey when exchanges take much longer than they did, against the prediction."""
@@ -52,13 +54,13 @@ class Stragglers:
         self._least = least_seconds * 1e6
         self._last: deque[tuple[int, float]] = deque(maxlen=self._CALLS)
 
-    def saw(self, waited: list[int], away: list[int]) -> None:
+    def saw(self, waited: np.ndarray, away: np.ndarray) -> None:
         """Each rank's microseconds in the gather, and since its exchange before."""
-        rank, lead, size = waited.index(min(waited)), 0, len(waited)
-        if max(waited) > self._least:
-            lead = sorted(waited)[size // 2] - waited[rank]
-            usual = sorted(away)[(size - 1) // 2]
-            lead *= lead > max(self._least, 0.05 * usual) and away[rank] - usual > lead / 2
+        rank, lead, size = int(waited.argmin()), 0, len(waited)
+        if waited.item(waited.argmax()) > self._least:
+            lead = np.sort(waited).item(size // 2) - waited.item(rank)
+            usual = np.sort(away).item((size - 1) // 2)
+            lead *= lead > max(self._least, 0.05 * usual) and away.item(rank) - usual > lead / 2
         self._last.append((rank if lead else -1, lead * 1e-6))
         if not lead and self.late is None:
             return

@@ -17,6 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _SOURCES = hashlib.sha256(
     b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
 )
+_INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 
 
 def compiled(function: Function) -> Function:
@@ -29,5 +30,9 @@ def compiled(function: Function) -> Function:
 
 def inner(function: Function) -> Function:
     """For one that only compiled code calls and that allocates nothing, so counts no references."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return numba.njit(error_model="numpy", **options)(function)
+    return numba.njit(error_model="numpy", **_INNER)(function)
+
+
+def inlined(function: Function) -> Function:
+    """For a small `inner` one in a hot loop, where passing its arrays costs more than its work."""
+    return numba.njit(error_model="numpy", forceinline=True, **_INNER)(function)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nimble_moe.planning.jit import compiled, inner
+from nimble_moe.planning.jit import compiled, inlined, inner
 from nimble_moe.planning.rails import Rails
 from nimble_moe.planning.routes import Routes, stops
 from nimble_moe.planning.schedule import EVERYONE
@@ -68,17 +68,17 @@ def chunk_edges(ranks: int, blocks: int, chunks: int) -> np.ndarray:
     return (2 * ranks * halves * blocks + turn * whole) // (2 * ranks * whole)
 
 
-@inner
+@inlined
 def rows_before(counts: BlockCounts, source: int, target: int, block: int) -> int:
     return counts.ends[counts.at[source, target] + block - 1] if block else 0
 
 
-@inner
+@inlined
 def rows_in(counts: BlockCounts, source: int, target: int, first: int, end: int) -> int:
     return rows_before(counts, source, target, end) - rows_before(counts, source, target, first)
 
 
-@inner
+@inlined
 def _add(
     pieces: np.ndarray, n: int, flow: tuple[int, int, int], blocks: tuple[int, int], path: tuple
 ) -> int:
@@ -90,7 +90,7 @@ def _add(
     return n + 1
 
 
-@inner
+@inlined
 def _add_whole(
     pieces: np.ndarray,
     n: int,
@@ -108,7 +108,7 @@ def _add_whole(
     return n
 
 
-@inner
+@inlined
 def _take(
     counts: BlockCounts, source: int, target: int, first: int, end: int, owed: np.ndarray, lane: int
 ) -> int:
@@ -140,7 +140,7 @@ def _deal(
     return lane, _take(counts, source, target, first + 1, end, owed, lane)
 
 
-@inner
+@inlined
 def _lane_path(rails: Rails, source: int, away: int, lane: int) -> tuple[int, int, int]:
     leave, enter = rails.lanes[rails.node_of[source], away, lane]
     start = source if rails.nic_of[leave] == rails.nic_of[source] else leave

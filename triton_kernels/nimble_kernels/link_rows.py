@@ -49,7 +49,14 @@ class Links(NamedTuple):
 def link_item(
     item: tl.tensor,
     segment: tl.tensor,
-    links: tuple,
+    expert_ids: tl.tensor,
+    keys: tl.tensor,
+    places: tl.tensor,
+    before: tl.tensor,
+    gpus: tl.tensor,
+    table: tl.tensor,
+    count: tl.tensor,
+    stride: tl.tensor,
     arena: tl.tensor,
     slots: tl.tensor,
     order: tl.tensor,
@@ -62,7 +69,6 @@ def link_item(
     RANKS: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    expert_ids, keys, places, before, gpus, table, count, stride = links
     local: tl.constexpr = EXPERTS // RANKS
     k, offset, kind = tl.arange(0, WIDE_K), item - tl.load(segment), tl.load(segment + 3)
     at = (tl.load(segment + 1) + offset).to(tl.int64)
