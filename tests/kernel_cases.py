@@ -105,13 +105,13 @@ def dispatch_in_one_process(kernels, device, mode, route, ids):
     summary, choices = np.hsplit(records[:, HEADER + 2 :], [15, 23])[:2]
     at = counters[0]._layouts[True].at
     known = BlockCounts(records.ravel(), at, summary.reshape(4, 3, 5).copy(), 4)
-    edges, shares = chunk_edges(4, 4, 2), planner.lane_shares()[0]
+    edges, shares = chunk_edges(4, 4, 3), planner.lane_shares()[0]
     wire, states = wire_format(6, top_k if mode == "dedup" else 1, 4, True), []
     for rank in ranks:
         mine = choices[:, 2 * rank : 2 * rank + 2].T
         first_rows = (mine.cumsum().reshape(2, 4) - mine).T.ravel().astype(np.int32)
         pieces = split(planner.rails, known, edges, ROUTES.index(route), shares, 0.0, rank)
-        share = Share(rank, len(ids[rank]), edges[rank], 4, 1000 * (rank % 2))
+        share = Share(rank, len(ids[rank]), edges[rank], 5, 1000 * (rank % 2))
         schedule, table = build_schedule(pieces, known, planner.rails, first_rows, share)
         table = torch.from_numpy(table).to(device)
         links = counters[rank].links(ids[rank], *counted[rank][1:], table, route == RAILS)
@@ -125,11 +125,12 @@ def dispatch_in_one_process(kernels, device, mode, route, ids):
             table.new_zeros(schedule.items, top_k + 1), torch.zeros_like(weights).int()
         )
         states.append((schedule, rows, row_map, kernels.scatter_rows(rows, row_map, links, False)))
-    for step in range(9):
+    # A round may be over before the step beside it begins, or begin only after that step.
+    for step in range(11):
         for schedule, _, _, launch in states:
             if schedule.steps[step].items:
                 launch(schedule.steps[step])
-        for a, b in np.ndindex(4, 4) if step % 2 else ():
+        for a, b in np.ndindex(4, 4) if step < 10 and step % 2 == (kernels is TORCH) else ():
             out, into = states[a][0].sends[step // 2], states[b][0].receives[step // 2]
             message = states[a][1].arena[out.start : out.end].split(out.splits)[b]
             states[b][1].arena[into.start : into.end].split(into.splits)[a].copy_(message)

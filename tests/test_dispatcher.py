@@ -346,6 +346,23 @@ def test_inputs_may_be_freed_after_forward():
     run_ranks(4, freed_inputs)
 
 
+def sorted_by_expert(cap):
+    """Taken in their order, each chunk of these tokens would go to one rank."""
+    config = Config(topology=topology_file(2, 4), relay_memory=cap)
+    check_against_oracle(Dispatcher(8, config=config), [np.arange(512)[:, None] // 64] * 8, 128)
+    return nimble_moe.metrics()["nimble/peak_buffer_bytes"]
+
+
+def test_relay_memory_holds_when_tokens_are_sorted_by_expert():
+    assert 0 < max(run_ranks(8, sorted_by_expert, 200_000)) <= 200_000
+
+
+def test_the_import_path_of_the_last_release_works():
+    from nimble_moe.exchange import dispatcher
+
+    assert (dispatcher.Dispatcher, dispatcher.Routed) == (Dispatcher, nimble_moe.Routed)
+
+
 def collapsed(mode, cap):
     warnings = []
     logging.getLogger("nimble_moe").addFilter(lambda record: warnings.append(record.getMessage()))

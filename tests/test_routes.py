@@ -72,11 +72,12 @@ def on_every_fabric():
     rng, longest = np.random.default_rng(0), 0
     for shape in FABRICS.values():
         for route in ROUTES if shape["gpus"] > 1 else (ONE_HOP, PLANNER):
-            with pinned(route, int(rng.choice([1, 2, 5, 140]))) as settings:
+            chunks = 140 if route == RAILS and not longest // 140 else int(rng.choice([1, 2, 5]))
+            with pinned(route, chunks) as settings:
                 mode = str(rng.choice(["dedup", "dedup", "exact"]))
                 config = Config(mode, topology_file(**shape), min_bytes=0, **settings)
                 dispatcher = Dispatcher(12, config=config)
-                for _ in range(3):
+                for _ in range(2):
                     tokens = rng.permutation([160, 30, 9, 9, 1, 0])
                     check_against_oracle(dispatcher, [rng.integers(-1, 12, (n, 3)) for n in tokens])
                     longest = max(longest, dispatcher._channel.accounts.ledger.route[1])

@@ -65,12 +65,13 @@ class Combine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # may recompute a checkpoint, so do it before we issue anything
-        handle, call, (tokens, weights, *_) = ctx.handle, Pass("combine_backward"), (*grads, None)
+        handle, call = ctx.handle, Pass("combine_backward")
+        tokens, weights = grads[0], grads[1] if len(grads) > 1 else None
         *copies, _ = Dispatch.apply(
             tokens, weights, None, lambda: (handle.scatter(call, tokens, weights), handle)
         )
         call.wait()
-        of_rows, of_weights, of_scales = (*copies, None, None)[:3]
+        of_rows, of_weights, of_scales = copies[0], None if weights is None else copies[1], None
         if ctx.scaled and torch.is_grad_enabled():  # these gradients are to be differentiated too
             rows, scales = saved
             wide = of_rows.to(accumulator(rows.dtype))

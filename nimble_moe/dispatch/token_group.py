@@ -102,7 +102,7 @@ class TokenGroup:
         )
         own, by_node = (ids, counts.places, counts.before), route not in (ONE_HOP, DESTINATION_RAIL)
         links = partial(self.counter.links, *own, by_node=by_node)
-        call.lap = channel.steering and channel.steering.lap
+        call.lap = channel.lap
         outputs = handle.scatter(
             call, inputs[0], inputs[2], FirstPass(table, links, own, planner.config.fp8)
         )

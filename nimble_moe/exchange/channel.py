@@ -22,7 +22,7 @@ from nimble_moe.errors import NimbleError
 from nimble_moe.exchange.accounts import Accounts, new_run_name
 from nimble_moe.exchange.agreement import Agreement, gather_reports
 from nimble_moe.exchange.sensors import Sensors
-from nimble_moe.exchange.steering import Steering
+from nimble_moe.exchange.steering import Lap, Steering
 from nimble_moe.group.notices import Notices
 from nimble_moe.group.route_tuner import RouteTuner
 from nimble_moe.monitor.pilot import Member
@@ -153,6 +153,11 @@ class Channel:
 
     def conditions(self, scheduler: Scheduler) -> Conditions:
         return self.steering.conditions(scheduler.fabric) if self.steering else AS_BUILT
+
+    @property
+    def lap(self) -> Lap | None:
+        """The lap to end with this call's first exchange, if that is timed."""
+        return self.steering.lap if self.steering else None
 
     def enter(
         self, decision: Decision, stock: Callable[[], np.ndarray], row_bytes: int, passes: int,

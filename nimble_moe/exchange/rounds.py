@@ -1,4 +1,4 @@
-"""The executor for plain bytes: one launch, one exchange, and again. The same code serves gloo and NCCL.
+"""The executor for plain bytes, on gloo and NCCL alike: one launch, one exchange, and again.
 
 Step t unpacks what round t - 1 brought, forwards what must go on, and packs round t. Transposed,
 the steps and rounds run from last to first with senders and receivers swapped, which is the way
@@ -23,7 +23,7 @@ def run_rounds(
     launch: Callable[[int], None],
     transposed: bool,
 ) -> None:
-    """`arena` is [layout.arena_rows or more, any width] uint8, and `launch(t)` runs step t on it."""
+    """`arena` is [at least layout.arena_rows, any width] uint8. `launch(t)` runs step t on it."""
     rows, sparse = without_record_stream(arena), transport.can_skip_peers(arena.device)
     row_bytes, count = rows.shape[1], len(layout.rounds)
     sent_rows, received_rows = layout.totals[::-1] if transposed else layout.totals

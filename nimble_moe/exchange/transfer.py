@@ -135,8 +135,8 @@ class Transfer:
         )
         tiny = decision.direct.loads.max(initial=0) <= channel.config.min_bytes
         share = math.inf if tiny else scheduler.costs.gather_seconds / decision.seconds
-        lap, size = channel.steering and channel.steering.lap, len(units)
-        pairs = np.count_nonzero(units) - np.count_nonzero(units.diagonal())
+        lap, size = channel.lap, len(units)
+        pairs = int(np.count_nonzero(units) - np.count_nonzero(units.diagonal()))
         sparse = 2 * pairs < size * (size - 1)
         return cls(channel, *sides, relayed, [(lap, enter)], share if calm else 0.0, sparse=sparse)
 
@@ -205,7 +205,7 @@ def _decide(channel: Channel, scheduler: Scheduler, units: np.ndarray, unit: int
     candidate = tuning.candidate if tuned and not tuning.is_due else None
     if candidate is not None and candidate.route == ONE_HOP:
         conditions = conditions._replace(direct=True)
-    rounds = 0 if candidate in (None, tuning.reference) else candidate.chunks  # type: ignore[union-attr]
+    rounds = 0 if candidate is None or candidate == tuning.reference else candidate.chunks
     decision = scheduler.decide_bytes(units, unit, conditions, rounds)
     schedule = decision.schedule
     if schedule is not None and tuned and tuning.is_due:

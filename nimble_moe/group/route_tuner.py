@@ -163,7 +163,7 @@ class Tuning:
         self._drifting = self._outranked = 0
 
     def _hasten(self) -> None:
-        """Hold a trial now. Each one doubles the wait for the next, so noise cannot keep them on."""
+        """Hold a trial now. Each doubles the wait for the next, so noise cannot keep them going."""
         if self._calls_left > 0 and self._calls_since >= self._patience:
             self._calls_left, self._try_every_route = 0, False
             self._patience = min(2 * self._patience, _MOST_CALLS_APART)
@@ -211,7 +211,7 @@ class RouteTuner:
         winner = next(iter(seconds))
         self._ledger.route_seconds = {each.route: seconds[each] for each in reversed(seconds)}
         self._ledger.health.fell_back = winner.route == ONE_HOP != tuning.favourite.route
-        times = "; ".join(f"{each}, {1e3 * value:.3g} ms" for each, value in seconds.items())
+        times = "; ".join(f"{each}, {1e3 * value:.2f} ms" for each, value in seconds.items())
         self._notices.warn_once(
             f"{tuning.shape} take the route '{winner.route}'. Measured: {times}.",
             about=f"{tuning.shape} by {winner.route}",

@@ -48,7 +48,7 @@ class Costs:
 
     def split_seconds(self, ranks: int) -> float:
         """What a dispatch of tokens takes the host before its first round."""
-        return 300e-6 + 0.5e-6 * ranks
+        return 400e-6 + 0.5e-6 * ranks
 
 
 # Assumed, not measured: typical launch times, and 80% of an H100's memory bandwidth for a copy.

@@ -66,7 +66,7 @@ def lane_shares(fabric: Fabric, rails: Rails, rates: np.ndarray) -> np.ndarray:
     exists, shares = rails.lanes[..., 0] >= 0, np.inf
     for ends in rails.lanes[..., 0], rails.lanes[..., 1]:
         users = _same(np.where(exists, rails.nic_of[ends], -1)).sum(3)
-        shares = np.minimum(shares, nic_rates[ends] / users)  # type: ignore[assignment]
+        shares = np.minimum(shares, nic_rates[ends] / users)
     # Whole numbers add up to the same bits in any order, and so on any CPU.
     whole = np.rint(shares / np.max(shares * exists, 2, keepdims=True) * 4096) * exists
     return whole / whole.sum(2, keepdims=True)

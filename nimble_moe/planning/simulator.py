@@ -134,5 +134,6 @@ def count_routing(planner: TokenPlanner, routing: Routing, dedup: bool) -> Block
     lengths = totals[:, None] * (sets[:, None] >> np.arange(5)[:, None] & 1)
     summary = np.stack([lengths.sum(2), lengths.max(2), (lengths > 0).sum(2)], axis=1)
     at = np.arange(size * planner.targets).reshape(size, -1) * blocks
-    flat, at, summary = (each.astype(np.int32) for each in (ends.ravel(), at, summary))
-    return BlockCounts(flat, at, summary, blocks)
+    return BlockCounts._make(
+        [*(each.astype(np.int32) for each in (ends.ravel(), at, summary)), blocks]
+    )

@@ -90,7 +90,7 @@ class TokenPlanner:
         )
 
     def sets_of(self, rank: int, experts: int) -> np.ndarray:
-        """[experts + 1 + targets]: the sets of a summary that each of a rank's lists is in, as bits."""
+        """[experts + 1 + targets]: for each of a rank's lists, the sets that it is in, as bits."""
         node_of, size = self.fabric.node_of, self.fabric.size
         sets, others = np.zeros(self.targets, np.int32), np.arange(size) != rank
         sets[:size] = others << OTHER_GPUS | (others & (node_of == node_of[rank])) << MATES
@@ -98,7 +98,7 @@ class TokenPlanner:
         return np.concatenate([[1 << EXPERTS] * experts, [1 << OUT_OF_RANGE], sets], dtype=np.int32)
 
     def lists_needed(self, source: int, rank: int) -> np.ndarray:
-        """The targets whose block counts `rank` needs of `source`, on any route but the planner's."""
+        """The targets whose counts `rank` needs of `source`, on any route but the planner's."""
         rails = self.rails
         home, away = rails.node_of[source], rails.node_of[rank]
         if source == rank:

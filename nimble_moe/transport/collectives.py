@@ -113,7 +113,7 @@ class Transport:
     def gather_uneven(
         self, records: Tensor, receive_splits: list[int], splits: list[int]
     ) -> Tensor:
-        """A gather in which each peer gets a flat record of its own, of a length fixed beforehand."""
+        """A gather in which each peer gets a flat record of its own, of a fixed length."""
         received = records.new_empty(sum(receive_splits))
         self.issue(received, records, receive_splits, splits, "the count gather")
         return received
@@ -141,7 +141,8 @@ class Transport:
         if not stock:
             self.count(receive_splits, send_splits, bytes_per_row(sent))
         if sparse and self.can_skip_peers(sent.device):
-            return self.wait(self.post(received, sent, receive_splits, send_splits, part, sparse))
+            self.wait(self.post(received, sent, receive_splits, send_splits, part, sparse))
+            return None
         return self.issue(received, sent, receive_splits, send_splits, part, async_op, stock)
 
     def count(self, received: ArrayLike, sent: ArrayLike, row_bytes: int) -> None:
@@ -159,7 +160,8 @@ class Transport:
         """One collective, under the watchdog's eye. Its bytes are for the caller to `count`."""
         if self.point_to_point and sent.is_cpu and not stock:
             rows = sent.expand_as(received) if gather else sent
-            return self.wait(self.post(received, rows, receive_splits, send_splits, part, True))
+            self.wait(self.post(received, rows, receive_splits, send_splits, part, True))
+            return None
         group, wait, work = self.group, self._watch(sent, receive_splits, send_splits, part), None
         try:
             if stock:
@@ -230,7 +232,8 @@ class Transport:
                 recv([message], peer, _TAG)
             for peer, message in out_of.items():
                 send([message], peer, _TAG)
-            return [(group._end_coalescing(sent.device), [0], 0)]
+            work = group._end_coalescing(sent.device)  # None if it ran on the current stream
+            return [] if work is None else [(work, [0], 0)]
         # Receives go first, or a peer's "ready" queues behind our data. So do far peers, in another
         # order on each rank, so that senders do not all meet at one NIC.
         return [

@@ -16,6 +16,7 @@ SECTIONS: dict[str, Panels] = {
     "Is it on?": {
         "Expert groups that report": ["groups"],
         "Groups that only observe, or went direct": ["observing", "health/direct_groups"],
+        "Route (0 is one hop) and chunks": ["route/chosen", "route/chunks"],
         "Rows routed so far": ["routed_rows"],
     },
     "What does it save?": {

@@ -148,7 +148,7 @@ def _scatter_rows(
         _copy_weights(
             weights, arena, expert_weights, mine, order, K, WIDE_K, CHOICES, WEIGHTS_AT, ROW_BYTES
         )
-    if FP8_LARGEST:
+    if FP8_LARGEST > 0:
         copy_as_fp8(tokens, arena, expert_rows, mine, K, WIDTH, ROW_BYTES, FP8_LARGEST)
     else:
         _copy_words(tokens, arena, expert_rows, mine, K, WIDTH, ROW_BYTES, TILE)
