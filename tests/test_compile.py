@@ -109,8 +109,8 @@ def changing_sizes():
     """Each launch goes through Triton's cache, and then the reference does its work."""
 
     def both(ours, reference):
-        def call(*args):
-            first, result = ours(*args), reference(*args)
+        def call(*args, **keywords):
+            first, result = ours(*args, **keywords), reference(*args, **keywords)
             return both(first, result) if callable(result) else result
 
         return call

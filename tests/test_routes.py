@@ -208,8 +208,8 @@ def order_of_work(relay_memory):
     def noting(name, call):
         return lambda *args: (events.append(name), call(*args))[1]
 
-    def rounds(self, arena, launch, reverse, stock=handle.DispatchHandle._rounds):
-        return stock(self, arena, noting("kernel", launch), reverse)
+    def rounds(self, rows, launch, reverse, stock=handle.DispatchHandle._rounds):
+        return stock(self, rows, noting("kernel", launch), reverse)
 
     with pinned(RAILS, 2) as settings, patch.object(TokenTraffic, "fewest_chunks", lambda *_: 1):
         config = Config(topology=topology_file(2, 2), relay_memory=relay_memory, **settings)
@@ -261,6 +261,23 @@ def test_ranks_time_the_routes_agree_on_one_and_say_so_once(capsys):
         1 <= len(lines) == len(set(lines)) and "rails in" in lines[0] and "one hop in" in lines[0]
     )
     assert any(f"take the route '{winner}'" in line for line in lines)
+
+
+def two_shapes():
+    dispatcher = Dispatcher(8, config=Config(topology=topology_file(1, 4, "switch"), min_bytes=0))
+    ids, everything = torch.arange(8).repeat(8, 1), []
+    for call in range(120):
+        dispatcher.dispatch(torch.ones(8, 400 if call % 5 == 0 else 4), ids, torch.ones(8, 8))
+        (group,) = dispatcher._channel.token_groups.values()
+        everything.append(group.selector.wants_all_counts)
+    return everything, [each.winner for each in dispatcher._channel.tuner._tunings.values()]
+
+
+def test_shapes_that_take_turns_each_find_a_winner_and_then_stop_gathering_all_counts():
+    first, *others = run_ranks(4, two_shapes)
+    everything, winners = first
+    assert others == [first] * 3 and len(winners) == 2 and all(winners)
+    assert sum(everything[60:]) < 50
 
 
 def nothing_to_gain(guard):

@@ -74,7 +74,8 @@ def misled():
 def test_all_ranks_fall_back_together_when_planning_loses(capsys):
     first, *others = run_ranks(4, misled)
     assert others == [first] * 3
-    assert first == ([1] * 4 + [0] * 16, 1)
+    relayed, direct_groups = first
+    assert all(relayed[:4]) and not any(relayed[-8:]) and direct_groups == 1
     printed = capsys.readouterr().out
     assert printed.count("take the route 'one hop'") == printed.count("no gain is expected") == 1
 

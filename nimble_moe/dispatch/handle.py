@@ -137,7 +137,7 @@ class DispatchHandle:
                     shape = max(self.schedule.arena_rows, 1), wire.row_bytes
                     arena = tokens.new_empty(shape, dtype=torch.uint8)
                     rows = Rows(tokens, arena, expert_rows, wire, *weights, *expert_weights)
-                    rounds = self._rounds(arena, prepare(rows), reverse)
+                    rounds = self._rounds(rows, prepare(rows), reverse)
                     for _ in rounds:
                         if call.pause:
                             break
@@ -151,13 +151,13 @@ class DispatchHandle:
         next(rest, None)
         call.rest = rest if call.pause else None
 
-    def _rounds(self, arena: Tensor, launch: Launch, reverse: bool) -> Iterator[None]:
+    def _rounds(self, rows: Rows, launch: Launch, reverse: bool) -> Iterator[None]:
         """Issue all steps and rounds. It yields when a round has been issued."""
-        transport, schedule, row_bytes = self.transport, self.schedule, arena.shape[1]
+        transport, schedule, wire = self.transport, self.schedule, rows.wire
         sends, receives, steps = schedule[:3]
         if reverse:
             sends, receives, steps = receives[::-1], sends[::-1], steps[::-1]
-        buffer, count = without_record_stream(arena), len(sends)
+        buffer, count = without_record_stream(rows.arena), len(sends)
         for t, (out, into) in enumerate(zip(sends, receives, strict=True)):
             if steps[2 * t].items:
                 launch(steps[2 * t])
@@ -167,7 +167,7 @@ class DispatchHandle:
                 part = f"round {t + 1} of {count}"
                 posted = transport.post(received, sent, into.splits, out.splits, part, self.sparse)
                 totals.rounds += 1
-                totals.bytes_sent += (out.end - out.start) * row_bytes
+                totals.bytes_sent += (out.end - out.start) * wire.payload
                 yield
             else:
                 transport.issued += 1  # so that the watchdog's numbers are the same on all ranks
@@ -177,11 +177,11 @@ class DispatchHandle:
                 transport.wait(posted)
         if steps[-1].items:
             launch(steps[-1])
-        transport.count_both(schedule.totals[::-1] if reverse else schedule.totals, row_bytes)
+        transport.count_both(schedule.totals[::-1] if reverse else schedule.totals, wire.row_bytes)
         totals.exchanges += 1
         totals.relayed_exchanges += self.relays
-        totals.bytes_relayed += schedule.relayed_rows[reverse] * row_bytes
-        totals.peak_buffer_bytes = max(totals.peak_buffer_bytes, schedule.arena_rows * row_bytes)
+        totals.bytes_relayed += schedule.relayed_rows[reverse] * wire.payload
+        totals.peak_buffer_bytes = max(totals.peak_buffer_bytes, rows.arena.nbytes)
 
 
 def _size_of(weights: Tensor | None) -> int:

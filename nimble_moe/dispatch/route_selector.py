@@ -30,7 +30,10 @@ class RouteSelector:
     def __init__(self, planner: TokenPlanner, tuner: RouteTuner) -> None:
         self.planner, self._tuner = planner, tuner
         self._period = max(planner.fabric.size | 1, FEWEST_CALLS_APART)
-        self._calls, self._wanted_until, self._window = 0, 0, 2
+        self._calls = self._wanted_until = 0
+        self._requests: dict[
+            Shape, tuple[bool, int]
+        ] = {}  # whether a shape asked, and for how long
         self._last = Candidate(ONE_HOP, 1)
         self._observed, self._previews = 0, dict[Shape, Candidate]()
 
@@ -46,10 +49,7 @@ class RouteSelector:
             self._tuner.start(tuning, self._predict_all(traffic, tuning, routes))
         candidate, self._calls = tuning.candidate, self._calls + 1
         needs_all = candidate is None or candidate.route == PLANNER
-        if (needs_all or tuning.is_due) and not has_all_counts:  # other shapes' calls came between
-            self._window = min(2 * self._window, self._period)
-        if needs_all or tuning.is_due or tuning.on_trial:
-            self._wanted_until = self._calls + self._window
+        self._ask_for_all_counts(tuning, needs_all, has_all_counts)
         comparable = not starts  # ranking the candidates has held this call up
         if candidate is None or (needs_all and not has_all_counts):
             candidate, comparable = self._stand_in(routes), False
@@ -80,6 +80,16 @@ class RouteSelector:
         if self._calls % self._period == 1 and tuning.on_trial is None:
             tuning.review(self._predict_all(traffic, tuning, routes))
         return traffic.predict(candidate).there
+
+    def _ask_for_all_counts(self, tuning: Tuning, needed: bool, had_them: bool) -> None:
+        """For a shape's next call. Other shapes' calls may come first, so ask for enough calls."""
+        asked, calls = self._requests.get(tuning.shape, (False, 1))
+        if asked and not had_them:
+            calls = min(2 * calls, self._period)
+        asks = needed or tuning.is_due or tuning.on_trial is not None
+        self._requests[tuning.shape] = asks, calls
+        if asks:
+            self._wanted_until = max(self._wanted_until, self._calls + calls)
 
     def _tuning(self, traffic: TokenTraffic) -> tuple[Tuning, list[str]]:
         routes, row_bytes = traffic.routes(), traffic.row_bytes

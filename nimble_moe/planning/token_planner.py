@@ -141,10 +141,12 @@ class TokenTraffic:
         self._loads: dict[str, RouteLoad] = {}
 
     def routes(self) -> list[str]:
-        """The planner's, unless this dispatch is too small for any but one hop."""
-        routes, most = self.planner.routes(), max(self.volume.from_gpu, self.volume.to_gpu)
-        tiny = most * self.row_bytes[1] <= self.planner.config.min_bytes
-        return [ONE_HOP] if tiny and len(routes) > 1 else routes
+        """The TokenPlanner's. Under `min_bytes`, only those that count as direct."""
+        routes, config = self.planner.routes(), self.planner.config
+        most = max(self.volume.from_gpu, self.volume.to_gpu)
+        if len(routes) == 1 or most * self.row_bytes[1] > config.min_bytes:
+            return routes
+        return [ONE_HOP, *[SOURCE_RAIL] * (self.planner.by_node and config.mode == "dedup")]
 
     def buffer_rows(self, route: str) -> BufferRows:
         planner = self.planner

@@ -122,7 +122,7 @@ def reduce_rows(rows: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
         weights, expert_weights = as_integers(weights), as_integers(expert_weights)
     top_k, hidden = row_map.order.shape[1], tokens.shape[1]
     tile = min(next_power_of_2(hidden), 1024)
-    shapes = *wire[1:], top_k, next_power_of_2(top_k), hidden, tile
+    shapes = *wire[2:], top_k, next_power_of_2(top_k), hidden, tile
     fixed = tokens, arena, expert_rows, weights, expert_weights, *row_map, scales, *shapes
 
     def launch(step: Step) -> None:

@@ -35,6 +35,7 @@ class WireFormat(NamedTuple):
     expert, the token's place in that expert's list, and its place in the list of that expert's GPU.
     """
 
+    payload: int
     routes_at: int
     weights_at: int
     row_bytes: int
@@ -45,10 +46,12 @@ class WireFormat(NamedTuple):
 def wire_format(payload: int, choices: int, weight_bytes: int, routes: bool) -> WireFormat:
     """The format for `payload` bytes. With `weight_bytes` 0 and no routes, nothing is added."""
     if not (routes or weight_bytes):
-        return WireFormat(payload, payload, payload, choices)
+        return WireFormat(payload, payload, payload, payload, choices)
     routes_at = _padded(payload)
     weights_at = _padded(routes_at + 12 * choices * routes, weight_bytes or 1)
-    return WireFormat(routes_at, weights_at, _padded(weights_at + choices * weight_bytes), choices)
+    return WireFormat(
+        payload, routes_at, weights_at, _padded(weights_at + choices * weight_bytes), choices
+    )
 
 
 class Rows(NamedTuple):

@@ -180,7 +180,17 @@ def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) ->
         sizes = links.keys.shape[0], links.gpus.shape[0], links.before.shape[1]
         linking = *links[:6], count, links.stride, *sizes, segments_at(links), links.segment_width
     shapes = top_k, next_power_of_2(top_k), width, min(next_power_of_2(width), 2048), largest
-    fixed = tokens, arena, expert_rows, weights, expert_weights, *row_map, *linking, *wire, *shapes
+    fixed = (
+        tokens,
+        arena,
+        expert_rows,
+        weights,
+        expert_weights,
+        *row_map,
+        *linking,
+        *wire[1:],
+        *shapes,
+    )
 
     def launch(step: Step) -> None:
         _scatter_rows[step[1],](step[0], step[2], step[3], *fixed)
@@ -226,7 +236,7 @@ def copy_rows_reference(rows: Rows, row_map: RowMap, step: Step, fp8: bool) -> N
 def weights_as_bytes(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
     """Views of the tokens' weights [T, K, bytes], the arena's and the experts' [R, bytes]."""
     assert rows.weights is not None and rows.expert_weights is not None
-    size, (_, at, _, choices) = rows.weights.element_size(), rows.wire
+    size, (*_, at, _, choices) = rows.weights.element_size(), rows.wire
     return (
         as_bytes(rows.weights).view(*rows.weights.shape, size),
         rows.arena[:, at : at + choices * size].unflatten(1, (choices, size)),

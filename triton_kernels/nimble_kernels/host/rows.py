@@ -70,7 +70,7 @@ def copy_segments(
 def _weights(rows: Rows, row_map: RowMap) -> tuple:
     """The first arguments of `_scatter_weights` and `_return_weights`."""
     assert rows.weights is not None and rows.expert_weights is not None
-    size, (_, at, _, choices) = rows.weights.element_size(), rows.wire
+    size, (*_, at, _, choices) = rows.weights.element_size(), rows.wire
     weights = borrow(rows.weights, np.uint8).reshape(*rows.weights.shape, size)
     expert_weights = borrow(rows.expert_weights, np.uint8).reshape(-1, size)
     arena = borrow(rows.arena, np.uint8)
