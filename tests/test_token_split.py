@@ -6,9 +6,9 @@ import pytest
 from nimble_moe import Config, Topology
 from nimble_moe.planning.optimum import optimum
 from nimble_moe.planning.pipeline import GPU_COSTS
+from nimble_moe.planning.routing_counts import token_traffic
 from nimble_moe.planning.schedule import EVERYONE
 from nimble_moe.planning.scheduler import Conditions
-from nimble_moe.planning.simulator import token_traffic
 from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.planning.token_split import (
     END_BLOCK,

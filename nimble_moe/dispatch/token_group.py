@@ -23,7 +23,7 @@ from nimble_moe.exchange.accounts import recomputing
 from nimble_moe.exchange.agreement import HEADER, Agreement, checksum_of
 from nimble_moe.exchange.channel import Channel
 from nimble_moe.monitor.scene import Scene
-from nimble_moe.planning.simulator import stock_round_trip
+from nimble_moe.planning.token_costs import stock_round_trip
 from nimble_moe.planning.token_memory import arena_rows, volume_of
 from nimble_moe.planning.token_planner import TokenTraffic
 from nimble_moe.planning.token_split import (

@@ -9,7 +9,7 @@ from nimble_moe.dispatch.counts import unpack_records
 from nimble_moe.dispatch.schedule import Share, build_schedule
 from nimble_moe.planning import scheduler
 from nimble_moe.planning.pipeline import GPU_COSTS
-from nimble_moe.planning.simulator import token_traffic
+from nimble_moe.planning.routing_counts import token_traffic
 from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.planning.token_split import RAILS, chunk_edges
 from nimble_moe.topology import Topology

@@ -13,16 +13,15 @@ from nimble_moe.config import Config
 from nimble_moe.planning.optimum import MOST_RANKS, optimum
 from nimble_moe.planning.pipeline import GPU_COSTS, Costs
 from nimble_moe.planning.planner import Plan, Planner
+from nimble_moe.planning.routing_counts import count_routing, token_traffic
 from nimble_moe.planning.scheduler import Scheduler
-from nimble_moe.planning.token_memory import volume_of
-from nimble_moe.planning.token_planner import TokenPlanner, TokenTraffic
-from nimble_moe.planning.token_split import BlockCounts
+from nimble_moe.planning.token_costs import stock_round_trip
+from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.topology import Topology
 from nimble_moe.workloads.routing import Routing
 
 Workload = np.ndarray | Routing
 _WIDEST_ROW = 1 << 20
-_CHOICE_BYTES = 16  # in a dispatched row, for each choice: its routes and an fp32 weight
 
 
 def rows_of(workload: Workload) -> np.ndarray:
@@ -58,21 +57,6 @@ class Simulator:
         ahead = costs.gather_seconds + costs.split_seconds(len(rows))
         plan = planner.direct(traffic.load(best.route).sent * row_bytes)
         return Forecast(ahead + traffic.predict(best).total, plan)
-
-
-def stock_round_trip(
-    planner: Planner,
-    rows: np.ndarray,
-    row_bytes: int,
-    costs: Costs,
-    rates: np.ndarray | None = None,
-) -> tuple[float, Plan]:
-    """The seconds of a stock dispatch and combine of `rows[s, d]`, and the slower one's plan."""
-    there, back = (planner.direct(each * row_bytes, rates=rates) for each in (rows, rows.T))
-    # Each way sorts its rows before and after, and the weights take a round of their own.
-    sorting = (rows.sum(0) + rows.sum(1)).max() * row_bytes / costs.copy_rate
-    host = costs.gather_seconds + 3 * costs.round_seconds + 2 * sorting
-    return host + there.seconds + back.seconds, max(there, back, key=lambda plan: plan.seconds)
 
 
 def predict(
@@ -113,27 +97,3 @@ def break_even(topology: Topology, costs: Costs, config: Config, workload: Workl
         return ours < stock
 
     return bisect_left(range(_WIDEST_ROW), True, 1, key=wins) if wins(_WIDEST_ROW) else None
-
-
-def token_traffic(planner: TokenPlanner, routing: Routing, row_bytes: int) -> TokenTraffic:
-    """A dispatch of that routing, as a call that gathers all counts would see it."""
-    dedup = planner.config.mode == "dedup"
-    counts, choices = count_routing(planner, routing, dedup), routing.expert_ids[0].shape[1]
-    wire = row_bytes + _CHOICE_BYTES * (choices if dedup else 1), row_bytes
-    return TokenTraffic(planner, counts, volume_of(counts.summary, planner.rails.node_of), wire)
-
-
-def count_routing(planner: TokenPlanner, routing: Routing, dedup: bool) -> BlockCounts:
-    """The counts that the ranks would gather, with each source's tokens taken in their order."""
-    fabric, size, blocks = planner.fabric, planner.fabric.size, planner.blocks
-    groupings = [np.arange(size), fabric.node_of][: 1 + planner.by_node]
-    ends = np.hstack([routing.ends(groups, blocks, dedup) for groups in groupings])[:, :, 1:]
-    copies = routing.copies().sum(axis=1, keepdims=True)
-    totals = np.hstack([copies, 0 * copies, ends[:, :, -1]])  # as if there were one expert
-    sets = np.stack([planner.sets_of(rank, 1) for rank in range(size)])
-    lengths = totals[:, None] * (sets[:, None] >> np.arange(5)[:, None] & 1)
-    summary = np.stack([lengths.sum(2), lengths.max(2), (lengths > 0).sum(2)], axis=1)
-    at = np.arange(size * planner.targets).reshape(size, -1) * blocks
-    return BlockCounts._make(
-        [*(each.astype(np.int32) for each in (ends.ravel(), at, summary)), blocks]
-    )

@@ -11,6 +11,7 @@ import numpy as np
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.jit import compiled, inner
 from nimble_moe.planning.pipeline import Costs
+from nimble_moe.planning.planner import Plan, Planner
 from nimble_moe.planning.rails import Rails
 from nimble_moe.planning.token_split import (
     END_BLOCK,
@@ -88,6 +89,21 @@ class RouteLoad:
             moving += self.forwarded / costs.copy_rate
             seconds.append(moving * size + rounds * costs.round_seconds)
         return Prediction(*seconds)
+
+
+def stock_round_trip(
+    planner: Planner,
+    rows: np.ndarray,
+    row_bytes: int,
+    costs: Costs,
+    rates: np.ndarray | None = None,
+) -> tuple[float, Plan]:
+    """The seconds of a stock dispatch and combine of `rows[s, d]`, and the slower one's plan."""
+    there, back = (planner.direct(each * row_bytes, rates=rates) for each in (rows, rows.T))
+    # Each way sorts its rows before and after, and the weights take a round of their own.
+    sorting = (rows.sum(0) + rows.sum(1)).max() * row_bytes / costs.copy_rate
+    host = costs.gather_seconds + 3 * costs.round_seconds + 2 * sorting
+    return host + there.seconds + back.seconds, max(there, back, key=lambda plan: plan.seconds)
 
 
 @inner
