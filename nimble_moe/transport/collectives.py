@@ -221,26 +221,24 @@ class Transport:
         splits: tuple[list[int], list[int]],
     ) -> list[tuple[dist.Work, list[int], int]]:
         (into, own_part), (out_of, own_rows) = map(self._messages, (received, sent), splits)
-        if own_part is not None and own_rows is not None:
-            own_part.copy_(own_rows)
-        recv, send = group.recv, group.send
-        if not self.point_to_point or not sent.is_cpu:
-            if not (into or out_of):
-                return []
+        recv, send, works = group.recv, group.send, []
+        if self.point_to_point and sent.is_cpu:
+            # Receives go first, or a peer's "ready" queues behind our data. So do far peers, in
+            # another order on each rank, so that senders do not all meet at one NIC.
+            for call, messages, amounts in zip((recv, send), (into, out_of), splits, strict=True):
+                for peer in sorted(messages, key=self.rank.__xor__, reverse=True):
+                    works.append((call([messages[peer]], peer, _TAG), amounts, peer))
+        elif into or out_of:
             group._start_coalescing(sent.device)
             for peer, message in into.items():
                 recv([message], peer, _TAG)
             for peer, message in out_of.items():
                 send([message], peer, _TAG)
-            work = group._end_coalescing(sent.device)  # None if it ran on the current stream
-            return [] if work is None else [(work, [0], 0)]
-        # Receives go first, or a peer's "ready" queues behind our data. So do far peers, in another
-        # order on each rank, so that senders do not all meet at one NIC.
-        return [
-            (call([messages[peer]], peer, _TAG), amounts, peer)
-            for call, messages, amounts in zip((recv, send), (into, out_of), splits, strict=True)
-            for peer in sorted(messages, key=self.rank.__xor__, reverse=True)
-        ]
+            if (work := group._end_coalescing(sent.device)) is not None:
+                works.append((work, [0], 0))
+        if own_part is not None and own_rows is not None:
+            own_part.copy_(own_rows)
+        return works
 
     def _messages(self, rows: Tensor, splits: list[int]) -> tuple[dict[int, Tensor], Tensor | None]:
         """The rows for each other peer that has any, and this rank's own."""
