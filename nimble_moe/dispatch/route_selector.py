@@ -39,7 +39,7 @@ class RouteSelector:
 
     @property
     def wants_all_counts(self) -> bool:
-        """For the next call. Those in a trial do, and one in each period, for the metrics."""
+        """For the next call. The first of a trial does, and one in each period for the metrics."""
         return self._calls % self._period == 0 or self._calls < self._wanted_until
 
     def select(self, traffic: TokenTraffic, has_all_counts: bool) -> Selection:
@@ -86,7 +86,7 @@ class RouteSelector:
         asked, calls = self._requests.get(tuning.shape, (False, 1))
         if asked and not had_them:
             calls = min(2 * calls, self._period)
-        asks = needed or tuning.is_due or tuning.on_trial is not None
+        asks = needed or tuning.is_due
         self._requests[tuning.shape] = asks, calls
         if asks:
             self._wanted_until = max(self._wanted_until, self._calls + calls)

@@ -17,13 +17,12 @@ from nimble_moe.dispatch.arguments import Signature, check_dispatch
 from nimble_moe.dispatch.counts import TokenCounter, TokenCounts
 from nimble_moe.dispatch.handle import DispatchHandle, FirstPass, Pass
 from nimble_moe.dispatch.route_selector import RouteSelector, Selection
+from nimble_moe.dispatch.scene import dispatch_scene
 from nimble_moe.dispatch.schedule import Share, build_schedule
 from nimble_moe.errors import ExpertOutOfRange, NimbleError, name_ranks
 from nimble_moe.exchange.accounts import recomputing
 from nimble_moe.exchange.agreement import HEADER, Agreement, checksum_of
 from nimble_moe.exchange.channel import Channel
-from nimble_moe.monitor.scene import Scene
-from nimble_moe.planning.token_costs import stock_round_trip
 from nimble_moe.planning.token_memory import arena_rows, volume_of
 from nimble_moe.planning.token_planner import TokenTraffic
 from nimble_moe.planning.token_split import (
@@ -75,47 +74,22 @@ class TokenGroup:
         """Returns the experts' rows, weights and counts. Without a `layer`, nothing is recorded."""
         everything = self.selector.wants_all_counts
         counted = self._count(channel, inputs, grad_enabled, everything)
-        prepared, ids, counts, traffic = counted
-        began, planner, size = time.perf_counter(), self.planner, channel.transport.size
-        selection = self.selector.select(traffic, everything)
-        route, chunks = selection.candidate.route, selection.chunks
-        edges = chunk_edges(size, planner.blocks, chunks)[self._rank]
-        share = Share(
-            self._rank, ids.shape[0], edges, chunks + planner.hops(route) - 1, traffic.room
-        )
-        pieces = traffic.pieces(route, chunks, self._rank)
-        schedule, table = build_schedule(
-            pieces, counts.blocks, planner.rails, counts.first_rows, share
-        )
+        began = time.perf_counter()
+        selection = self.selector.select(counted.traffic, everything)
+        handle, first = self._plan(channel, counted, selection)
         channel.accounts.planned_in(time.perf_counter() - began)
-
-        dense = route == ONE_HOP and 2 * traffic.volume.pairs > size * (size - 1)
-        sparse = not dense and channel.transport.can_skip_peers(self._device)
-        relays = schedule.spread or (route != ONE_HOP and planner.config.mode == "exact")
-        sizes = (
-            (ids.shape[0], ids.shape[1]),
-            sum(counts.tokens_per_expert.tolist()),
-            prepared.choices,
-        )
-        handle = DispatchHandle(
-            channel.transport, prepared.kernels, schedule, self._device, *sizes, sparse, relays
-        )
-        own, by_node = (ids, counts.places, counts.before), route not in (ONE_HOP, DESTINATION_RAIL)
-        links = partial(self.counter.links, *own, by_node=by_node)
         call.lap = channel.lap
-        outputs = handle.scatter(
-            call, inputs[0], inputs[2], FirstPass(table, links, own, planner.config.fp8)
-        )
+        outputs = handle.scatter(call, inputs[0], inputs[2], first)
 
         # The rest is done while the rows travel.
         if selection.comparable and channel.steering:
-            seconds = self.selector.predict(selection, traffic, everything)
-            seconds += planner.costs.split_seconds(size)
+            seconds = self.selector.predict(selection, counted.traffic, everything)
+            seconds += self.planner.costs.split_seconds(channel.transport.size)
             channel.steering.expect(seconds, selection.tuning, selection.candidate)
-        self._check_memory(channel, traffic, selection, schedule.arena_rows)
+        self._check_memory(channel, counted.traffic, selection, handle.schedule.arena_rows)
         if layer is not None:
             self._account(channel, layer, counted, selection)
-        return [*outputs, torch.from_numpy(counts.tokens_per_expert)], handle
+        return [*outputs, torch.from_numpy(counted.counts.tokens_per_expert)], handle
 
     def observe(self, channel: Channel, layer: str, tokens: Tensor, expert_ids: Tensor) -> None:
         """Count and rank a dispatch's routes, and send nothing."""
@@ -163,6 +137,37 @@ class TokenGroup:
             )
         traffic = TokenTraffic(self.planner, counts.blocks, volume, prepared.row_bytes)
         return _Counted(prepared, ids, counts, traffic)
+
+    def _plan(
+        self, channel: Channel, counted: _Counted, selection: Selection
+    ) -> tuple[DispatchHandle, FirstPass]:
+        """Split the rows over the selected route, and lay out this rank's part."""
+        (prepared, ids, counts, traffic), planner, rank = counted, self.planner, self._rank
+        route, chunks, size = selection.candidate.route, selection.chunks, channel.transport.size
+        (tokens, top_k), edges = ids.shape, chunk_edges(size, planner.blocks, chunks)[rank]
+        share = Share(rank, tokens, edges, chunks + planner.hops(route) - 1, traffic.room)
+        schedule, table = build_schedule(
+            traffic.pieces(route, chunks, rank),
+            counts.blocks,
+            planner.rails,
+            counts.first_rows,
+            share,
+        )
+        dense = route == ONE_HOP and 2 * traffic.volume.pairs > size * (size - 1)
+        handle = DispatchHandle(
+            channel.transport,
+            prepared.kernels,
+            schedule,
+            self._device,
+            shape=(tokens, top_k),
+            rows=sum(counts.tokens_per_expert.tolist()),
+            choices=prepared.choices,
+            sparse=not dense and channel.transport.can_skip_peers(self._device),
+            relays=schedule.spread or (route != ONE_HOP and planner.config.mode == "exact"),
+        )
+        own, by_node = (ids, counts.places, counts.before), route not in (ONE_HOP, DESTINATION_RAIL)
+        links = partial(self.counter.links, *own, by_node=by_node)
+        return handle, FirstPass(table, links, own, planner.config.fp8)
 
     def _prepare(self, channel: Channel, signature: Signature, agreement: Agreement) -> _Prepared:
         """Choose the kernels, and compile all that these shapes need, backward passes included."""
@@ -224,24 +229,6 @@ class TokenGroup:
                 accounts.ledger.add_load(layer, counts.choices.sum(axis=0))
         if counts.choices is not None and accounts.ledger.budget.is_due():
             with accounts.ledger.budget.spending():
-                accounts.ledger.add_scene(*self._scene(traffic, selection, counts.choices))
-
-    def _scene(
-        self, traffic: TokenTraffic, selection: Selection, choices: np.ndarray
-    ) -> tuple[Scene, dict[str, float]]:
-        """One exchange on the stock path and on ours, and the predictions for a layer's four."""
-        planner, costs, size = self.planner.planner, self.planner.costs, len(choices)
-        rates, row_bytes = self.planner.conditions(planner.fabric).rates, traffic.row_bytes[1]
-        rows, load = choices.reshape(size, size, -1).sum(2), traffic.load(selection.candidate.route)
-        stock = stock_round_trip(planner, rows, row_bytes, costs, rates)[0]
-        ours = traffic.predict(selection.candidate).total
-        figures = {
-            "predicted/stock_ms": 1e3 * (2 * stock - costs.gather_seconds),
-            "predicted/nimble_ms": 1e3
-            * (2 * ours + costs.gather_seconds + costs.split_seconds(size)),
-            "bytes/relayed": float(load.relayed * row_bytes),
-        }
-        before, after = (
-            planner.direct(each * row_bytes, rates=rates) for each in (rows, load.sent)
-        )
-        return Scene(before, after), figures
+                accounts.ledger.add_scene(
+                    *dispatch_scene(traffic, selection.candidate, counts.choices)
+                )

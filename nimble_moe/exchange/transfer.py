@@ -17,15 +17,11 @@ from nimble_kernels.tables import as_bytes, stack_records
 from nimble_moe.exchange.channel import Channel
 from nimble_moe.exchange.phases import labelled, phase
 from nimble_moe.exchange.rounds import run_rounds
+from nimble_moe.exchange.route_choice import choose_route
 from nimble_moe.exchange.steering import Lap
-from nimble_moe.group.route_tuner import Shape, Tuning, size_class
 from nimble_moe.monitor.metrics import totals
 from nimble_moe.planning.layout import Layout, lay_out
 from nimble_moe.planning.schedule import FROM_INPUT, Schedule
-from nimble_moe.planning.scheduler import Decision, Scheduler
-from nimble_moe.planning.token_costs import Prediction
-from nimble_moe.planning.token_planner import Candidate
-from nimble_moe.planning.token_split import ONE_HOP, PLANNER
 from nimble_moe.transport.streams import CommEvent
 
 # Flows are cut at multiples of this, or of what divides them all. Rows would be too coarse: with
@@ -120,7 +116,7 @@ class Transfer:
         began, rank = time.perf_counter(), channel.transport.rank
         unit = math.gcd(_UNIT_BYTES, int(np.bitwise_or.reduce(traffic, axis=None)))
         units, scheduler = traffic // unit, channel.scheduler(device, round_trip)
-        decision = _decide(channel, scheduler, units, unit)
+        decision = choose_route(channel, scheduler, units, unit)
         schedule = None if channel.config.observe else decision.schedule
         relayed = None if schedule is None else Relayed.of(schedule, rank, units, unit)
         channel.accounts.planned_in(time.perf_counter() - began)
@@ -192,49 +188,6 @@ class Transfer:
             copy(source, arena.view(-1), target, segments, step)
 
         run_rounds(self.channel.transport, layout, arena, launch, transposed)
-
-
-def _decide(channel: Channel, scheduler: Scheduler, units: np.ndarray, unit: int) -> Decision:
-    """The cost model decides whether to relay, unless the tuner has measured better."""
-    size = size_class(int(units.sum()) * unit // len(units))
-    tuning, conditions = (
-        channel.tuner.tuning(Shape("all-to-alls", size)),
-        channel.conditions(scheduler),
-    )
-    tuned = channel.tuner.measures and channel.config.routes == "planned" and not conditions.direct
-    candidate = tuning.candidate if tuned and not tuning.is_due else None
-    if candidate is not None and candidate.route == ONE_HOP:
-        conditions = conditions._replace(direct=True)
-    rounds = 0 if candidate is None or candidate == tuning.reference else candidate.chunks
-    decision = scheduler.decide_bytes(units, unit, conditions, rounds)
-    schedule = decision.schedule
-    if schedule is not None and tuned and tuning.is_due:
-        _start_trial(tuning, scheduler, decision, units, unit)
-    if channel.steering:
-        took_it = candidate is not None and decision.relays == (candidate.route != ONE_HOP)
-        channel.steering.expect(decision.seconds, tuning if took_it else None, candidate)
-    channel.tuner.chose(*((ONE_HOP, 1) if schedule is None else (PLANNER, schedule.rounds)))
-    return decision
-
-
-def _start_trial(
-    tuning: Tuning, scheduler: Scheduler, decision: Decision, units: np.ndarray, unit: int
-) -> None:
-    """The candidates are the cost model's rounds, which follow each call, half of them, and one."""
-    assert decision.schedule is not None
-    plan, rounds, direct = decision.schedule.plan, decision.schedule.rounds, decision.direct
-    last, own = tuning.winner, Candidate(PLANNER, rounds)
-    seconds = {
-        own: decision.seconds,
-        Candidate(ONE_HOP, 1): direct.seconds + scheduler.costs.round_seconds,
-    }
-    if last is not None and last == tuning.reference:
-        last = tuning.winner = own
-    for count in {rounds // 2, last.chunks if last else 1} - {0, 1, rounds}:
-        other = scheduler.in_rounds(plan, direct, units, unit, count)
-        seconds[Candidate(PLANNER, count)] = (other or decision).seconds
-    tuning.reference, tuning.no_gain = own, "relayed routes were measured to be no quicker"
-    tuning.start({each: Prediction(value, 0.0) for each, value in seconds.items()})
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

@@ -1,0 +1,53 @@
+"""Picks the route of one all-to-all of plain bytes, with the cost model and the group's tuner."""
+
+import numpy as np
+
+from nimble_moe.exchange.channel import Channel
+from nimble_moe.group.route_tuner import Shape, Tuning, size_class
+from nimble_moe.planning.scheduler import Decision, Scheduler
+from nimble_moe.planning.token_costs import Prediction
+from nimble_moe.planning.token_planner import Candidate
+from nimble_moe.planning.token_split import ONE_HOP, PLANNER
+
+
+def choose_route(channel: Channel, scheduler: Scheduler, units: np.ndarray, unit: int) -> Decision:
+    """The cost model decides whether to relay, unless the tuner has measured better."""
+    size = size_class(int(units.sum()) * unit // len(units))
+    tuning, conditions = (
+        channel.tuner.tuning(Shape("all-to-alls", size)),
+        channel.conditions(scheduler),
+    )
+    tuned = channel.tuner.measures and channel.config.routes == "planned" and not conditions.direct
+    candidate = tuning.candidate if tuned and not tuning.is_due else None
+    if candidate is not None and candidate.route == ONE_HOP:
+        conditions = conditions._replace(direct=True)
+    rounds = 0 if candidate is None or candidate == tuning.reference else candidate.chunks
+    decision = scheduler.decide_bytes(units, unit, conditions, rounds)
+    schedule = decision.schedule
+    if schedule is not None and tuned and tuning.is_due:
+        _start_trial(tuning, scheduler, decision, units, unit)
+    if channel.steering:
+        took_it = candidate is not None and decision.relays == (candidate.route != ONE_HOP)
+        channel.steering.expect(decision.seconds, tuning if took_it else None, candidate)
+    channel.tuner.chose(*((ONE_HOP, 1) if schedule is None else (PLANNER, schedule.rounds)))
+    return decision
+
+
+def _start_trial(
+    tuning: Tuning, scheduler: Scheduler, decision: Decision, units: np.ndarray, unit: int
+) -> None:
+    """The candidates are the cost model's rounds, which follow each call, half of them, and one."""
+    assert decision.schedule is not None
+    plan, rounds, direct = decision.schedule.plan, decision.schedule.rounds, decision.direct
+    last, own = tuning.winner, Candidate(PLANNER, rounds)
+    seconds = {
+        own: decision.seconds,
+        Candidate(ONE_HOP, 1): direct.seconds + scheduler.costs.round_seconds,
+    }
+    if last is not None and last == tuning.reference:
+        last = tuning.winner = own
+    for count in {rounds // 2, last.chunks if last else 1} - {0, 1, rounds}:
+        other = scheduler.in_rounds(plan, direct, units, unit, count)
+        seconds[Candidate(PLANNER, count)] = (other or decision).seconds
+    tuning.reference, tuning.no_gain = own, "relayed routes were measured to be no quicker"
+    tuning.start({each: Prediction(value, 0.0) for each, value in seconds.items()})
