@@ -29,6 +29,7 @@ from nimble_moe.planning.token_split import (
 from ranks import assert_same_bits
 
 HIDDEN_AND_TOP_K = ((1, 1), (7, 3), (128, 8), (1030, 1), (2200, 3))
+TAG = 2**31 - 2
 
 
 def assert_same_numbers(ours, got, want):
@@ -193,6 +194,11 @@ def check_pass(ours, name, dtype, shape, device, fp8=False, scaled=False):
         arena = torch.randint(256, (count, wire.row_bytes), dtype=torch.uint8, device=device)
         arena[:, : payload.shape[1]] = payload
         arena[:, hidden + -(-hidden // 128) if fp8 else wire.routes_at : wire.routes_at] = 0
+        # With weights of fp32, the rows that arrive include some of another pass.
+        foreign = torch.rand(count, device=device) < 0.1 * (
+            weight_dtype is torch.float32 and not fp8
+        )
+        arena.view(torch.int32)[:, wire.routes_at // 4] = TAG + foreign
         tensors = [tokens, arena, expert_rows]
         if weight_dtype:
             tensors += [
@@ -203,7 +209,7 @@ def check_pass(ours, name, dtype, shape, device, fp8=False, scaled=False):
         row_map, results = random_row_map(top_k, choices, device), []
         for kernels in (ours, TORCH):
             copies = [each.clone() for each in tensors]
-            getattr(kernels, name)(Rows(*copies[:3], wire, *copies[3:]), row_map, *rest)(
+            getattr(kernels, name)(Rows(*copies[:3], wire, *copies[3:], tag=TAG), row_map, *rest)(
                 Step(0, 7, 0, 0)
             )
             numbers, rest_of_row = copies.pop(1).tensor_split([payload.shape[1]], dim=1)
@@ -249,24 +255,24 @@ def weight_grads(ours, device):
 def offsets_past_32_bits(ours, device):
     """One row, to the far end of 9 GB and back. On a CPU, memory that is not touched is free."""
     hidden, far = 4096, 1_100_000
-    arena = torch.empty(far + 1, hidden, dtype=torch.float16, device=device)
+    arena = torch.empty(far + 1, hidden + 8, dtype=torch.float16, device=device)
     token = torch.randint(-8, 8, (1, hidden), device=device).half()
     slots, back = torch.tensor([[4 * far, -1]], device=device).int(), torch.zeros_like(token)
     row_map, step = RowMap(slots, slots.new_zeros(1, 1)), Step(0, 1, 0, 0)
     rows = Rows(token, arena.view(torch.uint8), back, wire_format(2 * hidden, 1, 0, False))
     ours.scatter_rows(rows, row_map, None, False)(step)
     ours.reduce_rows(rows._replace(tokens=back), row_map, None)(step)
-    assert torch.equal(arena[far:], token) and torch.equal(back, token)
+    assert torch.equal(arena[far:, :hidden], token) and torch.equal(back, token)
 
     flat, target = arena.view(torch.uint8).view(-1), back.zero_().view(torch.uint8).view(-1)
-    segment = np.array([(0, 0, far * hidden * 2, 1, 0, hidden * 2)], SEGMENT)
+    segment = np.array([(0, 0, far * arena.stride(0) * 2, 1, 0, hidden * 2)], SEGMENT)
     ours.copy_segments(flat, flat, target, Segments(segment, 1, device), 0)
     assert torch.equal(back, token)
 
-    wire = flat[: (far + 1) * fp8_row_bytes(hidden)].view(far + 1, -1)
-    rows = Rows(token, wire, back, wire_format(wire.shape[1], 1, 0, False))
-    ours.scatter_rows(rows, row_map, None, True)(step)
-    assert torch.equal(wire[far:], quantise(token))
+    wire = wire_format(fp8_row_bytes(hidden), 1, 0, False)
+    arena = flat[: (far + 1) * wire.row_bytes].view(far + 1, -1)
+    ours.scatter_rows(Rows(token, arena, back, wire), row_map, None, True)(step)
+    assert torch.equal(arena[far:, : wire.payload], quantise(token))
 
 
 CASES = (

@@ -131,7 +131,7 @@ def as_on_nccl():
         patch.object(
             collectives,
             "_all_gather",
-            lambda *two, group: dist.all_gather(list(two[0].chunk(transport.size)), two[1]),
+            lambda *two, **_: dist.all_gather(list(two[0].chunk(transport.size)), two[1]),
         ),
     ):
         yield group.batches, dense

@@ -73,16 +73,17 @@ def data_calls(device: torch.device, size: int, hidden: int) -> Iterator[Call]:
         RowMap(torch.cat([places + flags, unused, own], 1).int(), own.new_empty(count, 8).int())
         for flags in (NEW_SUM, TO_EXPERT)
     )
-    plain = Rows(tokens, arena.view(torch.uint8), rows, wire_format(2 * hidden, 8, 0, False))
-    codes = plain.arena.new_zeros(len(rows), fp8_row_bytes(hidden))
-    as_fp8 = Rows(tokens, codes, rows, wire_format(codes.shape[1], 8, 0, False))
+    plain, as_fp8 = (
+        Rows(tokens, tokens.new_zeros(len(rows), wire.row_bytes, dtype=torch.uint8), rows, wire)
+        for wire in (wire_format(size, 8, 0, False) for size in (2 * hidden, fp8_row_bytes(hidden)))
+    )
     weights, step = torch.ones(len(rows), device=device), Step(0, count, 0, 0)
 
     edges = np.linspace(0, len(rows), 65).astype(np.int64) * 2 * hidden
     pieces = pairwise(edges)
     table = np.array([(0, 1, lo, 0, rows.nbytes - hi, hi - lo) for lo, hi in pieces], SEGMENT)
     flat = as_bytes(rows), as_bytes(arena), as_bytes(rows), Segments(table, 1, device)
-    fanned, quantised = tokens.nbytes + rows.nbytes, tokens.nbytes + codes.nbytes
+    fanned, quantised = tokens.nbytes + rows.nbytes, tokens.nbytes + as_fp8.arena.nbytes
     yield "copy_segments", 2 * rows.nbytes, lambda each: each.copy_segments(*flat, 0)
     yield "scatter_rows", fanned, lambda each: each.scatter_rows(plain, to_arena, None, False)(step)
     yield (

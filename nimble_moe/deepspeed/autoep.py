@@ -4,11 +4,10 @@ Exact mode stands in for its count exchange and its two all-to-alls. Dedup mode 
 meant for DeepEP, which gets tokens before they are copied for each expert and returns their sums.
 """
 
-from types import MethodType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-import torch
 from deepspeed.module_inject import auto_ep_layer
 from deepspeed.module_inject.auto_ep_comm import COMM_BACKEND, DEEPEP_BACKEND
 from torch import Tensor
@@ -19,6 +18,7 @@ from nimble_moe.deepspeed.support import check_method, moved
 from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange.sorted_rows import SortedRows
+from nimble_moe.transport.custom_ops import graph_break
 
 _STOCK_STEPS = {"compute_split_plan", "_AllToAllV", "DEEPEP_BACKEND", "_deepep_route"}
 
@@ -33,31 +33,38 @@ class AutoEP:
         check_method(layer, auto_ep_layer.AutoEPMoELayer, "_forward", _STOCK_STEPS)
         if "_split_plan_from_expert_counts" not in vars(auto_ep_layer):
             raise moved("AutoEP exchanges its counts in another way")
-        self.layer, self.ranks, self.group = layer, layer.ep_size, layer.ep_group
-        self._stock_forward = MethodType(type(layer)._forward, layer)
+        self.layer, self.ranks = layer, layer.ep_size
         folding = layer.folding_group_handles
         folded = folding is not None and folding.spec.tp_size > 1
         self.why_not_dedup = "AutoTP folding deals a token's copies to its peers" if folded else ""
 
+    @property
+    def group(self) -> Any:
+        return self.layer.ep_group
+
     def observe(self, config: Config, name: str) -> None:
-        dispatcher = Dispatcher(self.layer.num_experts, self.group, config, name)
+        self._dispatcher = Dispatcher(self.layer.num_experts, self.group, config, name)
+        self.layer.router.register_forward_hook(self._count)
 
-        def count(router: Any, inputs: tuple, outputs: tuple) -> None:
-            dispatcher.observe(inputs[0], auto_ep_layer.RouterOutput(*outputs).selected_experts)
-
-        self.layer.router.register_forward_hook(torch.compiler.disable(count))
+    @graph_break
+    def _count(self, router: Any, inputs: tuple, outputs: tuple) -> None:
+        self._dispatcher.observe(inputs[0], auto_ep_layer.RouterOutput(*outputs).selected_experts)
 
     def switch_over(self, config: Config, name: str) -> None:
         layer = self.layer
         layer.async_split_plan = False  # our gather replaces the exchange that it would overlap
         if config.mode == "exact":
             self._sorted = SortedRows(layer.num_experts, self.group, config, name)
-            layer._forward = torch.compiler.disable(self._exact)
+            layer._forward = self._exact
         else:
             self._dispatcher = Dispatcher(layer.num_experts, self.group, config, name)
             layer._deepep_route = self._through_experts
-            layer._forward = torch.compiler.disable(self._dedup)
+            layer._forward = self._dedup
 
+    def _stock_forward(self, hidden: Tensor) -> Any:
+        return type(self.layer)._forward(self.layer, hidden)
+
+    @graph_break
     def _exact(self, hidden: Tensor) -> Any:
         ways = []
 
@@ -74,6 +81,7 @@ class AutoEP:
         ):
             return self._stock_forward(hidden)
 
+    @graph_break
     def _dedup(self, hidden: Tensor) -> Any:
         self.layer.comm_backend = DEEPEP_BACKEND
         try:

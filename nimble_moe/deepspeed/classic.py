@@ -25,6 +25,7 @@ from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange.channel import transport_for
 from nimble_moe.exchange.sorted_rows import SortedRows
+from nimble_moe.transport.custom_ops import graph_break
 
 _STOCK_STEPS = {"_route_slots", "_sparse_encode", "_AllToAll", "_sparse_decode", "drop_tokens"}
 _TIMERS = {
@@ -47,19 +48,23 @@ class Classic:
         if layer.use_tutel:
             raise NimbleError('Tutel does its own dispatch. Set use_tutel=False, or drop "nimble".')
         check_method(layer, sharded_moe.MOELayer, "forward", _STOCK_STEPS)
-        self.layer, self.ranks, self.group = layer, layer.ep_size, layer.ep_group
+        self.layer, self.ranks = layer, layer.ep_size
         self.num_experts = layer.ep_size * layer.num_local_experts
         plain = type(layer.experts).forward is Experts.forward
         self.why_not_dedup = "" if plain else f"{type(layer.experts).__name__} expects padded rows"
 
+    @property
+    def group(self) -> Any:
+        return self.layer.ep_group
+
     def observe(self, config: Config, name: str) -> None:
-        dispatcher = Dispatcher(self.num_experts, self.group, config, name)
+        self._dispatcher = Dispatcher(self.num_experts, self.group, config, name)
+        self.layer.gate.register_forward_hook(self._count)
 
-        def count(gate: Any, inputs: tuple, outputs: tuple) -> None:
-            peers, peer = _tensor_parallel()  # they hold the same tokens: each sends a share
-            dispatcher.observe(inputs[0][peer::peers], outputs[3].T[peer::peers])
-
-        self.layer.gate.register_forward_hook(torch.compiler.disable(count))
+    @graph_break
+    def _count(self, gate: Any, inputs: tuple, outputs: tuple) -> None:
+        peers, peer = _tensor_parallel()  # they hold the same tokens: each sends a share
+        self._dispatcher.observe(inputs[0][peer::peers], outputs[3].T[peer::peers])
 
     def switch_over(self, config: Config, name: str) -> None:
         if config.mode == "exact":
@@ -69,8 +74,9 @@ class Classic:
             self._dispatcher = Dispatcher(self.num_experts, self.group, config, name)
             self._through_experts = self._dedup
             self.layer.gate.ep_group = None  # it would all-reduce a capacity that nothing needs
-        self.layer.forward = torch.compiler.disable(self._forward)
+        self.layer.forward = self._forward
 
+    @graph_break
     def _forward(self, hidden: Tensor, used_token: Tensor | None = None, **_: Any) -> Tensor:
         with self._timed("time_moe"):
             tokens = hidden.reshape(-1, hidden.shape[-1])

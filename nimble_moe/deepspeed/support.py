@@ -11,11 +11,17 @@ from nimble_moe.errors import NimbleError
 
 
 class Layer(Protocol):
-    """One of DeepSpeed's layers. Building this refuses a layer that nimble-moe cannot serve."""
+    """One of DeepSpeed's layers. Building this refuses a layer that nimble-moe cannot serve.
+
+    It attaches only its own bound methods to the layer. Copying and pickling follow those, whereas
+    a copy would share a closure with the original, and so run the original's weights.
+    """
 
     ranks: int
-    group: dist.ProcessGroup
     why_not_dedup: str  # empty if dedup mode can serve it
+
+    @property
+    def group(self) -> dist.ProcessGroup: ...
 
     def switch_over(self, config: Config, name: str) -> None:
         """Collective. It leaves the layer's class, parameters and checkpoints as they are."""

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from nimble_kernels.fp8 import FP8_DTYPES
+from nimble_kernels.reduce_rows import can_sum
 from nimble_kernels.row_map import MOST_ROWS
 from nimble_moe.errors import NimbleError
+from nimble_moe.exchange.tensor_forms import check_dense
 
 _ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -66,18 +68,22 @@ def check_combine(
             f"combine got {given} rows on {rows.device}, but dispatch brought {count} on "
             f"{device}. Pass one row for each of routed.tokens, without padding."
         )
+    if not can_sum(rows.dtype):
+        raise NimbleError(f"rows are {rows.dtype}, which cannot be added. Cast them first.")
     if weights is not None and not (rows.is_floating_point() and weights.shape == (count,)):
         raise NimbleError("weighted=True needs floating-point rows and one weight for each.")
     return {
         "the hidden size": str(hidden),
         "the dtype of rows": str(rows.dtype),
         "weighted": str(weights is not None),
+        "whether rows need a gradient": str(rows.requires_grad and torch.is_grad_enabled()),
     }
 
 
 def check_matrix(tensor: object, name: str, wanted: str) -> torch.Size:
     if not isinstance(tensor, Tensor):
         raise NimbleError(f"{name} is a {type(tensor).__name__}. Pass a tensor {wanted}.")
+    check_dense(tensor, name)
     if len(shape := tensor.shape) != 2 or shape[1] == 0:
         raise NimbleError(f"{name} has shape {list(shape)}. Reshape it to {wanted}.")
     return shape

@@ -13,6 +13,7 @@ from torch import Tensor
 from nimble_kernels.reduce_rows import accumulator
 from nimble_kernels.tables import aligned
 from nimble_moe.dispatch.handle import DispatchHandle, Pass
+from nimble_moe.exchange.tensor_forms import materialized
 from nimble_moe.transport.custom_ops import run_as_op
 
 Send = Callable[[], tuple[Sequence[Tensor], DispatchHandle]]
@@ -34,7 +35,7 @@ class Dispatch(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         of_tokens, of_weights = ctx.needs_input_grad[:2]
         rows = grads[0] if of_tokens else grads[0][:, :1]  # weights travel only inside rows
-        call = Pass("dispatch_backward")
+        ctx.handle.check_order(call := Pass("dispatch_backward"))
         sums = Combine.apply(rows, grads[1] if of_weights else None, None, ctx.handle, call)
         call.wait()
         return sums[0] if of_tokens else None, sums[1] if of_weights else None, None, None
@@ -66,6 +67,7 @@ class Combine(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # may recompute a checkpoint, so do it before we issue anything
         handle, call = ctx.handle, Pass("combine_backward")
+        handle.check_order(call)
         tokens, weights = grads[0], grads[1] if len(grads) > 1 else None
         *copies, _ = Dispatch.apply(
             tokens, weights, None, lambda: (handle.scatter(call, tokens, weights), handle)
@@ -79,10 +81,12 @@ class Combine(torch.autograd.Function):
             of_rows = (wide * scales.to(wide.dtype)[:, None]).to(rows.dtype)
         elif ctx.scaled:
             rows, scales = saved
-            dots = handle.kernels.weight_grads(of_rows, aligned(rows), _widened(scales, rows))
+            dots = handle.kernels.weight_grads(
+                of_rows, aligned(materialized(rows)), _widened(scales, rows)
+            )
             of_scales = dots.to(scales.dtype)
         return of_rows, of_weights, of_scales, None, None
 
 
 def _widened(scales: Tensor, rows: Tensor) -> Tensor:
-    return aligned(scales.to(accumulator(rows.dtype)))
+    return aligned(materialized(scales).to(accumulator(rows.dtype)))

@@ -19,7 +19,9 @@ from nimble_moe.dispatch.warm import warm_up
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange.accounts import next_layer_name, recomputing
 from nimble_moe.exchange.agreement import Agreement
+from nimble_moe.exchange.binding import GroupBinding
 from nimble_moe.exchange.channel import Channel, channel_for, connecting, transport_for
+from nimble_moe.exchange.tensor_forms import refuse_func_transforms
 from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
 
 Result = TypeVar("Result")
@@ -52,7 +54,8 @@ class Dispatcher:
     """Sends tokens to experts that are spread over a group, and sums what comes back.
 
     Expert e lives on rank `e // (num_experts // group size)`. Building a Dispatcher and calling it
-    are collective: every rank of the group does so, in the same order.
+    are collective: every rank of the group does so, in the same order. Copying or pickling one is
+    local, and a copy uses the same group.
 
     Args:
         num_experts: the experts of the whole group, a multiple of its size.
@@ -80,7 +83,7 @@ class Dispatcher:
                     f"equally. Use a positive multiple of {transport.size}."
                 )
             facts["num_experts"] = str(num_experts)
-        self._channel, self._transport = channel_for(transport, config), transport
+        self._binding = GroupBinding(group, config)
         self.num_experts, self.config = int(num_experts), self._channel.config
         self.name = str(name) or next_layer_name()
         warm_up()
@@ -158,18 +161,24 @@ class Dispatcher:
                 group = self._token_group(self._channel, tokens)
                 group.observe(self._channel, self.name, tokens, expert_ids)
 
+    @property
+    def _channel(self) -> Channel:
+        return self._binding.channel
+
     @cached_property
+    def _stock_config(self) -> Config:
+        return replace(self.config, mode="exact", routes="direct", fp8=False, record="")
+
     def _carrier(self) -> Channel:
         """The channel that tokens take. While we only observe, it does what stock would."""
         if not self.config.observe:
             return self._channel
-        stock = replace(self.config, mode="exact", routes="direct", fp8=False, record="")
-        channel = channel_for(self._transport, stock)
+        channel = channel_for(self._channel.transport, self._stock_config)
         channel.settle()
         return channel
 
     def _token_group(self, channel: Channel, tokens: object) -> TokenGroup:
-        key = self.num_experts, self._transport.device_for(tokens)
+        key = self.num_experts, channel.transport.device_for(tokens)
         if key not in channel.token_groups:
             channel.token_groups[key] = TokenGroup(channel, *key)
         return channel.token_groups[key]
@@ -177,6 +186,7 @@ class Dispatcher:
     def _start_dispatch(
         self, inputs: tuple[Tensor, Tensor, Tensor], overlap: Callable[[Routed], object] | None
     ) -> tuple[Pass, Routed]:
+        refuse_func_transforms()
         (tokens, expert_ids, weights), grad_enabled = inputs, torch.is_grad_enabled()
         call = Pass("dispatch_forward", pause=overlap is not None)
         send = partial(self._send, inputs, grad_enabled, call)
@@ -189,7 +199,7 @@ class Dispatcher:
     ) -> tuple[list[Tensor], DispatchHandle]:
         if self.config.observe:
             self.observe(*inputs[:2])
-        channel, layer = self._carrier, None if self.config.observe else self.name
+        channel, layer = self._carrier(), None if self.config.observe else self.name
         return self._token_group(channel, inputs[0]).dispatch(
             channel, layer, inputs, grad_enabled, call
         )
@@ -201,24 +211,41 @@ class Dispatcher:
         weighted: bool,
         overlap: Callable[[Tensor], object] | None,
     ) -> tuple[Pass, Tensor]:
-        agreement = Agreement(self._transport, "a combine", self._transport.device_for(rows))
+        refuse_func_transforms()
+        transport = self._channel.transport
+        agreement = Agreement(transport, "a combine", transport.device_for(rows))
         with agreement.checking() as facts:
             if not isinstance(routed, Routed):
                 raise NimbleError(
                     f"routed is a {type(routed).__name__}. Pass what dispatch returned."
                 )
             handle, scales = routed._handle, routed.weights if weighted else None
+            facts["which dispatch is combined"] = f"dispatch {handle.number}"
             facts |= check_combine(rows, handle.rows, handle.device, scales)
-            if handle.transport is not self._transport:
+            if handle.transport is not transport:
                 raise NimbleError("routed comes from another group. Combine where you dispatched.")
         if self.config.debug:
             with hidden_from_modes():
                 agreement.handshake()
         agreement.raise_locally()
+        if not handle.rows and scales is None:
+            rows = _attached(rows, routed)
         call = Pass("combine_forward", pause=overlap is not None)
         (output,) = Combine.apply(rows, None, scales, handle, call)
         _overlap(call, overlap, output)
         return call, output
+
+
+def _attached(no_rows: Tensor, routed: Routed) -> Tensor:
+    """An empty `rows` as part of the dispatch's graph, if it is part of none.
+
+    A rank that got no rows may skip its experts. It must still join both backward passes, which
+    bring it the gradients of the tokens that it sent.
+    """
+    if no_rows.requires_grad or not no_rows.is_floating_point():
+        return no_rows
+    received = routed.tokens if routed.tokens.requires_grad else routed.weights
+    return no_rows + received.sum().real.to(no_rows.dtype) if received.requires_grad else no_rows
 
 
 def _overlap(call: Pass, work: Callable[[Result], object] | None, result: Result) -> None:

@@ -21,8 +21,10 @@ from nimble_kernels.row_map import RowMap, Rows, WireFormat, wire_format
 from nimble_kernels.scatter_rows import Launch
 from nimble_kernels.tables import aligned, upload
 from nimble_moe.dispatch.schedule import TokenSchedule
+from nimble_moe.exchange.agreement import check_same_call
 from nimble_moe.exchange.phases import phase
 from nimble_moe.exchange.steering import Lap
+from nimble_moe.exchange.tensor_forms import materialized
 from nimble_moe.monitor.metrics import totals
 from nimble_moe.transport.collectives import Transport
 from nimble_moe.transport.custom_ops import hidden_from_modes
@@ -38,6 +40,7 @@ class Pass:
     def __init__(self, name: str, pause: bool = False) -> None:
         self.name, self.pause = name, pause
         self.lap: Lap | None = None
+        self.tag = 0  # as in a WireFormat
         self.event: CommEvent | None = None  # stays None if a checkpoint had saved the result
         self.rest: Iterator[None] | None = None
 
@@ -73,21 +76,25 @@ class DispatchHandle:
     choices: int  # as in a WireFormat
     sparse: bool  # rounds are sends and receives to the peers that have rows
     relays: bool  # for the metrics
+    number: int  # among the group's dispatches
+    debug: bool
     row_map: RowMap | None = None  # the first pass makes it, on the communication stream
 
     def scatter(
         self, call: Pass, tokens: Tensor, weights: Tensor | None, first: FirstPass | None = None
     ) -> list[Tensor]:
         """Copy tokens [T, H] to the experts' rows [R, H], and `weights` [T, K] to theirs [R]."""
-        tokens, hidden = aligned(tokens), tokens.shape[1]
+        tokens, hidden = aligned(materialized(tokens)), tokens.shape[1]
         inputs, outputs = [tokens], [tokens.new_empty((self.rows, hidden))]
         if weights is not None:
-            inputs.append(aligned(weights))
+            inputs.append(aligned(materialized(weights)))
             outputs.append(weights.new_empty(self.rows))
         fp8 = first is not None and first.fp8
         payload = fp8_row_bytes(hidden) if fp8 else hidden * tokens.element_size()
         wire = wire_format(payload, self.choices, _size_of(weights), first is not None)
         crossing = () if first is None else first.crossing
+        if first is None:
+            self._take_tag(call, tokens)
         self._run(call, (inputs, outputs), wire, partial(self._copies, first), crossing, False)
         return outputs
 
@@ -98,15 +105,27 @@ class DispatchHandle:
 
         `scales` [R], in the accumulator's dtype, multiply the rows first.
         """
-        rows, hidden = aligned(rows), rows.shape[1]
+        rows, hidden = aligned(materialized(rows)), rows.shape[1]
         inputs, outputs = [rows], [rows.new_empty((self.shape[0], hidden))]
         if weights is not None:
-            inputs.append(aligned(weights))
+            inputs.append(aligned(materialized(weights)))
             outputs.append(weights.new_empty(self.shape))
         wire = wire_format(hidden * rows.element_size(), self.choices, _size_of(weights), False)
+        self._take_tag(call, rows)
         sums = partial(self.kernels.reduce_rows, row_map=self.row_map, scales=scales)
         self._run(call, (outputs, inputs), wire, sums, () if scales is None else (scales,), True)
         return outputs
+
+    def check_order(self, call: Pass) -> None:
+        """With `debug=True`, raise on every rank unless all are about to make this pass."""
+        if self.debug:
+            check_same_call(self.transport, f"{call.name} of dispatch {self.number}", self.device)
+
+    def _take_tag(self, call: Pass, rows: Tensor) -> None:
+        exchange = (
+            f"{call.name} of dispatch {self.number} with rows of {rows.shape[1]} {rows.dtype}"
+        )
+        call.tag = self.transport.order.add(exchange)
 
     def _copies(self, first: FirstPass | None, rows: Rows) -> Launch:
         if first is None:
@@ -128,7 +147,8 @@ class DispatchHandle:
         """`ends` are the rows, and perhaps the weights, at the source and at the experts."""
         if call.pause:  # what is written after the pause must not count as a change in place
             ends = [each.data for each in ends[0]], [each.data for each in ends[1]]
-        (tokens, *weights), (expert_rows, *expert_weights) = ends
+        tokens, expert_rows = ends[0][0], ends[1][0]
+        weights, expert_weights = (ends[0][1], ends[1][1]) if len(ends[0]) > 1 else (None, None)
         call.event = event = CommEvent(self.device)
 
         def issue_all() -> Iterator[None]:
@@ -136,7 +156,7 @@ class DispatchHandle:
                 with event.issue(*ends[0], *ends[1], *crossing):
                     shape = max(self.schedule.arena_rows, 1), wire.row_bytes
                     arena = tokens.new_empty(shape, dtype=torch.uint8)
-                    rows = Rows(tokens, arena, expert_rows, wire, *weights, *expert_weights)
+                    rows = Rows(tokens, arena, expert_rows, wire, weights, expert_weights, call.tag)
                     rounds = self._rounds(rows, prepare(rows), reverse)
                     for _ in rounds:
                         if call.pause:

@@ -21,8 +21,9 @@ from nimble_moe.dispatch.scene import dispatch_scene
 from nimble_moe.dispatch.schedule import Share, build_schedule
 from nimble_moe.errors import ExpertOutOfRange, NimbleError, name_ranks
 from nimble_moe.exchange.accounts import recomputing
-from nimble_moe.exchange.agreement import HEADER, Agreement, checksum_of
+from nimble_moe.exchange.agreement import HEADER, Agreement, check_same_call, checksum_of
 from nimble_moe.exchange.channel import Channel
+from nimble_moe.exchange.tensor_forms import materialized
 from nimble_moe.planning.token_memory import arena_rows, volume_of
 from nimble_moe.planning.token_planner import TokenTraffic
 from nimble_moe.planning.token_split import (
@@ -107,6 +108,8 @@ class TokenGroup:
                 "A dispatch cannot be captured in a CUDA graph, since its sizes change with every "
                 "step. Capture the layers around it instead."
             )
+        if channel.config.debug:  # its count exchange has another length than other calls' checks
+            check_same_call(channel.transport, "a dispatch", self._device)
         agreement = Agreement(channel.transport, "a dispatch", self._device, channel.steering)
         try:
             signature = check_dispatch(*inputs, channel.config.fp8, grad_enabled)
@@ -114,7 +117,7 @@ class TokenGroup:
                 channel.kernels(inputs[0].device)  # it raises: the group cannot carry them
             prepared = self._prepared.get(signature) or self._prepare(channel, signature, agreement)
             agreement.facts, agreement.checksum = prepared.facts, prepared.checksum
-            kernels, ids = prepared.kernels, aligned(inputs[1].long())
+            kernels, ids = prepared.kernels, aligned(materialized(inputs[1]).long())
         except NimbleError as error:
             agreement.failure = str(error)
             kernels, ids = TORCH, torch.empty((0, 1), dtype=torch.int64, device=self._device)
@@ -154,6 +157,7 @@ class TokenGroup:
             share,
         )
         dense = route == ONE_HOP and 2 * traffic.volume.pairs > size * (size - 1)
+        channel.transport.order.dispatches += 1
         handle = DispatchHandle(
             channel.transport,
             prepared.kernels,
@@ -164,6 +168,8 @@ class TokenGroup:
             choices=prepared.choices,
             sparse=not dense and channel.transport.can_skip_peers(self._device),
             relays=schedule.spread or (route != ONE_HOP and planner.config.mode == "exact"),
+            number=channel.transport.order.dispatches,
+            debug=channel.config.debug,
         )
         own, by_node = (ids, counts.places, counts.before), route not in (ONE_HOP, DESTINATION_RAIL)
         links = partial(self.counter.links, *own, by_node=by_node)

@@ -4,6 +4,10 @@ A rank that raised on its own would leave the others waiting. So it joins the ga
 set, and each record also carries a checksum of the *facts* on which all ranks must agree. If either
 shows a problem, all ranks see it at once, gather the details as text, and raise the same error.
 Nothing is left in flight, so the group stays usable. Notes on the links ride along too.
+
+A call with `async_op=True` may not wait for its peers without end, since they may be waiting for
+something that this rank does next. So it waits a moment, and a second gather says whether any rank
+gave up. A rank that has seen the first gather end may wait for the second: all are in the call.
 """
 
 import json
@@ -21,9 +25,22 @@ from nimble_moe.exchange.steering import Steering
 from nimble_moe.monitor.metrics import totals
 from nimble_moe.monitor.pilot import NOTES
 from nimble_moe.transport.collectives import Transport
+from nimble_moe.transport.custom_ops import hidden_from_modes
+from nimble_moe.transport.works import completes_within
 
 _REPORT_BYTES = 16384
-HEADER = 2 + NOTES  # the checksum, the failure flag and the notes
+_ORDER = "their exchanges since the last count gather"
+_SAME = "Make it the same on every rank."
+_IN_ORDER = "Make the same dispatches, combines and backward passes on every rank, in one order."
+_ADVICE = {
+    _ORDER: f"Do not use their results. {_IN_ORDER} With debug=True, the first such call raises.",
+    "which call this is": _IN_ORDER,
+    "which dispatch is combined": _IN_ORDER,
+    "whether rows need a gradient": "Run the experts on every rank, even on one that got no rows.",
+}
+HEADER = 2 + NOTES  # the checksum, the flags and the notes
+_FAILED, _MAY_GIVE_UP = 1, 2
+ASYNC_SECONDS = 0.25  # how long an asynchronous call waits for its peers
 
 
 def checksum_of(facts: dict[str, str]) -> int:
@@ -44,6 +61,7 @@ class Agreement:
         self.facts = {"which call this is": call}
         self.failure = ""
         self.checksum: int | None = None  # of the facts, if the caller has it already
+        self.abandoned = False  # a rank did not wait for the gather, so nobody may act on it
 
     @contextmanager
     def checking(self) -> Iterator[dict[str, str]]:
@@ -53,16 +71,32 @@ class Agreement:
         except NimbleError as error:
             self.failure = str(error)
 
-    def gather(self, numbers: np.ndarray, counts: Tensor | None = None) -> np.ndarray:
+    def gather(
+        self, numbers: np.ndarray, counts: Tensor | None = None, async_op: bool = False
+    ) -> np.ndarray:
         """Every rank's `numbers`, then its `counts` from the device. The one host sync.
 
-        Their lengths must not depend on anything that is still to be agreed.
+        Their lengths must not depend on anything that is still to be agreed. With `async_op`
+        this rank may give up, and get no rows. Then all ranks find `abandoned` set.
         """
         header = np.array(self.header(), numbers.dtype)
+        header[1] |= _MAY_GIVE_UP * (async_op and not self.failure)
         record = upload(np.concatenate([header, numbers]), self.device)
         if counts is not None:
             record = torch.cat([record, counts])
-        records = download(self.transport.gather(record))
+        if header[1] & _MAY_GIVE_UP:
+            gathered, work = self.transport.start_gather(record)
+            if not completes_within(work, ASYNC_SECONDS):
+                self.transport.start_gather(record.new_ones(1))
+                self.abandoned = True
+                return np.empty((0, len(record) - HEADER), numbers.dtype)
+            work.wait()
+        else:
+            gathered = self.transport.gather(record)
+        records = download(gathered)
+        if records[:, 1].max() & _MAY_GIVE_UP:
+            records[:, 1] &= _FAILED
+            self.abandoned = bool(download(self.transport.gather(record.new_zeros(1))).any())
         self.check(records[:, :HEADER])
         return records[:, HEADER:]
 
@@ -71,16 +105,17 @@ class Agreement:
         self.transport.doing = self.facts["which call this is"]
         checksum = checksum_of(self.facts) if self.checksum is None else self.checksum
         notes = self.steering.notes(self.device) if self.steering else [0] * NOTES
-        return [checksum, bool(self.failure), *notes]
+        return [checksum ^ self.transport.order.checksum, _FAILED * bool(self.failure), *notes]
 
     def check(self, headers: np.ndarray) -> None:
         """Take every rank's header [ranks, HEADER]. Raises on all ranks if any has failed."""
         totals.count_gathers += 1
-        if (
-            self.failure
-            or headers[:, :2].T.tobytes() != headers[0, :2].repeat(len(headers)).tobytes()
-        ):
-            raise NimbleError(explain(self._reports(), self.transport.global_ranks))
+        alike = headers[:, :2].tobytes() == headers[0, :2].tobytes() * len(headers)
+        if self.failure or not alike:
+            raise NimbleError(self._explanation())
+        if self.abandoned:
+            return
+        self.transport.order.restart()
         if self.steering:
             self.steering.hear(headers[:, 2:], self.device)
 
@@ -93,10 +128,24 @@ class Agreement:
         """Agree on the facts alone. It is as long as an all-to-all's gather, to meet one safely."""
         self.gather(np.zeros(all_to_all_numbers(self.transport.size), np.int64))
 
-    def _reports(self) -> list[dict]:
-        facts = {name: value[:200] for name, value in self.facts.items()}
+    def _explanation(self) -> str:
+        if self.abandoned:  # the rank that gave up has gone on, and cannot be asked
+            return self.failure or (
+                "A rank has bad input for this all-to-all, or the ranks disagree on it. "
+                "Call it with async_op=False to see the details."
+            )
+        facts = {_ORDER: str(self.transport.order)} | self.facts
+        self.transport.order.restart()
+        facts = {name: value[:200] for name, value in facts.items()}
         report = {"failure": self.failure[:800], "facts": facts}
-        return gather_reports(self.transport, report, self.device)
+        reports = gather_reports(self.transport, report, self.device)
+        return explain(reports, self.transport.global_ranks)
+
+
+def check_same_call(transport: Transport, call: str, device: torch.device) -> None:
+    """For `debug=True`: raise on every rank unless all of them are about to make this call."""
+    with hidden_from_modes():
+        Agreement(transport, call, device).handshake()
 
 
 def gather_reports(transport: Transport, report: dict, device: torch.device) -> list[dict]:
@@ -132,5 +181,5 @@ def explain(reports: list[dict], ranks: list[int]) -> str:
         values = holders([report["facts"].get(name, "unset") for report in reports])
         if len(values) > 1:
             listed = "; ".join(f"{value} on {who}" for value, who in list(values.items())[:4])
-            return f"Ranks disagree on {name}: {listed}. Make it the same on every rank."
+            return f"Ranks disagree on {name}: {listed}. {_ADVICE.get(name, _SAME)}"
     return "Ranks disagree on a long setting. Give every rank the same Config and topology."

@@ -10,14 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed._functional_collectives import all_to_all_single_autograd
 
 from nimble_kernels.tables import bytes_per_row
 from nimble_moe.config import Config, default_config
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange import splits
-from nimble_moe.exchange.agreement import Agreement, all_to_all_numbers
-from nimble_moe.exchange.channel import Channel, channel_for, transport_for
+from nimble_moe.exchange.agreement import ASYNC_SECONDS, Agreement, all_to_all_numbers
+from nimble_moe.exchange.channel import PROBE_CALLS, Channel, channel_for, transport_for
 from nimble_moe.exchange.splits import SplitSizes
+from nimble_moe.exchange.tensor_forms import is_opaque, refuse_func_transforms
 from nimble_moe.exchange.transfer import Transfer
 from nimble_moe.monitor.metrics import totals
 from nimble_moe.planning.scheduler import warm_up
@@ -43,7 +45,7 @@ def all_to_all_single(
 ) -> dist.Work | None:
     """torch.distributed.all_to_all_single, over every link: same arguments, bytes and order."""
     outsider = group is not None and group == dist.GroupMember.NON_GROUP_MEMBER
-    if torch.compiler.is_compiling() or outsider or capturing(input):
+    if torch.compiler.is_compiling() or outsider or capturing(input) or is_opaque(input):
         return stock_all_to_all_single(
             output, input, output_split_sizes, input_split_sizes, group, async_op
         )
@@ -55,7 +57,7 @@ def all_to_all_single(
             return _stock_call(channel, output, input, *rows, async_op)
     with hidden_from_modes():
         sizes = output_split_sizes, input_split_sizes
-        transfer, _ = _prepare(lambda: output, input, *sizes, group, config)
+        transfer, _ = _prepare(lambda: output, input, *sizes, group, config, async_op=async_op)
         return transfer.run(output, input, async_op)
 
 
@@ -67,7 +69,7 @@ def _stock_channel(group: dist.ProcessGroup | None, config: Config | None) -> Ch
     if not (_quiet and (channel := _quiet[0]()) and channel.vigil.is_stock):
         return None
     try:
-        ours = channel.transport.group is (group or c10d._world.default_pg)
+        ours = channel.transport.given() is (group or c10d._world.default_pg)
         config = default_config() if config is None else config
     except NimbleError:
         return None
@@ -98,6 +100,11 @@ def all_to_all(
     config: Config | None = None,
 ) -> Tensor:
     """The differentiable form, which returns its output. Backward reuses the schedule."""
+    refuse_func_transforms()
+    if is_opaque(input):
+        received = splits.whole_numbers(output_split_sizes, "output") or None
+        sent = splits.whole_numbers(input_split_sizes, "input") or None
+        return all_to_all_single_autograd(input, received, sent, transport_for(group).group)
     return send(input, output_split_sizes, input_split_sizes, group, config)[0]
 
 
@@ -114,6 +121,8 @@ def send(
 
     With the name of a `layer`, it counts as that layer's dispatch.
     """
+
+    refuse_func_transforms()
 
     def allocate() -> Tensor:
         rows = splits.whole_numbers(output_split_sizes, "output")
@@ -150,10 +159,12 @@ class Route(NamedTuple):
             names = names if transposed else _WEIGHTS
             sent, received = ([n // self.row_bytes * row_bytes for n in side] for side in sides)
             transfer = Transfer(transfer.channel, sent, received, None)
-        shape = rows, *input.shape[1:]
-        return _AllToAll.apply(
-            input, lambda: (transfer, input.new_empty(shape)), transposed, names
-        )[0]
+
+        def prepare() -> tuple[Transfer, Tensor]:
+            self.transfer.announce(names[0], input)
+            return transfer, input.new_empty(rows, *input.shape[1:])
+
+        return _AllToAll.apply(input, prepare, transposed, names)[0]
 
 
 class _AllToAll(torch.autograd.Function):
@@ -179,14 +190,11 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         def prepare() -> tuple[Transfer, Tensor]:
+            ctx.transfer.announce(ctx.names[0], grads[0])
             return ctx.transfer, grads[0].new_empty(ctx.shape)
 
-        return (
-            _AllToAll.apply(grads[0], prepare, not ctx.transposed, ctx.names)[0],
-            None,
-            None,
-            None,
-        )
+        grad, _ = _AllToAll.apply(grads[0], prepare, not ctx.transposed, ctx.names)
+        return grad, None, None, None
 
 
 def _prepare(
@@ -198,6 +206,7 @@ def _prepare(
     config: Config | None,
     needs_grad: bool | None = None,
     layer: str = "",
+    async_op: bool = False,
 ) -> tuple[Transfer, Tensor]:
     """Check the call and, unless the group has gone quiet, gather its counts and plan it.
 
@@ -217,13 +226,22 @@ def _prepare(
         if gather:
             channel.kernels(input.device)  # compiles now, and fails on all ranks if it must
             facts |= channel.facts
-            facts |= {"the dtype": str(input.dtype), "needing a gradient": str(bool(needs_grad))}
+            facts["the dtype"] = str(input.dtype.to_real())
+            facts["needing a gradient"] = str(bool(needs_grad))
             numbers = splits.to_numbers(sent, received)
     if not gather:
         agreement.raise_locally()
         return Transfer(channel, sent.bytes, received.bytes, None, stock=stock), output
 
-    traffic = splits.traffic_from(agreement.gather(numbers), transport.global_ranks)
+    if len(gathered := agreement.gather(numbers, async_op=async_op)):
+        traffic = splits.traffic_from(gathered, transport.global_ranks)
+    if agreement.abandoned:
+        if channel.vigil.gave_up() > PROBE_CALLS:
+            channel.notices.warn_once(
+                "All-to-alls with async_op=True are going direct, because some ranks reach them "
+                f"more than {ASYNC_SECONDS} s before others, and cannot wait to plan a route."
+            )
+        return Transfer(channel, sent.bytes, received.bytes, None), output
     channel.settle()
     transfer = Transfer.planned(channel, traffic, input.device, needs_grad is not None, layer)
     quiet = channel.vigil.saw(not transfer.gather_share, transfer.gather_share)

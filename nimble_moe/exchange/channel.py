@@ -48,7 +48,7 @@ class Vigil:
     def __init__(self) -> None:
         self._direct_left, self._quiet_left = PATIENCE, 0
         self._shares: list[float] = []
-        self._tiny = False
+        self._tiny, self._back_off = False, 0
 
     @property
     def is_stock(self) -> bool:
@@ -65,6 +65,7 @@ class Vigil:
 
         Beside a long exchange a gather costs little, and it finds a slow link sooner.
         """
+        self._back_off = 0
         self._direct_left = PATIENCE if planned else self._direct_left - 1
         self._shares = [] if planned else [*self._shares, gather_share]
         if self._direct_left == 0:
@@ -73,6 +74,12 @@ class Vigil:
             self._quiet_left = TINY_QUIET_CALLS if self._tiny else int(quiet)
             self._direct_left, self._shares = PROBE_CALLS, []
         return max(self._quiet_left, 0)
+
+    def gave_up(self) -> int:
+        """An asynchronous call stopped waiting for its peers. Returns the quiet calls to follow."""
+        self._tiny, self._quiet_left = False, self._back_off
+        self._back_off = min(2 * self._back_off + 1, TINY_QUIET_CALLS)
+        return self._quiet_left
 
 
 class Channel:
@@ -85,7 +92,7 @@ class Channel:
         self.ranks = transport.global_ranks  # the group's, in that topology
         self.origin = "topology" if source else "assumed topology"
         self.vigil = Vigil()
-        self._settled = False
+        self.is_settled = False
         self._schedulers: dict[tuple[str, bool], Scheduler] = {}
         self._token_planners: dict[str, TokenPlanner] = {}
         self.token_groups: dict[tuple[int, torch.device], Any] = {}  # the Dispatchers keep these
@@ -107,13 +114,16 @@ class Channel:
         self.tuner = RouteTuner(measures, self.accounts.ledger, self.notices)
         warm_up()
 
+    def __deepcopy__(self, memo: dict) -> "Channel":
+        return self
+
     @property
     def knows_links(self) -> bool:
         return self.origin != "assumed topology"
 
     def settle(self) -> None:
         """Find the topology if none is named, and build its routes. First agree on `facts`."""
-        if self._settled:
+        if self.is_settled:
             return
         if not self.config.topology and self.transport.size > 1:
             self._discover()
@@ -121,7 +131,7 @@ class Channel:
         one_way, _ = (self.scheduler(device, round_trip) for round_trip in (False, True))
         if self.transport.size > 1:
             self._start_monitoring(one_way)
-        self._settled = True
+        self.is_settled = True
 
     def _start_monitoring(self, scheduler: Scheduler) -> None:
         transport, config, topology = self.transport, self.config, self.topology
@@ -253,8 +263,10 @@ def transport_for(group: dist.ProcessGroup | None) -> Transport:
     if not dist.is_initialized():
         raise NimbleError("There is no process group. Call torch.distributed.init_process_group.")
     group = dist.group.WORLD if group is None else group
-    if not isinstance(group, dist.ProcessGroup):
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
         raise NimbleError(f"Rank {dist.get_rank()} is not in this group. Only members may use it.")
+    if group is None or not hasattr(group, "rank"):
+        raise NimbleError(f"group is a {type(group).__name__}. Pass a ProcessGroup, or None.")
     if group not in _transports:
         _transports[group] = Transport(group)
     return _transports[group]
@@ -262,7 +274,7 @@ def transport_for(group: dist.ProcessGroup | None) -> Transport:
 
 def forget(transport: Transport) -> None:
     """Drop what the group has learnt from its traffic. Call it on every rank."""
-    for channel in _channels.pop(transport.group, {}).values():
+    for channel in _channels.pop(transport.given(), {}).values():
         channel.vigil = Vigil()
 
 
@@ -270,7 +282,7 @@ def channel_for(transport: Transport, config: Config | None) -> Channel:
     config = default_config() if config is None else config
     if not isinstance(config, Config):
         raise NimbleError(f"config is a {type(config).__name__}. Pass a nimble_moe.Config.")
-    channels = _channels.setdefault(transport.group, {})
+    channels = _channels.setdefault(transport.given(), {})
     if config not in channels:
         channels[config] = Channel(transport, config)
     return channels[config]

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from nimble_moe.config import Config
 from nimble_moe.exchange.accounts import next_layer_name
-from nimble_moe.exchange.agreement import Agreement
+from nimble_moe.exchange.agreement import Agreement, check_same_call
 from nimble_moe.exchange.all_to_all import Route
-from nimble_moe.exchange.channel import channel_for, connecting, transport_for
+from nimble_moe.exchange.binding import GroupBinding
+from nimble_moe.exchange.channel import connecting, transport_for
 from nimble_moe.exchange.transfer import Transfer
 from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
 
@@ -33,10 +34,9 @@ class SortedRows:
         self, num_experts: int, group: dist.ProcessGroup, config: Config, name: str = ""
     ) -> None:
         self.name = name or next_layer_name()
-        self._transport = transport = transport_for(group)
-        with connecting(transport, config, "building an MoE layer") as facts:
+        with connecting(transport_for(group), config, "building an MoE layer") as facts:
             facts["num_experts"] = str(num_experts)
-        self._channel = channel_for(transport, config)
+        self._binding = GroupBinding(group, config)
 
     @graph_break
     def count(self, tokens: Tensor, counts: Tensor, capacity: int = 0) -> Counted:
@@ -45,10 +45,13 @@ class SortedRows:
             return self._count(tokens, counts, capacity)
 
     def _count(self, tokens: Tensor, counts: Tensor, capacity: int) -> Counted:
-        size, rank = self._transport.size, self._transport.rank
-        agreement = Agreement(self._transport, "a dispatch", tokens.device, self._channel.steering)
+        channel = self._binding.channel
+        size, rank = channel.transport.size, channel.transport.rank
+        if channel.config.debug:
+            check_same_call(channel.transport, "a dispatch", tokens.device)
+        agreement = Agreement(channel.transport, "a dispatch", tokens.device, channel.steering)
         with agreement.checking() as facts:
-            self._channel.kernels(tokens.device)
+            channel.kernels(tokens.device)
             needs_grad = tokens.requires_grad and torch.is_grad_enabled()
             facts["the hidden size"] = str(tokens.shape[-1])
             facts["the dtype of tokens"] = str(tokens.dtype)
@@ -57,7 +60,7 @@ class SortedRows:
         rows = records[:, 1:].reshape(size, size, -1)
         row_bytes = tokens.shape[-1] * tokens.element_size()
         traffic = rows.sum(2) * row_bytes
-        transfer = Transfer.planned(self._channel, traffic, tokens.device, True, self.name)
-        self._channel.accounts.add_load(self.name, rows.sum(0).ravel())
+        transfer = Transfer.planned(channel, traffic, tokens.device, True, self.name)
+        channel.accounts.add_load(self.name, rows.sum(0).ravel())
         route = Route(transfer, row_bytes)
         return Counted(route, rows[rank], rows[:, rank], int(records[:, 0].max()))

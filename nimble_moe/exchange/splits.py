@@ -10,9 +10,11 @@ from torch import Tensor
 
 from nimble_kernels.tables import bytes_per_row
 from nimble_moe.errors import NimbleError
+from nimble_moe.exchange.tensor_forms import check_dense
 
 SplitSizes = Iterable[int] | None
 _USUAL = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.uint8}
+_MEMORY_FORMATS = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 
 
 class Side(NamedTuple):
@@ -27,8 +29,9 @@ class Side(NamedTuple):
 
 
 def check_tensor(tensor: object, name: str) -> None:
-    if not isinstance(tensor, Tensor) or tensor.dim() == 0 or tensor.is_sparse:
+    if not isinstance(tensor, Tensor) or tensor.dim() == 0:
         raise NimbleError(f"{name} must be a dense tensor with at least one dimension.")
+    check_dense(tensor, name)
 
 
 def whole_numbers(sizes: SplitSizes, name: str) -> list[int]:
@@ -65,12 +68,12 @@ def side_of(tensor: Tensor, sizes: SplitSizes, size: int, name: str) -> Side:
 
 
 def check_pair(output: Tensor, input: Tensor) -> None:
-    if (output.dtype, output.device) != (input.dtype, input.device):
+    if (output.dtype.to_real(), output.device) != (input.dtype.to_real(), input.device):
         raise NimbleError(
             f"output is {output.dtype} on {output.device} and input is {input.dtype} on "
             f"{input.device}. Give them the same dtype and device."
         )
-    if not output.is_contiguous():
+    if not any(output.is_contiguous(memory_format=each) for each in _MEMORY_FORMATS):
         raise NimbleError("output is not contiguous. Pass a contiguous tensor.")
 
 
@@ -84,7 +87,7 @@ def as_stock_takes(
     if not (plain and input.dtype is output.dtype and input.device == output.device):
         return None
     length, apart = input.nbytes, input.data_ptr() - output.data_ptr()
-    if -length < apart < output.nbytes or input.is_neg() or not length:
+    if -length < apart < output.nbytes or input.is_neg() or output.is_neg() or not length:
         return None
     both = _rows(received, output.shape[0], size), _rows(sent, input.shape[0], size)
     return both if all(both) else None

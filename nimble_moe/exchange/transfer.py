@@ -14,44 +14,22 @@ from torch import Tensor
 
 from nimble_kernels.copy_segments import SEGMENT, Segments
 from nimble_kernels.tables import as_bytes, stack_records
+from nimble_moe.exchange.agreement import check_same_call
 from nimble_moe.exchange.channel import Channel
 from nimble_moe.exchange.phases import labelled, phase
 from nimble_moe.exchange.rounds import run_rounds
 from nimble_moe.exchange.route_choice import choose_route
 from nimble_moe.exchange.steering import Lap
+from nimble_moe.exchange.tensor_forms import awaited, materialized
 from nimble_moe.monitor.metrics import totals
 from nimble_moe.planning.layout import Layout, lay_out
 from nimble_moe.planning.schedule import FROM_INPUT, Schedule
-from nimble_moe.transport.streams import CommEvent
+from nimble_moe.transport.streams import CommEvent, capturing
+from nimble_moe.transport.works import CommWork, HostWork
 
 # Flows are cut at multiples of this, or of what divides them all. Rows would be too coarse: with
 # equal splits, one row is often a peer's whole message.
 _UNIT_BYTES = 512
-
-
-class CommWork(dist.Work):
-    """What `async_op=True` returns. Like NCCL's, its wait() holds up the stream, not the host."""
-
-    def __init__(self, flight: CommEvent, output: Tensor) -> None:
-        super().__init__()
-        self._flight, self._output = flight, output
-
-    def wait(self, timeout: object = None) -> bool:
-        self._flight.wait()
-        return True
-
-    def is_completed(self) -> bool:
-        return self._flight.has_landed()
-
-    def result(self) -> list[Tensor]:
-        return [self._output]
-
-    def get_future(self) -> torch.futures.Future:
-        devices: list | None = [self._output.device] if self._output.is_cuda else None
-        future: torch.futures.Future = torch.futures.Future(devices=devices)
-        with self._flight.issue():  # a CUDA future follows the stream on which it is set
-            future.set_result(self.result())
-        return future
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +84,10 @@ class Transfer:
     gather_share: float = 1.0
     stock: bool = False  # through torch's own all-to-all, on gloo too
     sparse: bool = False  # most pairs of ranks have nothing for each other
+    number: int = field(init=False)  # names it alike on all ranks
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "number", self.channel.transport.order.gathers)
 
     @classmethod
     def planned(
@@ -140,28 +122,44 @@ class Transfer:
         self, output: Tensor, input: Tensor, async_op: bool = False, transposed: bool = False,
         name: str = "all_to_all",
     ) -> dist.Work | None:  # fmt: skip
-        source = as_bytes(input.detach().resolve_conj().resolve_neg().contiguous())
-        target, flight, work = as_bytes(output.detach()), CommEvent(output.device), None
+        source, output = as_bytes(materialized(input).detach()), awaited(output).detach()
+        # Rows travel in row-major order, since peers may hold theirs in other memory formats.
+        staged = not output.is_contiguous() or output.is_conj() or output.is_neg()
+        landing = output.new_empty(output.shape) if staged else output
+        target, flight, work = as_bytes(landing), CommEvent(output.device), None
         if _overlap(source, target):
             source = source.clone()
         lap, enter = self.unfinished.pop() if self.unfinished else (None, None)
-        if self.relayed is None and async_op and lap is None and not self.sparse:
+        is_plain = self.relayed is None and lap is None and not self.sparse
+        if async_op and is_plain and not (staged and flight.on_gpu):
             # Its end is on no stream of ours.
             with labelled(self.channel.transport, name, flight):
                 work = self._direct(target, source, True, transposed)
+            if work is not None and not flight.on_gpu:
+                work = HostWork(partial(_land, work, landing, output), output)
         else:
-            aside = flight.issue(source, target) if self.relayed or async_op else nullcontext()
+            crossing = source, target, output
+            aside = flight.issue(*crossing) if self.relayed or async_op else nullcontext()
             with phase(self.channel.transport, name, flight, lap), aside:
                 if self.relayed is None:
                     self._direct(target, source, False, transposed)
                 else:
                     self._in_rounds(self.relayed, target, source, transposed)
+                _land(None, landing, output)
         if enter is not None:
             enter()
         if async_op:
             return work or CommWork(flight, output)
         flight.wait()
         return None
+
+    def announce(self, exchange: str, input: Tensor) -> None:
+        """Call it before each run but the first, since no count gather lines the ranks up then."""
+        transport = self.channel.transport
+        exchange = f"{exchange} of the all-to-all at count gather {self.number}"
+        if self.channel.config.debug and not capturing(input):
+            check_same_call(transport, exchange, input.device)
+        transport.order.add(exchange)
 
     def _direct(
         self, target: Tensor, source: Tensor, async_op: bool, transposed: bool
@@ -188,6 +186,13 @@ class Transfer:
             copy(source, arena.view(-1), target, segments, step)
 
         run_rounds(self.channel.transport, layout, arena, launch, transposed)
+
+
+def _land(work: dist.Work | None, landing: Tensor, output: Tensor) -> None:
+    if work is not None:
+        work.wait()
+    if landing is not output:
+        output.copy_(landing)
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

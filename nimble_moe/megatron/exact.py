@@ -14,7 +14,7 @@ from torch import Tensor
 from nimble_moe.config import Config
 from nimble_moe.exchange.accounts import recomputing
 from nimble_moe.exchange.all_to_all import Route, send
-from nimble_moe.exchange.channel import channel_for, transport_for
+from nimble_moe.exchange.binding import GroupBinding
 from nimble_moe.exchange.splits import SplitSizes
 from nimble_moe.transport.clock import Download
 from nimble_moe.transport.streams import capturing
@@ -27,8 +27,12 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
         super().__init__(*args, **kwargs)
         self._nimble = nimble
         self._route: Route | None = None
-        self._ledger = channel_for(transport_for(self.ep_group), nimble).accounts.ledger
+        self._binding = GroupBinding(self.ep_group, nimble)
         self._loads: deque[Download] = deque()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts without the last call's route and counts."""
+        return vars(self) | {"_route": None, "_loads": deque()}
 
     def preprocess(self, routing_map: Tensor) -> Tensor:
         """Megatron gathers every expert's count here. We read it late, and so without a sync."""
@@ -47,7 +51,8 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
         self._route = None
         while self._loads and self._loads[0].stamp.has_passed():
             counts = self._loads.popleft().host.view(-1, self.num_experts)
-            self._ledger.add_dispatch(self.layer_name(), counts.sum(0).long().numpy())
+            ledger = self._binding.channel.accounts.ledger
+            ledger.add_dispatch(self.layer_name(), counts.sum(0).long().numpy())
         with patch.object(token_dispatcher, "all_to_all", self._there):
             return super().token_dispatch(*args, **kwargs)
 

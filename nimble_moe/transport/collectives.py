@@ -10,6 +10,7 @@ import time
 import weakref
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from itertools import compress
 from typing import NamedTuple, NoReturn
 
@@ -22,9 +23,12 @@ from torch.distributed import distributed_c10d as c10d
 
 from nimble_kernels.tables import bytes_per_row
 from nimble_moe.errors import ExchangeFailed, NimbleError
+from nimble_moe.transport.call_order import CallOrder
 from nimble_moe.transport.clock import Stamp
+from nimble_moe.transport.groups import DESTROYED, unwrap
 from nimble_moe.transport.streams import capturing
 from nimble_moe.transport.watchdog import Wait, Watchdog
+from nimble_moe.transport.works import HostWork
 
 log = logging.getLogger("nimble_moe")
 
@@ -58,10 +62,12 @@ class Posted(NamedTuple):
 
 
 class Transport:
-    """One process group. It is held weakly, so that destroying it frees it."""
+    """One process group, or a wrapper of one. It is held weakly, so destroying it frees it."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, given: dist.ProcessGroup) -> None:
+        group = unwrap(given)
         self._group = weakref.ref(group)
+        self._wrapper = None if group is given else weakref.ref(given)
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.global_ranks = dist.get_process_group_ranks(group)
         pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
@@ -73,15 +79,31 @@ class Transport:
         self.bytes_to = self._bytes[0]  # all that this rank has sent to each
         self.doing = "an exchange"  # for the watchdog's lines
         self.finished: Stamp | None = None  # the end of the last collective
-        self.watchdog = Watchdog(group)
+        self.watchdog, self.order = Watchdog(group), CallOrder()
         self.issued, self._failure = 0, ""
 
     @property
     def group(self) -> dist.ProcessGroup:
         group = self._group()
+        if self._wrapper is not None and (inner := unwrap(self._wrapper())) is not group:
+            self._adopt(group := inner)
         if group is None:
-            raise NimbleError("The process group was destroyed. Build a Dispatcher on the new one.")
+            raise NimbleError(DESTROYED)
         return group
+
+    def given(self) -> dist.ProcessGroup:
+        """The group as its callers know it, which may be a wrapper."""
+        if (given := (self._wrapper or self._group)()) is None:
+            raise NimbleError(DESTROYED)
+        return given
+
+    def _adopt(self, group: dist.ProcessGroup) -> None:
+        """The wrapper's group has been remade. All that was learnt of its links still holds."""
+        if dist.get_process_group_ranks(group) != self.global_ranks:
+            raise NimbleError("The group was remade with other ranks. Give it a new wrapper too.")
+        patience, self._group, self._failure = self.watchdog.patience, weakref.ref(group), ""
+        self.watchdog, self.order, self.issued = Watchdog(group), CallOrder(), 0
+        self.watchdog.patience = patience
 
     def device_for(self, tensor: object = None) -> torch.device:
         """Where to gather from: beside `tensor` if the group can, so that errors travel too."""
@@ -98,7 +120,13 @@ class Transport:
         return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
 
     def is_alive(self) -> bool:
+        """Whether it may be used again. A wrapper outlives the groups inside it."""
+        if self._wrapper is not None:
+            return self._wrapper() is not None and dist.is_initialized()
         return self._group() in c10d._world.pg_map
+
+    def __deepcopy__(self, memo: dict) -> "Transport":
+        return self
 
     def bytes_moved(self) -> np.ndarray:
         """[2, size]: all that this rank has sent to each peer, and received from it."""
@@ -109,6 +137,13 @@ class Transport:
         records, ones = record.new_empty(self.size, len(record)), [1] * self.size
         self.issue(records, record, ones, ones, "the count gather", gather=True)
         return records
+
+    def start_gather(self, record: Tensor) -> tuple[Tensor, dist.Work]:
+        """`gather`, without waiting for the peers."""
+        records, ones = record.new_empty(self.size, len(record)), [1] * self.size
+        work = self.issue(records, record, ones, ones, "the count gather", True, gather=True)
+        assert work is not None
+        return records, work
 
     def gather_uneven(
         self, records: Tensor, receive_splits: list[int], splits: list[int]
@@ -160,14 +195,17 @@ class Transport:
         """One collective, under the watchdog's eye. Its bytes are for the caller to `count`."""
         if self.point_to_point and sent.is_cpu and not stock:
             rows = sent.expand_as(received) if gather else sent
-            self.wait(self.post(received, rows, receive_splits, send_splits, part, True))
+            posted = self.post(received, rows, receive_splits, send_splits, part, True)
+            if async_op:
+                return HostWork(partial(self.wait, posted), received)
+            self.wait(posted)
             return None
         group, wait, work = self.group, self._watch(sent, receive_splits, send_splits, part), None
         try:
             if stock:
                 work = _unchecked(group, received, sent, receive_splits, send_splits, async_op)
             elif gather:
-                _all_gather(received.view(-1), sent, group=group)
+                work = _all_gather(received.view(-1), sent, group=group, async_op=async_op)
             else:
                 work = stock_all_to_all_single(
                     received, sent, receive_splits, send_splits, group, async_op

@@ -9,15 +9,43 @@ from torch import Tensor
 
 from nimble_kernels.compiler import cdiv, next_power_of_2, tl, triton
 from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, RowMap, Rows, Step
-from nimble_kernels.scatter_rows import Launch, weights_as_bytes
+from nimble_kernels.scatter_rows import Launch, tag_of, tags_of, weights_as_bytes
 from nimble_kernels.tables import as_bytes, as_integers, only_if, rows_in_cache
 
 SUM_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+# torch cannot add these. Signed integers have the same sums, bit for bit.
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+_REFERENCE_ONLY = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_REFERENCE_ONLY |= {torch.complex32, torch.complex64, torch.complex128}
+_REFERENCE_ONLY |= {getattr(torch, name) for name in dir(torch) if name.startswith("float8_")}
+
+
+def can_sum(dtype: torch.dtype) -> bool:
+    """False for dtypes that only hold bits, such as packed fp4."""
+    return dtype in SUM_DTYPES or dtype in _UNSIGNED or dtype in _REFERENCE_ONLY
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which rows are weighted and added. Integers are added as they are."""
     return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
+
+
+@triton.jit
+def _check_tags(
+    tag: tl.tensor,
+    arena: tl.tensor,
+    mine: tl.tensor,
+    K: tl.constexpr,
+    WIDE_K: tl.constexpr,
+    TAG_AT: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+) -> tl.tensor:
+    """All bits set if any of the item's rows has another tag, and otherwise none."""
+    k = tl.arange(0, WIDE_K)
+    slot = tl.load(mine + k, mask=k < K, other=-1).to(tl.int64)
+    arrived = (slot >= 0) & ((slot & 1) == 0)
+    found = tl.load(tag_of(arena, slot >> 2, TAG_AT, ROW_BYTES), mask=arrived, other=tag)
+    return tl.min(tl.where(found == tag, 0, -1))
 
 
 @triton.jit
@@ -27,6 +55,7 @@ def _return_weights(
     expert_weights: tl.tensor,
     mine: tl.tensor,
     order: tl.tensor,
+    spoilt: tl.tensor,
     K: tl.constexpr,
     WIDE_K: tl.constexpr,
     CHOICES: tl.constexpr,
@@ -38,6 +67,7 @@ def _return_weights(
     here, at = (slot >= 0) & ((slot & 1) != 0), tl.where(slot >= 0, slot >> 2, -2 - slot)
     carried = (arena + at * ROW_BYTES + WEIGHTS_AT).to(weights.dtype) + k % CHOICES
     weight = tl.load(tl.where(here, expert_weights + at, carried), mask=slot != -1, other=0)
+    weight |= spoilt.to(weight.dtype)
     if own < 0:
         first = (-1 - own) * K
         tl.store(weights + first + tl.load(order + first + k, mask=k < K), weight, mask=k < K)
@@ -46,9 +76,10 @@ def _return_weights(
         tl.store(out + k, weight, mask=k < CHOICES)
 
 
-@triton.jit(do_not_specialize=["first_item"])
+@triton.jit(do_not_specialize=["first_item", "tag"])
 def _reduce_rows(
     first_item: tl.tensor,
+    tag: tl.tensor,
     tokens: tl.tensor,
     arena: tl.tensor,
     expert_rows: tl.tensor,
@@ -57,6 +88,7 @@ def _reduce_rows(
     slots: tl.tensor,
     order: tl.tensor,
     scales: tl.tensor,
+    TAG_AT: tl.constexpr,
     WEIGHTS_AT: tl.constexpr,
     ROW_BYTES: tl.constexpr,
     CHOICES: tl.constexpr,
@@ -83,18 +115,21 @@ def _reduce_rows(
         new_sum = (slot >= 0) & ((slot & 2) != 0)
         total += tl.where(new_sum, part.to(narrow).to(wide), 0.0)
         part = tl.where(new_sum, 0.0, part) + term
-    total += part.to(narrow).to(wide)
+    spoilt = _check_tags(tag, arena, mine, K, WIDE_K, TAG_AT, ROW_BYTES)
+    total = tl.where(spoilt == 0, total + part.to(narrow).to(wide), float("nan"))
     own = tl.load(mine + K).to(tl.int64)
     target = tl.where(own < 0, tokens + (-1 - own) * H, numbers + own * pitch)
     tl.store(target + columns, total.to(narrow), mask=columns < H)
-    if weights is not None:  # noqa: SIM102 (the first condition is known when it compiles)
-        if tile == 0:
+    if tile == 0:
+        tl.store(tag_of(arena, own, TAG_AT, ROW_BYTES), tag ^ spoilt, mask=own >= 0)
+        if weights is not None:
             _return_weights(
                 weights,
                 arena,
                 expert_weights,
                 mine,
                 order,
+                spoilt,
                 K,
                 WIDE_K,
                 CHOICES,
@@ -115,15 +150,15 @@ def reduce_rows(rows: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
     Returns:
         A function that sums the items of one step, of which there is at least one.
     """
-    tokens, arena, expert_rows, wire, weights, expert_weights = rows
+    tokens, arena, expert_rows, wire, weights, expert_weights, tag = rows
     if tokens.dtype not in SUM_DTYPES or (weights is not None and weights.element_size() > 8):
         return reduce_rows_reference(rows, row_map, scales)
     if weights is not None and expert_weights is not None:
         weights, expert_weights = as_integers(weights), as_integers(expert_weights)
     top_k, hidden = row_map.order.shape[1], tokens.shape[1]
     tile = min(next_power_of_2(hidden), 1024)
-    shapes = *wire[2:], top_k, next_power_of_2(top_k), hidden, tile
-    fixed = tokens, arena, expert_rows, weights, expert_weights, *row_map, scales, *shapes
+    shapes = *wire[1:], top_k, next_power_of_2(top_k), hidden, tile
+    fixed = tag, tokens, arena, expert_rows, weights, expert_weights, *row_map, scales, *shapes
 
     def launch(step: Step) -> None:
         _reduce_rows[step[1] * cdiv(hidden, tile),](step[0], *fixed, enable_fp_fusion=False)
@@ -132,6 +167,9 @@ def reduce_rows(rows: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
 
 
 def reduce_rows_reference(rows: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
+    if rows.tokens.dtype in _UNSIGNED:
+        tokens, expert_rows = as_integers(rows.tokens), as_integers(rows.expert_rows)
+        rows = rows._replace(tokens=tokens, expert_rows=expert_rows)
     hidden, narrow = rows.tokens.shape[1], rows.tokens.dtype
     wide, payload = accumulator(narrow), rows.arena[:, : hidden * narrow.itemsize]
     tokens = as_bytes(rows.tokens).view(-1, payload.shape[1])
@@ -158,8 +196,22 @@ def reduce_rows_reference(rows: Rows, row_map: RowMap, scales: Tensor | None) ->
             tokens[-1 - own[own < 0]], payload[own[own >= 0]] = total[own < 0], total[own >= 0]
         if rows.weights is not None:
             _return_weights_reference(rows, row_map.order, items)
+        _check_tags_reference(rows, items)
 
     return launch
+
+
+def _check_tags_reference(rows: Rows, items: Tensor) -> None:
+    own, slots, tags = items[:, -1], items[:, :-1], tags_of(rows)
+    arrived = (slots >= 0) & (slots & TO_EXPERT == 0)
+    spoilt = (arrived & (tags[(slots >> 2) * arrived] != rows.tag)).any(1)
+    tags[own[own >= 0]] = torch.where(spoilt[own >= 0], ~rows.tag, rows.tag).int()
+    token, forwarded = -1 - own[spoilt & (own < 0)], own[spoilt & (own >= 0)]
+    as_bytes(rows.tokens).view(-1, rows.wire.payload)[token] = 0xFF
+    rows.arena[forwarded, : rows.wire.payload] = 0xFF
+    if rows.weights is not None:
+        weights, carried, _ = weights_as_bytes(rows)
+        weights[token], carried[forwarded] = 0xFF, 0xFF
 
 
 def _return_weights_reference(rows: Rows, order: Tensor, items: Tensor) -> None:

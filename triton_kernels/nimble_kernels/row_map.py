@@ -33,6 +33,10 @@ class WireFormat(NamedTuple):
 
     The routes are three int32 arrays with an entry for each choice that the row carries: the
     expert, the token's place in that expert's list, and its place in the list of that expert's GPU.
+
+    Only a forward dispatch carries routes. The other passes follow no count gather that would line
+    the ranks up, so in their place a row has an int32 *tag*, which names the pass. Whatever is made
+    from a row with another tag has all bits set, which is NaN, and goes on with the tag inverted.
     """
 
     payload: int
@@ -44,11 +48,9 @@ class WireFormat(NamedTuple):
 
 @lru_cache(maxsize=256)
 def wire_format(payload: int, choices: int, weight_bytes: int, routes: bool) -> WireFormat:
-    """The format for `payload` bytes. With `weight_bytes` 0 and no routes, nothing is added."""
-    if not (routes or weight_bytes):
-        return WireFormat(payload, payload, payload, payload, choices)
+    """The format for `payload` bytes, with routes or else a tag. `weight_bytes` may be 0."""
     routes_at = _padded(payload)
-    weights_at = _padded(routes_at + 12 * choices * routes, weight_bytes or 1)
+    weights_at = _padded(routes_at + (12 * choices if routes else 4), weight_bytes or 1)
     return WireFormat(
         payload, routes_at, weights_at, _padded(weights_at + choices * weight_bytes), choices
     )
@@ -63,6 +65,7 @@ class Rows(NamedTuple):
     wire: WireFormat
     weights: Tensor | None = None  # [T, K]. If given, they travel inside the rows.
     expert_weights: Tensor | None = None  # [R]
+    tag: int = 0  # as in a WireFormat: under 2**31
 
 
 class Step(NamedTuple):

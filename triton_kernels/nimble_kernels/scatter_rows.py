@@ -19,10 +19,41 @@ from nimble_kernels.link_rows import (
     segments_at,
 )
 from nimble_kernels.row_map import TO_EXPERT, RowMap, Rows, Step
-from nimble_kernels.tables import as_bytes, as_copied, as_integers, only_if, rows_in_cache
+from nimble_kernels.tables import (
+    as_bytes,
+    as_copied,
+    as_integers,
+    bytes_per_row,
+    only_if,
+    rows_in_cache,
+)
 
 Launch = Callable[[Step], None]
 _NO_LINKS = (None,) * 6 + (0,) * 7
+
+
+@triton.jit
+def tag_of(arena: tl.tensor, row: tl.tensor, AT: tl.constexpr, PITCH: tl.constexpr) -> tl.tensor:
+    return (arena + row * PITCH + AT).to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def _copy_tag(
+    tag: tl.tensor,
+    arena: tl.tensor,
+    mine: tl.tensor,
+    K: tl.constexpr,
+    WIDE_K: tl.constexpr,
+    TAG_AT: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+) -> tl.tensor:
+    """Returns the bits to set in the item's copies: all of them if it has another tag."""
+    k, own = tl.arange(0, WIDE_K), tl.load(mine + K).to(tl.int64)
+    slot = tl.load(mine + k, mask=k < K, other=-1).to(tl.int64)
+    found = tl.load(tag_of(arena, own, TAG_AT, ROW_BYTES), mask=own >= 0, other=tag)
+    spoilt, onward = tl.where(found == tag, 0, -1), (slot >= 0) & ((slot & 1) == 0)
+    tl.store(tag_of(arena, slot >> 2, TAG_AT, ROW_BYTES), tag ^ spoilt, mask=onward)
+    return spoilt
 
 
 @triton.jit
@@ -31,6 +62,7 @@ def _copy_words(
     arena: tl.tensor,
     expert_rows: tl.tensor,
     mine: tl.tensor,
+    spoilt: tl.tensor,
     K: tl.constexpr,
     WIDTH: tl.constexpr,
     ROW_BYTES: tl.constexpr,
@@ -43,6 +75,7 @@ def _copy_words(
     for first in range(0, WIDTH, TILE):
         columns = first + tl.arange(0, TILE)
         row = tl.load(source + columns, mask=columns < WIDTH)
+        row |= spoilt.to(row.dtype)
         for k in range(K):
             slot = tl.load(mine + k).to(tl.int64)
             at = slot >> 2
@@ -57,6 +90,7 @@ def _copy_weights(
     expert_weights: tl.tensor,
     mine: tl.tensor,
     order: tl.tensor,
+    spoilt: tl.tensor,
     K: tl.constexpr,
     WIDE_K: tl.constexpr,
     CHOICES: tl.constexpr,
@@ -72,6 +106,7 @@ def _copy_weights(
     else:
         carried = (arena + own * ROW_BYTES + WEIGHTS_AT).to(weights.dtype)
         weight = tl.load(carried + k, mask=k < CHOICES, other=0)
+    weight |= spoilt.to(weight.dtype)
     onward = (slot >= 0) & ((slot & 1) == 0)
     tl.store(expert_weights + (slot >> 2), weight, mask=(slot >= 0) & ~onward)
     copies = (arena + (slot >> 2) * ROW_BYTES + WEIGHTS_AT).to(weights.dtype)
@@ -82,11 +117,14 @@ def _copy_weights(
         tl.store(copies, weight, mask=onward)
 
 
-@triton.jit(do_not_specialize=["first_item", "first_segment", "end_segment", "count", "stride"])
+@triton.jit(
+    do_not_specialize=["first_item", "first_segment", "end_segment", "tag", "count", "stride"]
+)
 def _scatter_rows(
     first_item: tl.tensor,
     first_segment: tl.tensor,
     end_segment: tl.tensor,
+    tag: tl.tensor,
     tokens: tl.tensor,
     arena: tl.tensor,
     expert_rows: tl.tensor,
@@ -144,14 +182,27 @@ def _scatter_rows(
         )
         tl.debug_barrier()  # every thread reads the slots that some have written
     mine = slots + item.to(tl.int64) * (K + 1)
+    spoilt = tag * 0
+    if table is None:
+        spoilt = _copy_tag(tag, arena, mine, K, WIDE_K, ROUTES_AT, ROW_BYTES)
     if weights is not None:
         _copy_weights(
-            weights, arena, expert_weights, mine, order, K, WIDE_K, CHOICES, WEIGHTS_AT, ROW_BYTES
+            weights,
+            arena,
+            expert_weights,
+            mine,
+            order,
+            spoilt,
+            K,
+            WIDE_K,
+            CHOICES,
+            WEIGHTS_AT,
+            ROW_BYTES,
         )
     if FP8_LARGEST > 0:
         copy_as_fp8(tokens, arena, expert_rows, mine, K, WIDTH, ROW_BYTES, FP8_LARGEST)
     else:
-        _copy_words(tokens, arena, expert_rows, mine, K, WIDTH, ROW_BYTES, TILE)
+        _copy_words(tokens, arena, expert_rows, mine, spoilt, K, WIDTH, ROW_BYTES, TILE)
 
 
 def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) -> Launch:
@@ -166,7 +217,7 @@ def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) ->
     Returns:
         A function that copies the items of one step, of which there is at least one.
     """
-    tokens, arena, expert_rows, wire, weights, expert_weights = rows
+    tokens, arena, expert_rows, wire, weights, expert_weights, tag = rows
     if weights is not None and expert_weights is not None:
         if weights.element_size() > 8:
             return scatter_rows_reference(rows, row_map, links, fp8)
@@ -181,6 +232,7 @@ def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) ->
         linking = *links[:6], count, links.stride, *sizes, segments_at(links), links.segment_width
     shapes = top_k, next_power_of_2(top_k), width, min(next_power_of_2(width), 2048), largest
     fixed = (
+        tag,
         tokens,
         arena,
         expert_rows,
@@ -203,8 +255,29 @@ def scatter_rows_reference(rows: Rows, row_map: RowMap, links: Links | None, fp8
         if links is not None:
             link_rows_reference(rows, row_map, links, step)
         copy_rows_reference(rows, row_map, step, fp8)
+        if links is None:
+            _copy_tags_reference(rows, row_map, step)
 
     return launch
+
+
+def _copy_tags_reference(rows: Rows, row_map: RowMap, step: Step) -> None:
+    items = row_map.slots[step.first_item : step.first_item + step.items].long()
+    own, slots, tags = items[:, -1:], items[:, :-1], tags_of(rows)
+    spoilt = (slots >= 0) & (own >= 0) & (tags[own.clamp(min=0)] != rows.tag)
+    here, onward = (slots >= 0) & (slots & TO_EXPERT != 0), (slots >= 0) & (slots & TO_EXPERT == 0)
+    tags[slots[onward] >> 2] = torch.where(spoilt[onward], ~rows.tag, rows.tag).int()
+    landed, forwarded = slots[spoilt & here] >> 2, slots[spoilt & onward] >> 2
+    as_bytes(rows.expert_rows).view(-1, bytes_per_row(rows.expert_rows))[landed] = 0xFF
+    rows.arena[forwarded, : rows.wire.payload] = 0xFF
+    if rows.weights is not None:
+        _, carried, expert_weights = weights_as_bytes(rows)
+        expert_weights[landed], carried[forwarded] = 0xFF, 0xFF
+
+
+def tags_of(rows: Rows) -> Tensor:
+    """A view of each arena row's tag."""
+    return rows.arena.view(torch.int32)[:, rows.wire.routes_at // 4]
 
 
 def copy_rows_reference(rows: Rows, row_map: RowMap, step: Step, fp8: bool) -> None:

@@ -15,7 +15,7 @@ from nimble_kernels.host.links import link_rows
 from nimble_kernels.link_rows import Links
 from nimble_kernels.reduce_rows import reduce_rows_reference
 from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, RowMap, Rows, Step
-from nimble_kernels.scatter_rows import Launch, copy_rows_reference
+from nimble_kernels.scatter_rows import Launch, copy_rows_reference, scatter_rows_reference
 
 # NumPy has no bf16, so its bits stand for it. Other dtypes take the torch references.
 _NUMBERS = {torch.float32: np.float32, torch.bfloat16: np.uint16}
@@ -122,14 +122,51 @@ def _scatter(
                 _copy((expert_rows if slot & TO_EXPERT else arena)[slot >> 2], row)
 
 
+def _tags(rows: Rows, row_map: RowMap) -> tuple:
+    """The first arguments of `_copy_tags` and `_check_tags`."""
+    tags = borrow(rows.arena, np.int32).reshape(-1)[rows.wire.routes_at // 4 :]
+    return tags, rows.wire.row_bytes // 4, rows.tag, row_map.slots.numpy()
+
+
+@compiled
+def _copy_tags(
+    tags: np.ndarray, pitch: int, tag: int, slots: np.ndarray, first: int, count: int
+) -> bool:
+    """Returns whether all items had the tag."""
+    for item in range(first, first + count):
+        if slots[item, -1] >= 0 and tags[slots[item, -1] * pitch] != tag:
+            return False
+        for slot in slots[item, :-1]:
+            if slot >= 0 and not slot & TO_EXPERT:
+                tags[(slot >> 2) * pitch] = tag
+    return True
+
+
+@compiled
+def _check_tags(
+    tags: np.ndarray, pitch: int, tag: int, slots: np.ndarray, first: int, count: int
+) -> bool:
+    """Returns whether all of the items' rows had the tag."""
+    for item in range(first, first + count):
+        for slot in slots[item, :-1]:
+            if slot >= 0 and not slot & TO_EXPERT and tags[(slot >> 2) * pitch] != tag:
+                return False
+        if slots[item, -1] >= 0:
+            tags[slots[item, -1] * pitch] = tag
+    return True
+
+
 def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) -> Launch:
     link = None if links is None else link_rows(rows, row_map, links)
+    tags = _tags(rows, row_map) if links is None else ()
     matrices = *(borrow(each, np.uint8) for each in rows[:3]), row_map.slots.numpy()
     weights = None if rows.weights is None else _weights(rows, row_map)
 
     def launch(step: Step) -> None:
         if link is not None:
             link(step)
+        elif fp8 or not _copy_tags(*tags, *step[:2]):
+            return scatter_rows_reference(rows, row_map, None, fp8)(step)
         if fp8:
             return copy_rows_reference(rows, row_map, step, fp8)
         if weights is not None:
@@ -206,11 +243,14 @@ def reduce_rows(rows: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
         return reduce_rows_reference(rows, row_map, scales)
     matrices = [borrow(each, _NUMBERS[rows.tokens.dtype]) for each in rows[:3]]
     factors = np.empty(0, np.float32) if scales is None else borrow(scales, np.float32)
-    weights = None if rows.weights is None else _weights(rows, row_map)
+    weights, tags = None if rows.weights is None else _weights(rows, row_map), _tags(rows, row_map)
 
     def launch(step: Step) -> None:
+        if not _check_tags(*tags, *step[:2]):
+            return reduce_rows_reference(rows, row_map, scales)(step)
         _reduce(*matrices, factors, row_map.slots.numpy(), *step[:2])
         if weights is not None:
             _return_weights(*weights, *step[:2])
+        return None
 
     return launch
