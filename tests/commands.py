@@ -1,5 +1,6 @@
 """Run the command line as a user would."""
 
+import os
 import subprocess
 import sys
 from functools import cache
@@ -26,5 +27,7 @@ def _testbed_refusal():
 
 
 def need_testbed():
+    """CI sets NIMBLE_TESTS_NEED_TESTBED, so that it cannot pass without these tests."""
     if refusal := _testbed_refusal():
+        assert os.environ.get("NIMBLE_TESTS_NEED_TESTBED") != "1", refusal
         pytest.skip(refusal)

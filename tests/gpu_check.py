@@ -1,8 +1,17 @@
-"""`make gpu-check`: all that only a GPU can show, on one GPU."""
+"""`make gpu-check`: all that only a GPU can show. It goes on after a failure, to list them all."""
 
+import json
+import os
+import re
 import sys
+import tempfile
+import time
+import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,13 +20,17 @@ import triton
 
 import exchange_cases
 import kernel_cases
+from commands import NIMBLE, TORCHRUN, run
 from nimble_moe import Config, Dispatcher
 from nimble_moe.bench import bandwidth
 from nimble_moe.dispatch.warm import warm_up
 from nimble_moe.transport.watchdog import allow_queries_during_capture
 from ranks import run_ranks, topology_file
 
-GOAL = 0.85
+GOAL, STEPS, MODES = 0.85, 5, ("exact", "dedup")
+EXAMPLES = Path(__file__).parents[1] / "examples"
+# Ranks may share a GPU if NCCL takes them for different hosts.
+SHARING = 'NCCL_HOSTID=rank$RANK NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 LOCAL_RANK=0 exec "$@"'
 
 
 def host_syncs():
@@ -60,24 +73,95 @@ def report_speeds(device, size, hiddens, tokens, experts, repeats):
     return min(shares)
 
 
-def main():
-    if not torch.cuda.is_available():
-        sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} finds none here.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
-    for case in kernel_cases.CASES:
-        kernel_cases.run_case(case, "cuda")
-        print(f"{case.__name__}: equals its reference", flush=True)
+def kernel(case):
+    kernel_cases.run_case(case, "cuda")
     torch.cuda.empty_cache()
 
+
+def exchanges():
     warm_up()
     relayed, syncs = zip(*run_ranks(4, over_nccl, fresh=True, backend="nccl"), strict=True)
     assert np.sum(relayed, axis=0).all(), "a case relayed nothing"
     assert set(syncs) == {1}, f"host syncs on each rank: {syncs}"
-    print("4 ranks over NCCL: relayed exchanges are right, with one host sync for a dispatch")
 
+
+def speeds():
     lowest = report_speeds(torch.device("cuda"), 1 << 30, (1024, 2048, 4096, 7168), 4096, 256, 20)
-    verdict = "meets" if lowest >= GOAL else "MISSES"
-    print(f"\nThe slowest kernel, at {lowest:.0%} of a copy, {verdict} the goal of {GOAL:.0%}.")
+    torch.cuda.empty_cache()
+    assert lowest >= GOAL, f"the slowest kernel has {lowest:.0%} of a copy's rate, not {GOAL:.0%}"
+
+
+def on_all_gpus(*command, gpus):
+    """What a job printed, with a rank on each GPU. A lone GPU is shared by two."""
+    env = os.environ | {"WANDB_MODE": "offline"}
+    launcher = [*TORCHRUN, f"--nproc-per-node={max(gpus, 2)}", "--no-python"]
+    return run(*launcher, *["sh", "-c", SHARING, "sh"] * (gpus == 1), *command, env=env)
+
+
+def training(script, stock, ours, gpus):
+    """Each mode's losses follow stock's. Stock adds with atomics on a GPU, so not bit for bit."""
+    losses = []
+    for options in (stock, *ours):
+        command = sys.executable, EXAMPLES / script, "--steps", STEPS, *options
+        printed = on_all_gpus(*command, gpus=gpus)
+        assert ("nimble-moe: " in printed) == (options is not stock), printed
+        losses.append([float(each) for each in re.findall(r"^step \d+ loss (\S+)", printed, re.M)])
+        assert len(losses[-1]) == STEPS, printed
+        np.testing.assert_allclose(losses[-1], losses[0], rtol=0.02)
+
+
+def megatron(gpus):
+    flags = [["--moe-dispatcher", "nimble", "--nimble-mode", mode] for mode in MODES]
+    training("megatron_train.py", [], flags, gpus)
+
+
+def deepspeed(gpus):
+    config = json.loads((EXAMPLES / "deepspeed_config.json").read_text())
+    with tempfile.TemporaryDirectory() as folder:
+        flags = []
+        for i, key in enumerate([False, *({"mode": mode} for mode in MODES)]):
+            Path(folder, f"{i}.json").write_text(json.dumps(config | {"nimble": key}))
+            flags.append(["--deepspeed_config", Path(folder, f"{i}.json")])
+        training("deepspeed_classic.py", flags[0], flags[1:], gpus)
+
+
+def command(*arguments, gpus):
+    print(on_all_gpus(*NIMBLE, *arguments, gpus=gpus))
+
+
+def run_checks(checks):
+    """Run them all, whatever fails. Returns the names of those that did."""
+    failed = []
+    for name, check in checks.items():
+        began = time.monotonic()
+        try:
+            check()
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+        verdict = "FAILED" if name in failed else "ok"
+        print(f"{verdict:8}{name} ({time.monotonic() - began:.0f} s)", flush=True)
+    return failed
+
+
+def main():
+    if not torch.cuda.is_available():
+        sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} finds none here.")
+    gpus, versions = torch.cuda.device_count(), (torch.__version__, triton.__version__)
+    print("{} x {}, torch {}, Triton {}".format(gpus, torch.cuda.get_device_name(), *versions))
+    checks = {f"kernel {case.__name__}": partial(kernel, case) for case in kernel_cases.CASES}
+    checks |= {"kernel speeds": speeds, "relayed exchanges over NCCL, with one sync": exchanges}
+    for check in (megatron, deepspeed):
+        if find_spec(check.__name__):
+            checks[f"training with {check.__name__}"] = partial(check, gpus)
+        else:
+            print(f"{'skipped':8}training with {check.__name__}, which is not installed")
+    if gpus > 1:
+        sizes = "--tokens", 4096, "--hidden", 7168, "--steps", 20
+        checks["doctor"] = partial(command, "doctor", gpus=gpus)
+        checks["bench"] = partial(command, "bench", "hot-experts", *sizes, gpus=gpus)
+    if failed := run_checks(checks):
+        sys.exit(f"{len(failed)} of {len(checks)} checks failed: {'; '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -65,9 +65,11 @@ def _main(rank, size, folder, backend, env, function, args, timeout):
         os.dup2(printed, stream)
     faulthandler.dump_traceback_later(0.9 * timeout, file=printed)
     os.environ.update(env or {})
-    if backend == "nccl":  # ranks may share a GPU if NCCL takes them for different hosts
-        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        torch.cuda.set_device(0)
+    if backend == "nccl":
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        if size > torch.cuda.device_count():  # NCCL lets ranks of different hosts share a GPU
+            os.environ["NCCL_HOSTID"] = f"rank{rank}"
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     tempfile.tempdir = folder
     torch.set_num_threads(1)
     try:

@@ -44,6 +44,12 @@ def test_gpu_check_fails_without_a_gpu(monkeypatch):
         gpu_check.main()
 
 
+def test_gpu_check_goes_on_after_a_failure():
+    ran = []
+    checks = {"first": lambda: 1 / 0, "second": lambda: ran.append(True), "third": {}.popitem}
+    assert gpu_check.run_checks(checks) == ["first", "third"] and ran
+
+
 def test_fp8_scales_each_block_on_its_own():
     tokens = torch.randn(50, 3, 128, generator=torch.Generator().manual_seed(0))
     tokens = (tokens * torch.tensor([1e-20, 1, 1e20])[:, None]).flatten(1)

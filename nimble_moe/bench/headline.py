@@ -47,6 +47,14 @@ def run_heats(steps: int | None) -> list[dict[str, Any]]:
     return documents
 
 
+def _is_met(case: dict[str, Any]) -> bool:
+    return case["over_direct"] >= case["goal"]
+
+
+def all_are_met(documents: list[dict[str, Any]]) -> bool:
+    return all(_is_met(case) for document in documents for case in document["cases"])
+
+
 def show(console: Console, documents: list[dict[str, Any]]) -> None:
     table = new_table("", "size", DIRECT, NIMBLE, "ratio", "over static", "goal", "")
     for document in documents:
@@ -59,7 +67,7 @@ def show(console: Console, documents: list[dict[str, Any]]) -> None:
                 f"{case['over_direct']:.2f}x",
                 f"{case['over_best_static']:.2f}x" if "over_best_static" in case else "",
                 f"{case['goal']:g}x",
-                "met" if case["over_direct"] >= case["goal"] else "MISSED",
+                "met" if _is_met(case) else "MISSED",
             )
     console.print(
         "", table, *dict.fromkeys(f"Times are {d['times_are']}." for d in documents), sep="\n"

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--headline",
         action="store_true",
-        help="race the headline cases against their goals instead",
+        help="race the headline cases instead, and exit with 1 if one misses its goal",
     )
 
 
@@ -74,7 +74,7 @@ def _headline(options: argparse.Namespace) -> int:
     headline.show(new_console(), documents)
     if options.json:
         options.json.write_text(json.dumps({"version": FORMAT_VERSION, "heats": documents}) + "\n")
-    return 0
+    return 0 if headline.all_are_met(documents) else 1
 
 
 def _race(options: argparse.Namespace, size: Size) -> int:

@@ -1,13 +1,14 @@
 """nimble-moe doctor"""
 
 import argparse
+import json
 import os
 import socket
 
 import torch
 from rich.console import Console
 
-from nimble_moe.bench.doctor import NOTE, OK, PROBLEM, Finding, cluster, local
+from nimble_moe.bench.doctor import NOTE, OK, PROBLEM, Finding, cluster, local, rates
 from nimble_moe.bench.job import Job, join
 from nimble_moe.bench.results import new_console, new_table
 from nimble_moe.config import Config
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a preset or a file (default: NIMBLE_TOPOLOGY, or else what is discovered)",
     )
     parser.add_argument("--all-links", action="store_true", help=f"list over {_MOST_LINKS} links")
+    parser.add_argument("--json", action="store_true", help="print JSON, with every link")
 
 
 def main(options: argparse.Namespace) -> int:
@@ -45,14 +47,19 @@ def main(options: argparse.Namespace) -> int:
         findings = _from_all_ranks(job, _local(job, found)) + list(cluster.topology(found, origin))
         findings += cluster.results(job)
         links: list[SlowLink] = []
-        if channel.steering and channel.steering.pilot:
-            links, more = cluster.measure_links(job, channel.steering.pilot)
-            findings += more
+        measured: dict[str, rates.Rates] = {}
+        if channel.steering and (pilot := channel.steering.pilot):
+            links, more = cluster.measure_links(job, pilot)
+            seconds = cluster.PROBE_ROUNDS * pilot.costs.round_seconds
+            measured = rates.measure_rates(job, pilot.fabric, seconds)
+            findings += [*more, *rates.judge(measured)]
         else:
             remedy = "Run this under torchrun on all nodes, with a topology and monitoring on."
             findings.append(Finding(NOTE, "links", "not measured", remedy))
-        console.quiet = job.rank > 0
-        _show(console, findings, links[: None if options.all_links else _MOST_LINKS])
+        if job.rank == 0 and options.json:
+            print(json.dumps(_document(findings, links, measured), indent=2))
+        elif job.rank == 0:
+            _show(console, findings, links[: None if options.all_links else _MOST_LINKS])
     return int(job.rank == 0 and any(finding.level == PROBLEM for finding in findings))
 
 
@@ -93,6 +100,20 @@ def _from_all_ranks(job: Job, own: list[Finding]) -> list[Finding]:
                 finding = finding._replace(level=PROBLEM, remedy="Install the same on every node.")
         findings.append(finding)
     return findings
+
+
+def _document(
+    findings: list[Finding], links: list[SlowLink], measured: dict[str, rates.Rates]
+) -> dict[str, object]:
+    return {
+        "version": 1,
+        "findings": [finding._asdict() for finding in findings],
+        "links": [link._asdict() for link in links],
+        "rates": {
+            name: {peers: rate._asdict() for peers, rate in both._asdict().items()}
+            for name, both in measured.items()
+        },
+    }
 
 
 def _show(console: Console, findings: list[Finding], links: list[SlowLink]) -> None:

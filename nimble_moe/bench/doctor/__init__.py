@@ -2,6 +2,7 @@
 
 local    what one process can see
 cluster  what takes all ranks: results, and the rate of each link
+rates    what NCCL gives one peer and all peers, over the network and over NVLink
 """
 
 from typing import NamedTuple

@@ -21,9 +21,8 @@ from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
 from nimble_moe.workloads.routing import skewed, zipf
 
-_PROBE_ROUNDS, _PROBE_BYTES = 50, 256 << 20  # longer than a running job can afford
+PROBE_ROUNDS, _PROBE_BYTES = 50, 256 << 20  # longer than a running job can afford
 _FOLLOW_UPS = 6
-_HALF = 0.5
 
 
 def topology(found: Topology | None, origin: str) -> Iterator[Finding]:
@@ -60,8 +59,8 @@ def results(job: Job) -> Iterator[Finding]:
 
 def measure_links(job: Job, pilot: Pilot) -> tuple[list[SlowLink], list[Finding]]:
     """The most that each cable was seen to deliver, and what is to be said of that."""
-    prober = Prober(pilot.fabric, _PROBE_ROUNDS * pilot.costs.round_seconds, _PROBE_BYTES)
-    estimator, best, paces = Estimator(prober), dict[int, float](), dict[int, float]()
+    prober = Prober(pilot.fabric, PROBE_ROUNDS * pilot.costs.round_seconds, _PROBE_BYTES)
+    estimator, best = Estimator(prober), dict[int, float]()
     run_probes(job.transport, prober.survey, job.device)  # opens connections, and TCP's windows
     for turn in range(1 + _FOLLOW_UPS):
         if not (probes := estimator.follow_up() if turn else prober.survey):
@@ -74,17 +73,10 @@ def measure_links(job: Job, pilot: Pilot) -> tuple[list[SlowLink], list[Finding]
             t for i, probe in enumerate(probes) for t in prober.read(probe, seconds[:, i])
         ):
             best |= {cable: max(share, best.get(cable, 0)) for cable, share in each.shares.items()}
-            paces[each.kind] = max(each.pace, paces.get(each.kind, 0))
 
     links = {cable: pilot.describe(cable, share) for cable, share in sorted(best.items())}
     remedy = "Check its cable, its port's rate and errors, and who else uses it."
     findings = [Finding(PROBLEM, "links", str(links[c]), remedy) for c in sorted(estimator.shares)]
-    for kind, pace in sorted(paces.items()):
-        if pace < _HALF:
-            where = "inside a node" if kind else "between nodes"
-            text = f"no path {where} gets above {pace:.0%} of its rate"
-            remedy = "Check the rates in the topology, and that NCCL uses GPUDirect and NVLink."
-            findings.append(Finding(NOTE if kind else PROBLEM, "links", text, remedy))
     if len(best) < len(prober.cables):
         text = f"{len(prober.cables) - len(best)} links were not probed"
         findings.append(Finding(NOTE, "links", text, "Run this on fewer nodes at a time."))
