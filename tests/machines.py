@@ -13,16 +13,22 @@ import pytest
 from nimble_moe.topology import sysfs
 
 SAMPLES = Path(__file__).parents[2] / "shared/topologies"
+CASES = SAMPLES.with_name("cases")
+needs_cases = pytest.mark.skipif(not CASES.is_dir(), reason="no users' files here")
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="no real machines' files here")
 _LEVELS = ("SYS", "NODE", "PHB", "PXB", "PIX")
 
 
-def table(gpus=4, link="NV6", nics=4):
-    """A made-up machine, where each GPU has a NIC under its PCIe switch while they last."""
+def table(gpus=4, link="NV6", nics=4, switches=None):
+    """A made-up machine, where each GPU has a NIC under its PCIe switch while they last.
+
+    `switches` gives the PCIe switch of each GPU and then of each NIC instead.
+    """
+    switches = switches or [*range(gpus), *range(nics)]
     names = [f"GPU{i}" for i in range(gpus)] + [f"mlx5_{i}" for i in range(nics)]
 
     def cell(a, b):
-        near = "PIX" if abs(a - b) == gpus > min(a, b) else "NODE"
+        near = "PIX" if switches[a] == switches[b] else "NODE"
         return " X " if a == b else link if max(a, b) < gpus else near
 
     rows = [[name, *(cell(a, b) for b in range(len(names))), "0-7"] for a, name in enumerate(names)]
@@ -32,6 +38,7 @@ def table(gpus=4, link="NV6", nics=4):
 class Machine:
     def __init__(self, root, text, switched=False, cluster=0):
         self.root, self.switched, self.cluster, self.counters = Path(root), switched, cluster, {}
+        self.asked = []  # how many fields each call to NVML asked for
         rows = [line.split() for line in text.splitlines() if re.match(r"\w+\s.*\bX(\s|$)", line)]
         rows = [row[: 1 + len(rows)] for row in rows]
         self.cells = [row[1:] for row in rows]
@@ -65,7 +72,9 @@ class Machine:
             return next((nic for nic in nics if self.cells[device][nic] in near), device)
 
         numa, host, *bridges = map(anchor, range(1, 5))
-        chain = [f"pci0000:{host:02x}", *(f"0000:{b:02x}:0{i}.0" for i, b in enumerate(bridges))]
+        # A root port, and two switches with an upstream and a downstream port each.
+        owners = [bridges[0], bridges[0], *[bridges[1]] * 2, device]
+        chain = [f"pci0000:{host:02x}", *(f"0000:{b:02x}:0{i}.0" for i, b in enumerate(owners))]
         folder = Path("sys/devices", *chain, self.bus(device))
         self.write(folder / "numa_node", numa)
         (self.root / "sys/bus/pci/devices").mkdir(parents=True, exist_ok=True)
@@ -96,6 +105,7 @@ class Machine:
             return ends[link] if link < len(ends) else unsupported()
 
         def fabric(handle, info):
+            assert info.contents.version == pynvml.nvmlGpuFabricInfo_v2
             info.contents.clusterUuid[0], info.contents.state = self.cluster, 3
 
         def fields(handle, wanted):
@@ -103,7 +113,9 @@ class Machine:
             for value, key in zip(values, wanted, strict=True):
                 found = self.counters.get((handle - 1, *key))
                 value.nvmlReturn = pynvml.NVML_ERROR_NOT_SUPPORTED * (found is None)
+                value.valueType = pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG
                 value.value.ullVal = found or 0
+            self.asked.append(len(wanted))
             return values
 
         uuids = {f"GPU-{gpu}f-beef": gpu + 1 for gpu in range(self.gpus)}
@@ -111,6 +123,7 @@ class Machine:
             "Count": lambda: self.gpus,
             "HandleByIndex": lambda index: index + 1,
             "HandleByUUID": lambda uuid: uuids.get(uuid) or unsupported(),
+            "Index": lambda handle: handle - 1,
             "UUID": lambda handle: list(uuids)[handle - 1],
             "PciInfo": lambda handle: pci(handle - 1),
             "CudaComputeCapability": lambda handle: (9, 0),
@@ -119,7 +132,7 @@ class Machine:
             "NvLinkState": lambda handle, link: end(handle, link) != -1,
             "NvLinkRemoteDeviceType": lambda handle, link: 2 * (end(handle, link) is None),
             "NvLinkRemotePciInfo": lambda handle, link: pci(end(handle, link)),
-            "GpuFabricInfo": fabric,
+            "GpuFabricInfoV": fabric,
             "FieldValues": fields,
         }
         for name, function in functions.items():
@@ -127,4 +140,5 @@ class Machine:
         patch.setattr(pynvml, "nvmlInit", lambda: None)
         patch.setattr(sysfs, "ROOT", self.root)
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        patch.setenv("NCCL_CONF_FILE", str(self.root / "own.conf"))
         return self

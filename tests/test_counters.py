@@ -1,12 +1,18 @@
 """Counter sources on stand-ins, and the signs that come of them."""
 
+import inspect
+import re
+from dataclasses import replace
+
+import pynvml
 import pytest
 
 from machines import SAMPLES, Machine, needs_samples, table
 from nimble_moe import Topology
+from nimble_moe.monitor import counters
 from nimble_moe.monitor.counters import Interface, Kind, RdmaPort, Sample
 from nimble_moe.monitor.signs import Gauge, Signs, nic_sources, nvlink_sources
-from nimble_moe.topology import discovery
+from nimble_moe.topology import discovery, nvml
 
 RATE = 50e9
 
@@ -26,9 +32,9 @@ def test_real_ports(listing, machine):
     files = dict(line.split("\t", 1) for line in (SAMPLES / listing).read_text().splitlines())
     for path, value in files.items():
         machine.write(path.lstrip("/"), value)
-    counters = {path: value for path, value in files.items() if path.endswith("port_xmit_data")}
-    assert len(counters) > 3
-    for path, value in counters.items():
+    sent_by = {path: value for path, value in files.items() if path.endswith("port_xmit_data")}
+    assert len(sent_by) > 3
+    for path, value in sent_by.items():
         device, _, port = path.split("/")[4:7]
         sent = total(RdmaPort(f"{device}:{port}").read(), Kind.SENT)
         assert sent == (4 * int(value) if value.isdecimal() else 0)
@@ -62,6 +68,38 @@ def test_nvlinks(machine, field, unit):
     sample = source.read()
     assert ([total(sample, kind) for kind in Kind], sample.rate) == ([180 * unit, 0, 3, 0], 450e9)
     assert nvlink_sources("another") == nvlink_sources(None) == []
+
+
+def test_nvml_is_asked_once_a_sample_and_only_for_what_it_has(machine, monkeypatch):
+    every = 0xFFFFFFFF
+    machine.counters = {(1, 138, every): 5, (1, 139, every): 7, (1, 202, 0): 99}
+    machine.counters |= {(1, field, link): 1 for field in (161, 165) for link in range(18)}
+    (source,) = nvlink_sources("1f-beef")
+    machine.asked.clear()
+    machine.counters[1, 165, 3] = 0
+    monkeypatch.delattr(pynvml, "nvmlDeviceGetNvLinkState")
+    sample = source.read()
+    assert ([total(sample, kind) for kind in Kind], sample.rate) == ([5120, 7168, 18, 0], 425e9)
+    assert machine.asked == [38]
+
+
+def test_no_deprecated_nvml_call_is_used():
+    marked = r"# DEPRECATED.*\n(?:[#@].*\n)*def (nvml\w+)"
+    deprecated = set(re.findall(marked, inspect.getsource(pynvml)))
+    if not deprecated:
+        pytest.skip("this release of pynvml marks none")
+    used = set(re.findall(r"nvml[A-Z]\w+", inspect.getsource(nvml) + inspect.getsource(counters)))
+    assert "nvmlDeviceGetGpuFabricInfoV" in used and not used & deprecated
+
+
+def test_a_rank_watches_the_port_that_nccl_gives_it(tmp_path, monkeypatch):
+    machine = Machine(tmp_path, table(switches=[0] * 8)).install(monkeypatch)
+    paper = Topology.load("paper")
+    for topology in (paper, replace(paper, details=((), 0.0, (), ("a", "b", "c", "d")))):
+        found = [nic_sources(topology, gpu, f"{gpu}f-beef")[0].name for gpu in range(4)]
+        assert found == ["mlx5_0", "mlx5_2", "mlx5_1", "mlx5_3"]
+    machine.write("etc/nccl.conf", "NCCL_NET=Socket\nNCCL_SOCKET_IFNAME==eth3")
+    assert [source.name for source in nic_sources(paper, 0, "0f-beef")] == ["eth3"]
 
 
 def test_a_rank_finds_its_own_port(machine):

@@ -13,6 +13,7 @@ from machines import SAMPLES, Machine, needs_samples, table
 from nimble_moe import NimbleError, Planner, Topology
 from nimble_moe.exchange import channel
 from nimble_moe.topology import discovery, sysfs
+from nimble_moe.topology.devices import PathType
 from nimble_moe.workloads.traffic import one_pair
 from ranks import run_ranks
 
@@ -71,11 +72,8 @@ def test_a_virtual_machine_takes_its_pci_tree_from_nccls_file(tmp_path, monkeypa
         machine.set_port(f"rdmap{switch}", rate="100 Gb/sec (4X EDR)", link_layer="Unspecified")
     monkeypatch.setenv("NCCL_IB_HCA", "mlx5")  # which EFA ignores
     monkeypatch.setenv("NCCL_TOPO_FILE", str(SAMPLES / "nccl-aws-p4d.xml"))
-    assert [each["nics"]["rdmap90"][2] for each in reports(monkeypatch, "a", [0, 4, 6])] == [
-        0,
-        3,
-        2,
-    ]
+    paths = [each["paths"][2] for each in reports(monkeypatch, "a", [0, 4, 6])]
+    assert paths == [PathType.SYS, PathType.PIX, PathType.PHB]
     found = discovery.this_machine()
     assert nics_by_gpu(found) == [[f"rdmap{switch}"] for switch in switches for _ in "ab"]
     assert found.nic_rate == 12.5e9
@@ -103,9 +101,11 @@ def test_ports_that_are_down_slow_bonded_hidden_or_for_storage(tmp_path, monkeyp
     machine.write("sys/class/infiniband/mlx5_5/device/infiniband_verbs/uverbs5/dev", "231:197")
     machine.set_port("mlx5_6", rate="100 Gb/sec (4X EDR)")
     found = discovery.this_machine()
-    assert nics_by_gpu(found) == [["mlx5_2"], ["mlx5_1"], ["mlx5_2"], ["mlx5_3"]]
-    assert [found.nic(rank, "out").rate for rank in range(4)] == [50e9, 12.5e9, 50e9, 50e9]
-    assert [note.split()[0] for note in found.notes] == ["mlx5_0", "mlx5_4", "mlx5_5"]
+    assert nics_by_gpu(found) == [["mlx5_2"], ["mlx5_3"], ["mlx5_2"], ["mlx5_3"]]
+    assert [found.nic(rank, "out").rate for rank in range(4)] == [50e9] * 4
+    assert [note.split()[0] for note in found.notes[:3]] == ["mlx5_0", "mlx5_4", "mlx5_5"]
+    assert found.notes[3] == "NCCL avoids mlx5_1, which has only 100 Gb/s."
+    assert found.notes[4].startswith("NCCL stripes GPU 0, GPU 1 over NICs that other GPUs use")
 
 
 @pytest.mark.parametrize("visible", ["3,1", "GPU-1f,GPU-3f-beef", "1,3,-1,0"])

@@ -1,5 +1,6 @@
 """Observing only, and the traffic class, in real Megatron layers and DeepSpeed engines."""
 
+import tempfile
 from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -12,6 +13,7 @@ from megatron.core import parallel_state
 import deepspeed_cases
 import megatron_cases
 import nimble_moe
+from machines import Machine, table
 from megatron_train import small_config
 from nimble_moe import Config, NimbleError
 from nimble_moe.megatron import disable, enable
@@ -85,7 +87,18 @@ def classified(create):
     return found
 
 
+def refused_on_all_ranks(create):
+    """Only rank 3 sees InfiniBand."""
+    with pytest.MonkeyPatch.context() as patch:
+        Machine(tempfile.mkdtemp(), table(nics=dist.get_rank() == 3)).install(patch)
+        with pytest.raises(NimbleError, match="NICs of rank 3 are InfiniBand"):
+            create()
+
+
 def megatron_groups():
+    enable(Config(traffic_class=16))
+    refused_on_all_ranks(parallel_state.initialize_model_parallel)
+    parallel_state.destroy_model_parallel()
     enable(Config(traffic_class=5))
     found = classified(
         lambda: parallel_state.initialize_model_parallel(expert_model_parallel_size=2)
@@ -102,6 +115,8 @@ def deepspeed_groups():
         partial(deepspeed_cases.Classic, ep_size=2),
         deepspeed_cases.settings({"traffic_class": 5}),
     )
+    too_large = deepspeed_cases.settings({"traffic_class": 16})
+    refused_on_all_ranks(lambda: deepspeed_cases.build(make, too_large))
     found = classified(lambda: deepspeed_cases.train(deepspeed_cases.build(make, config)))
     assert groups._get_expert_data_parallel_group("ep_size_2").size() == 2
     return found

@@ -24,8 +24,14 @@ FORMS = {
     "prompts": lambda text: f"me@GPU0:~$ cat it\n{text}\n\x1b[01;32mme@box\x1b[0m:~$ ".encode(),
     "Windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
+    "srun -l": lambda text: "".join(f" 7: {line}\n" for line in text.splitlines()).encode(),
+    "pdsh": lambda text: "".join(f"gpu-1: {line}\n" for line in text.splitlines()).encode(),
     "no legend": lambda text: text.partition("Legend:")[0].encode(),
 }
+
+
+def cut(text, width):
+    return "\n".join(line.expandtabs()[:width] for line in text.splitlines())
 
 
 def summary(capsys, path, *options):
@@ -76,6 +82,15 @@ def test_what_is_saved_loads_and_what_is_shown_stays_text(tmp_path, capsys):
     assert Topology.load(tmp_path / "box.xml", ranks=8).nodes == 4
 
 
+def test_saving_expands_a_tilde_and_spares_the_source(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "table").write_text(table() + table(nics=2))
+    assert main(["topo", "~/table", "--nic-bandwidth", "8 Gb/s", "--save", "~/saved"]) == 0
+    assert [Topology.load("~/saved").nic(rank, "in").rate for rank in (0, 4)] == [1e9, 1e9]
+    assert main(["topo", "~/table:2", "--save", str(tmp_path / "table")]) == 2
+    assert "overwrite the source" in capsys.readouterr().err
+
+
 def test_this_machine(tmp_path, monkeypatch, capsys):
     Machine(tmp_path, table()).install(monkeypatch)
     assert main(["topo"]) == 0 and "mlx5_3 at 400 Gb/s" in capsys.readouterr().out
@@ -86,18 +101,21 @@ def test_this_machine(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (table().partition("\n")[2], [], "no first line"),
-        (table() * 2, [], "There are 2 tables"),
         ("\n".join(table().splitlines()[:3]), [], "no row for GPU2"),
-        (table().replace("NODE\t", "NODE\n", 1), [], "Line 2 has 6 connections"),
+        (table().replace("NODE\t", "", 1), [], "The row of GPU0 has 7 connections"),
+        (cut(table(), 48), [], "no column for 'MLX5_1'"),
+        (cut(table(), 48).partition("\nmlx5")[0], [], "may be cut short"),
+        ("".join(2 * line for line in table().splitlines(True)), [], "srun -l or pdsh"),
         (table().replace("NV6", "NV4", 1), [], "GPU0 has NV4 to GPU1, which has NV6 back"),
         (table(257, nics=0), [], "at most 256 GPUs"),
         (XML[:-30], [], "broken or cut short"),
         (XML.replace('"12"', '"many"'), [], "A number in the XML"),
-        ("<system></system>", [], "no GPU"),
+        ("<system></system>", [], "NCCL_TOPO_DUMP_FILE"),
+        (table(), ["--gpu", "gb20"], "Did you mean 'gb200'"),
+        (XML, ["--gpu", "gb200"], "no table from nvidia-smi"),
         (table(), ["--nic-bandwidth", "400 gbps"], "bits or bytes"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_bad_files(text, options, message, tmp_path, capsys):
     (tmp_path / "pasted").write_text(text)

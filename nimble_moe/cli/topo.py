@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from nimble_moe.errors import NimbleError
 from nimble_moe.topology import Topology, discovery
 from nimble_moe.topology.presets import PRESETS
 from nimble_moe.topology.rates import format_bytes, parse_rate, write_rate
+from nimble_moe.topology.smi import GPU_MODELS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,17 +26,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a preset, JSON, the output of nvidia-smi topo -m, or NCCL's XML; - reads the "
         "standard input (default: this machine)",
     )
+    parser.add_argument(
+        "--gpu", metavar="MODEL", help=f"the GPU in an nvidia-smi table: {', '.join(GPU_MODELS)}"
+    )
     parser.add_argument("--nic-bandwidth", metavar="RATE", help='of each NIC, like "400 Gb/s"')
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--save", type=Path, metavar="FILE", help="write a topology file to edit")
 
 
 def main(options: argparse.Namespace) -> int:
-    topology = Topology.load(options.source) if options.source else _this_machine()
+    if options.gpu and not options.source:
+        raise NimbleError("--gpu names the GPU in a table. Give the table, or leave --gpu out.")
+    topology = Topology.load(options.source, gpu=options.gpu) if options.source else _this_machine()
     if options.nic_bandwidth:
-        notes = tuple(note for note in topology.notes if not note.startswith("NICs are assumed"))
         rate = parse_rate(options.nic_bandwidth, "--nic-bandwidth")
-        topology = replace(topology, nic_rate=rate, notes=notes)
+        topology = _with_nic_rate(topology, rate)
     if options.save:
         _save(topology, options.save, options.source)
     if options.json:
@@ -70,6 +76,17 @@ def show(console: Console, topology: Topology) -> None:
     console.print(table, *topology.notes, sep="\n")
 
 
+def _with_nic_rate(topology: Topology, rate: float) -> Topology:
+    """Links that were given or found with a rate of their own keep it."""
+    guesses = ("NICs are assumed", "EFA reports")
+    return replace(
+        topology,
+        nic_rate=rate,
+        odd_nodes=tuple((i, replace(node, nic_rate=rate)) for i, node in topology.odd_nodes),
+        notes=tuple(note for note in topology.notes if not any(each in note for each in guesses)),
+    )
+
+
 def _this_machine() -> Topology:
     try:
         return discovery.this_machine()
@@ -81,8 +98,10 @@ def _this_machine() -> Topology:
 
 
 def _save(topology: Topology, path: Path, source: str | None) -> None:
+    path, source = Path(os.path.expanduser(path)), os.path.expanduser(source or "")
     try:
-        if source and path.exists() and Path(source).exists() and path.samefile(source):
+        sources = filter(os.path.exists, (source, source.rpartition(":")[0]))  # or FILE:4
+        if path.exists() and any(map(path.samefile, sources)):
             raise NimbleError(f"--save would overwrite the source, {path}. Give it another file.")
         path.write_text(_dump(topology.to_dict()) + "\n")
     except OSError as error:

@@ -7,7 +7,7 @@ import inspect
 import weakref
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -18,7 +18,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange.channel import channel_for, connecting, transport_for
-from nimble_moe.exchange.traffic_class import with_traffic_class
+from nimble_moe.exchange.traffic_class import check_service_level_on_all_ranks, with_traffic_class
 from nimble_moe.group.notices import is_first
 from nimble_moe.megatron import reporting
 from nimble_moe.megatron.dedup import DedupDispatcher
@@ -72,10 +72,14 @@ def _classify_expert_groups(traffic_class: int) -> None:
             "Call nimble_moe.megatron.enable before initialize_model_parallel."
         )
     stock = parallel_state.get_nccl_options
+    check = cache(check_service_level_on_all_ranks)  # once, and not for each expert group
 
     def get_nccl_options(name: str, *args: Any) -> Any:
         options = stock(name, *args)
-        return with_traffic_class(options, traffic_class) if name == "ep" else options
+        if name != "ep":
+            return options
+        check(traffic_class)
+        return with_traffic_class(options, traffic_class)
 
     _installed.enter_context(patch.object(parallel_state, stock.__name__, get_nccl_options))
 

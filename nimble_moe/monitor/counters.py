@@ -56,8 +56,7 @@ class RdmaPort:
     """InfiniBand, RoCE or EFA. `name` is "mlx5_0", or "mlx4_0:2" on a device with several ports."""
 
     def __init__(self, name: str) -> None:
-        self.name, (device, _, number) = name, name.partition(":")
-        self._folder = sysfs.ROOT / "sys/class/infiniband" / device / "ports" / (number or "1")
+        self.name, self._folder = name, sysfs.port_folder(name)
         self._pauses = _PauseFrames(sysfs.read(self._folder / "gid_attrs/ndevs/0"))
 
     def read(self) -> Sample:
@@ -131,30 +130,45 @@ _NVLINK = {
     Kind.RECEIVED: {139: 1024, 204: 1},
     Kind.ERRORS: {161: 1, 208: 1},  # replays, and receive errors
 }
+_LINK_STATE, _ALL_LINKS = 165, 0xFFFFFFFF
 
 
 class NvLinks:
-    """All NVLinks of one GPU. Its rate is that of the links that are up."""
+    """All NVLinks of one GPU. Its rate is that of the links that are up.
+
+    Steering uses only totals. So it finds once which fields the driver has, and which of them the
+    driver adds up itself, and each sample is then one call for those.
+    """
 
     name = "NVLink"
 
     def __init__(self, handle: Any) -> None:
         self._handle, self._links = handle, list(nvml.far_ends(handle))
         self._link_rate = nvml.read_card(handle).link_rate
-        self._fields = [
-            (kind, field, unit, link)
-            for kind, fields in _NVLINK.items()
-            for field, unit in fields.items()
-            for link in self._links
-        ]
+        self._counters: list[tuple[Kind, int, int, int]] = []  # with a unit, a field and a link
+        for kind, units in _NVLINK.items():
+            for field, links in itertools.product(units, ([_ALL_LINKS], self._links)):
+                if known := self._supported(field, links):
+                    self._counters += [(kind, units[field], field, link) for link in known]
+                    break
+        has_states = self._supported(_LINK_STATE, self._links) == self._links  # since Hopper
+        self._fields = [(field, link) for _, _, field, link in self._counters]
+        self._fields += [(_LINK_STATE, link) for link in self._links if has_states]
+
+    def _supported(self, field: int, links: list[int]) -> list[int]:
+        values = nvml.field_values(self._handle, [(field, link) for link in links])
+        return [link for link, value in zip(links, values, strict=True) if value is not None]
 
     def read(self) -> Sample:
-        wanted = [(field, link) for _, field, _, link in self._fields]
-        values = nvml.ask(pynvml.nvmlDeviceGetFieldValues, self._handle, wanted, otherwise=[])
-        counts: dict[tuple[Kind, str], int] = {}
-        for (kind, _, unit, link), value in zip(self._fields, values, strict=False):
-            if value.nvmlReturn == pynvml.NVML_SUCCESS:
-                counts.setdefault((kind, f"link {link}"), value.value.ullVal * unit)
-        states = [nvml.ask(pynvml.nvmlDeviceGetNvLinkState, self._handle, i) for i in self._links]
+        values = nvml.field_values(self._handle, self._fields)
+        counts = {
+            (kind, f"link {link}"): value * unit
+            for (kind, unit, _, link), value in zip(self._counters, values, strict=False)
+            if value is not None
+        }
+        states = values[len(self._counters) :] or [
+            nvml.ask(pynvml.nvmlDeviceGetNvLinkState, self._handle, link) for link in self._links
+        ]
         known = states and None not in states
+        # A link that sleeps to save power has a state of its own, and is not down.
         return Sample(counts, sum(map(bool, states)) * self._link_rate if known else None)

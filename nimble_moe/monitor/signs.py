@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from nimble_moe.monitor.counters import Interface, Kind, NvLinks, RdmaPort, Sample, Source
-from nimble_moe.topology import Topology, discovery, nvml
+from nimble_moe.topology import Topology, discovery, nvml, sysfs
 
 _WINDOW = 6  # samples
 _FASTEST = 4e12  # bytes a second: a counter that rose faster was replaced
@@ -75,13 +75,17 @@ def nic_sources(topology: Topology, rank: int, uuid: str | None) -> list[Source]
     """The ports that this process, which is `rank` of the topology, sends through."""
     node = topology.node(topology.node_of(rank))
     nics = node.nics_of(topology.gpu_of(rank))
-    if uuid is not None and node.nic_names:
-        return [RdmaPort(node.nic_name(nic)) for nic in nics]
-    seen = discovery.report(uuid).get("nics", {}) if uuid is not None else {}
-    if usable := {name: near for name, (_, unused, near) in seen.items() if not unused}:
-        nearest = [name for name, near in usable.items() if near == max(usable.values())]
-        return [RdmaPort(name) for name in nearest] if len(nearest) == len(nics) else []
-    setting = os.environ.get("GLOO_SOCKET_IFNAME" if uuid is None else "NCCL_SOCKET_IFNAME", "")
+    setting = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    if uuid is not None:
+        # NCCL's XML names the fused ports of one card "mlx5_0+mlx5_1".
+        ports = [name for nic in nics for name in node.nic_name(nic).split("+")]
+        if ports and all(os.path.exists(sysfs.port_folder(name)) for name in ports):
+            return list(map(RdmaPort, ports))
+        setting = ""
+        with suppress(Exception):  # as in _read
+            if ports := discovery.nics_of(uuid):
+                return list(map(RdmaPort, ports)) if len(ports) == len(nics) else []
+            setting = sysfs.nccl_settings().text("NCCL_SOCKET_IFNAME")
     names = setting.removeprefix("=").split(",")
     return [Interface(name) for name in names if name not in ("", "lo") and "^" not in setting]
 

@@ -1,6 +1,7 @@
 """The JSON form of a topology: checked as it is read, written in the oldest version that fits."""
 
 import re
+import reprlib
 from collections.abc import Collection
 from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 2  # version 1 is a part of it
 MOST_NODES, MOST_PER_NODE = 1 << 16, 256
+MOST_LINKS = 1 << 16  # that have a rate of their own
+MOST_GPUS = 1 << 20  # where nodes differ, since each GPU is then listed
 _NODE_KEYS = ("nvlink", "pcie", "nics")
 _NEW_KEYS = ("pcie", "network", "nvlink_domains", "odd_nodes", "ranks", "hosts", "notes")
 
@@ -24,7 +27,7 @@ def parse(document: Any) -> dict[str, Any]:
     version = document.get("version", 1) if isinstance(document, dict) else 1
     if version not in range(1, FORMAT_VERSION + 1):
         raise NimbleError(
-            f"Its format version is {version!r} and this release reads versions 1 to "
+            f"Its format version is {reprlib.repr(version)} and this release reads versions 1 to "
             f"{FORMAT_VERSION}. Upgrade nimble-moe."
         )
     optional = ["version", "links", *_NODE_KEYS, *_NEW_KEYS]
@@ -34,20 +37,26 @@ def parse(document: Any) -> dict[str, Any]:
     needs_nics = len(set(domains or range(count))) > 1
     usual, odd = _node(document, needs_nics), {}
     for index, section in _expect(document.get("odd_nodes", {}), '"odd_nodes"').items():
-        number = _count(int(index) if index.isdecimal() else index, "An odd node", 0, count - 1)
-        _expect(section, f"odd node {index}", ["gpus_per_node"], _NODE_KEYS)
+        is_number = index.isdecimal() and len(index) < 9
+        number = _count(int(index) if is_number else index, "An odd node", 0, count - 1)
+        if number in odd:
+            raise NimbleError(f"Node {number} is given twice in odd_nodes. Keep one.")
+        _expect(section, f"odd node {number}", ["gpus_per_node"], _NODE_KEYS)
         odd[number] = _node(section, needs_nics)
     nodes = [odd.get(index, usual) for index in range(count)]
+    if odd and sum(node.gpus for node in nodes) > MOST_GPUS:
+        raise NimbleError(f"With odd_nodes, a topology may have at most {MOST_GPUS} GPUs.")
     if domains and any(node.nvlink_kind != "switch" or not node.nvlink_rate for node in nodes):
         raise NimbleError('NVLink spans nodes only through switches. Set its kind to "switch".')
     network = _network(document.get("network", {}))
 
     overrides: dict[str, float] = {}
-    for name, rate in _expect(document.get("links", {}), '"links"').items():
+    check_link_count(len(links := _expect(document.get("links", {}), '"links"')))
+    for name, rate in links.items():
         link = _link_name(name, nodes, network, taper)
         if link in overrides:
             raise NimbleError(f"The link {link} is given twice in links. Keep one.")
-        overrides[link] = parse_rate(rate, f"links.{name}")
+        overrides[link] = parse_rate(rate, f"links.{link}")
     return {
         "nodes": count,
         "gpus_per_node": usual.gpus,
@@ -65,6 +74,14 @@ def parse(document: Any) -> dict[str, Any]:
         "hosts": _texts(document.get("hosts", []), "hosts", count),
         "notes": _texts(document.get("notes", []), "notes"),
     }
+
+
+def check_link_count(links: int) -> None:
+    if links > MOST_LINKS:
+        raise NimbleError(
+            f"{links} links have a rate of their own, and at most {MOST_LINKS} may. "
+            "Describe fewer nodes, or give like links one rate."
+        )
 
 
 def write(topology: "Topology") -> dict[str, Any]:
@@ -136,13 +153,14 @@ def _with_nvlink(node: Node, section: Any) -> Node:
     _expect(section, '"nvlink"', ["kind", "bandwidth", *["pairs"] * (kind == "partial")], [])
     pairs = {}
     for name, links in _expect(section.get("pairs", {}), "nvlink.pairs").items():
-        match = re.fullmatch(r"gpu(\d+)-gpu(\d+)", name)
+        match = re.fullmatch(r"gpu(\d{1,9})-gpu(\d{1,9})", name)
         a, b = sorted(map(int, match.groups())) if match else (0, 0)
         if not a < b < node.gpus or (a, b) in pairs:
             raise NimbleError(
-                f"nvlink.pairs has {name!r}. Name each pair once, like gpu0-gpu{node.gpus - 1}."
+                f"nvlink.pairs has {reprlib.repr(name)}. Name each pair once, "
+                f"like gpu0-gpu{node.gpus - 1}."
             )
-        pairs[a, b] = _count(links, f"nvlink.pairs.{name}", 1, MOST_PER_NODE)
+        pairs[a, b] = _count(links, f"nvlink.pairs.gpu{a}-gpu{b}", 1, MOST_PER_NODE)
     return replace(
         node,
         nvlink_kind=kind,
@@ -182,7 +200,7 @@ def _network(section: Any) -> Network:
     _expect(section, f'a {kind} "network"', required, ["kind", "pxn", *allowed])
     pxn = section.get("pxn", kind == "rail")
     if not isinstance(pxn, bool):
-        raise NimbleError(f"network.pxn is {pxn!r}. Set it to true or false.")
+        raise NimbleError(f"network.pxn is {reprlib.repr(pxn)}. Set it to true or false.")
     if kind == "rail" and not pxn:
         raise NimbleError("Without PXN, NCCL cannot send across pure rails. Leave pxn out.")
     network = Network(kind, pxn=pxn, oversubscription=_ratio(section, "oversubscription"))
@@ -212,17 +230,19 @@ def _domains(section: Any, nodes: int) -> tuple[tuple[int, ...], float]:
 def _placement(names: Any, nodes: list[Node]) -> tuple[tuple[int, int], ...]:
     places: dict[tuple[int, int], None] = {}
     for name in _texts(names, "ranks"):
-        match = re.fullmatch(r"node(\d+)\.gpu(\d+)", name)
+        match = re.fullmatch(r"node(\d{1,9})\.gpu(\d{1,9})", name)
         node, gpu = map(int, match.groups()) if match else (len(nodes), 0)
         if node >= len(nodes) or gpu >= nodes[node].gpus or (node, gpu) in places:
-            raise NimbleError(f"ranks has {name!r}. Give each rank its own GPU, like node0.gpu0.")
+            raise NimbleError(
+                f"ranks has {reprlib.repr(name)}. Give each rank its own GPU, like node0.gpu0."
+            )
         places[node, gpu] = None
     return tuple(places)
 
 
 def _link_name(name: str, nodes: list[Node], network: Network, taper: float) -> str:
     """The one spelling of a link's name, if the topology has that link."""
-    form, numbers = re.sub(r"\d+", "#", name), [int(n[:9]) for n in re.findall(r"\d+", name)]
+    form, numbers = re.sub(r"\d{1,9}", "#", name), list(map(int, re.findall(r"\d{1,9}", name)))
     limits: dict[str, list[int]] = {}  # what each form's numbers must stay below
     count, groups = len(nodes), network.group_of(len(nodes) - 1) + 1
     node = nodes[min([*numbers[:1], count - 1])]
@@ -250,8 +270,8 @@ def _link_name(name: str, nodes: list[Node], network: Network, taper: float) -> 
     examples = (each.replace("#-", "0-").replace("-gpu#", "-gpu1") for each in limits)
     examples = (each.replace("-group#", "-group1").replace("#", "0") for each in examples)
     raise NimbleError(
-        f"There is no link {name!r} among {count} nodes of {node.gpus} GPUs and {node.nics} NICs. "
-        f"Count from 0, and name links like {' or '.join(examples)}."
+        f"There is no link {reprlib.repr(name)} among {count} nodes of {node.gpus} GPUs and "
+        f"{node.nics} NICs. Count from 0, and name links like {' or '.join(examples)}."
     )
 
 
@@ -275,14 +295,18 @@ def _expect(
 
 def _count(value: Any, where: str, least: int, most: int) -> int:
     if type(value) is not int or not least <= value <= most:
-        raise NimbleError(f"{where} is {value!r}. Use a whole number from {least} to {most}.")
+        raise NimbleError(
+            f"{where} is {reprlib.repr(value)}. Use a whole number from {least} to {most}."
+        )
     return value
 
 
 def _ratio(section: dict[str, Any], key: str) -> float:
     value = section.get(key, 1)
     if type(value) not in (int, float) or not 1 <= value <= 1000:
-        raise NimbleError(f"{key} is {value!r}. Use a number from 1 to 1000, such as 2 for 2:1.")
+        raise NimbleError(
+            f"{key} is {reprlib.repr(value)}. Use a number from 1 to 1000, such as 2 for 2:1."
+        )
     return float(value)
 
 

@@ -1,6 +1,7 @@
 """A cluster as the planner sees it: which links a send crosses, and how fast they are."""
 
 import os
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
@@ -12,6 +13,8 @@ from nimble_moe.topology.document import parse, write
 from nimble_moe.topology.network import Network
 from nimble_moe.topology.node import Node
 from nimble_moe.topology.rates import format_bytes
+
+_LONGEST_PATH = 300  # that an error shows whole
 
 
 class Link(NamedTuple):
@@ -53,21 +56,33 @@ class Topology:
     notes: tuple[str, ...] = field(default=(), compare=False, repr=False)  # what was assumed
 
     @classmethod
-    def load(cls, path_or_preset: str | os.PathLike[str], ranks: int | None = None) -> "Topology":
-        """A preset ("h100", or "h100:4" for four nodes), or a file: JSON, the output of
-        `nvidia-smi topo -m`, or NCCL's XML.
+    def load(
+        cls,
+        path_or_preset: str | os.PathLike[str],
+        ranks: int | None = None,
+        gpu: str | None = None,
+    ) -> "Topology":
+        """Read a preset or a file.
 
-        With `ranks`, the size of the job, all but JSON take as many nodes as that needs, and a
-        topology of another size is refused.
+        Args:
+            path_or_preset: a preset ("h100", or "h100:4" for four nodes), or a file: JSON, the
+                output of `nvidia-smi topo -m`, or NCCL's XML.
+            ranks: the size of the job. All but JSON take as many nodes as that needs, and a
+                topology of another size is refused.
+            gpu: the model that an nvidia-smi table shows, such as "gb200".
+
+        Returns:
+            The topology, with what had to be assumed in its `notes`.
         """
         source = os.fspath(path_or_preset)
+        shown = repr(source) if len(source) <= _LONGEST_PATH else reprlib.repr(source)
         try:
-            topology = cls.from_dict(reader.read(source, ranks))
+            topology = cls.from_dict(reader.read(source, ranks, gpu))
         except NimbleError as error:
-            raise NimbleError(f"Topology {source!r}: {error}") from None
+            raise NimbleError(f"Topology {shown}: {error}") from None
         if ranks is not None and ranks != topology.ranks:
             raise NimbleError(
-                f"Topology {source!r} does not fit: it has {topology.ranks} GPUs "
+                f"Topology {shown} does not fit: it has {topology.ranks} GPUs "
                 f"({topology.nodes} × {topology.gpus_per_node}) and the job has {ranks} ranks. "
                 "Set NIMBLE_TOPOLOGY to a topology of the whole job."
             )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 NVLINK_KINDS = ("mesh", "switch", "partial", "none", "unknown")
 
@@ -42,7 +43,9 @@ class Node:
 
     @property
     def nvlink_pairs(self) -> int:
-        return sum(bool(self.nvlink_between(a, b)) for a in range(self.gpus) for b in range(a))
+        if self.nvlink_kind == "partial":
+            return len(self.pairs)
+        return self.gpus * (self.gpus - 1) // 2 if self.nvlink_between(0, 1) else 0
 
     @cached_property
     def _links(self) -> dict[tuple[int, int], int]:
@@ -56,8 +59,8 @@ class Node:
 def deal(gpus: int, nics: list[int]) -> tuple[tuple[int, ...], ...]:
     """Each GPU's NICs: neighbours share one if there are too few, or else each gets a stretch."""
     rails = min(gpus, len(nics))
-    stretches = [
-        tuple(nic for i, nic in enumerate(nics) if i * rails // len(nics) == rail)
-        for rail in range(rails)
-    ]
-    return tuple(stretches[gpu * rails // gpus] if nics else () for gpu in range(gpus))
+    if not rails:
+        return ((),) * gpus
+    starts = [-(-rail * len(nics) // rails) for rail in range(rails + 1)]
+    stretches = [tuple(nics[start:end]) for start, end in pairwise(starts)]
+    return tuple(stretches[gpu * rails // gpus] for gpu in range(gpus))

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import pynvml
 
 from nimble_moe.errors import NimbleError
-from nimble_moe.topology.survey import nvlink_rate, pcie_rate
+from nimble_moe.topology.devices import nvlink_rate, pcie_rate
 
 SWITCH = "switch"
+_FABRIC_STATE_COMPLETED = 3
+_C2C_LINK_COUNT = 170  # a field's id
 _GIGATRANSFERS = {1: 2.5, 2: 5, 3: 8, 4: 16, 5: 32, 6: 64}
 
 
@@ -20,17 +22,22 @@ class Card(NamedTuple):
     links: dict[str, int]  # active NVLinks, by the bus id at their far end, or SWITCH
     link_rate: float
     pcie_rate: float
-    domain: str  # of NVLink switches that span hosts, or ""
+    cluster: str  # of NVLink switches that span hosts, or ""
+    clique: int  # the part of that cluster that this GPU may reach
+    number: int  # NVML's index
+    c2c: bool  # it reaches a Grace CPU by NVLink
 
 
 class _FabricInfo(ctypes.Structure):
-    """nvmlGpuFabricInfo_t, which several releases of pynvml declare wrongly."""
+    """nvmlGpuFabricInfo_v2_t. Several releases of pynvml declare such structures wrongly."""
 
     _fields_ = (
+        ("version", ctypes.c_uint),
         ("clusterUuid", ctypes.c_uint8 * 16),
         ("status", ctypes.c_uint),
         ("cliqueId", ctypes.c_uint32),
         ("state", ctypes.c_uint8),
+        ("healthMask", ctypes.c_uint32),
     )
 
 
@@ -50,11 +57,16 @@ def handle_of(uuid: str) -> Any:
     raise NimbleError(f"NVML does not know the GPU {uuid}")
 
 
-def visible_handles() -> list[Any]:
-    """This machine's GPUs, as far as CUDA_VISIBLE_DEVICES shows them."""
+def all_handles() -> list[Any]:
+    """This machine's GPUs by index, with None for one that may not be opened."""
     _start()
     count = ask(pynvml.nvmlDeviceGetCount, otherwise=0)
-    handles = [ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    return [ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+
+
+def visible_handles() -> list[Any]:
+    """This machine's GPUs, as far as CUDA_VISIBLE_DEVICES shows them."""
+    count = len(handles := all_handles())
     uuids = [ask(pynvml.nvmlDeviceGetUUID, each, otherwise="") if each else "" for each in handles]
     visible = []
     for name in os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(","):
@@ -77,8 +89,23 @@ def read_card(handle: Any) -> Card:
         dict(Counter(far_ends(handle).values())),
         nvlink_rate(10 * major + minor),
         pcie_rate(_GIGATRANSFERS.get(generation, 0), lanes),
-        _domain(handle),
+        *_fabric(handle),
+        ask(pynvml.nvmlDeviceGetIndex, handle, otherwise=0),
+        bool(field_values(handle, [(_C2C_LINK_COUNT, 0)])[0]),
     )
+
+
+def field_values(handle: Any, fields: list[tuple[int, int]]) -> list[int | None]:
+    """In one call, the value of each (field, link), or None where the GPU has none."""
+    values = ask(pynvml.nvmlDeviceGetFieldValues, handle, fields) if fields else None
+    if values is None:
+        return [None] * len(fields)
+
+    def number(field: Any) -> int:
+        is_short = field.valueType == pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
+        return field.value.uiVal if is_short else field.value.ullVal
+
+    return [number(each) if each.nvmlReturn == pynvml.NVML_SUCCESS else None for each in values]
 
 
 def far_ends(handle: Any) -> dict[int, str]:
@@ -108,14 +135,10 @@ def _bus(pci: Any) -> str:
     return f"{int(domain, 16):04x}:{rest}"
 
 
-def _domain(handle: Any) -> str:
-    if (
-        not hasattr(pynvml, "nvmlDeviceGetGpuFabricInfo")
-        or os.environ.get("NCCL_MNNVL_ENABLE") == "0"
-    ):
-        return ""
-    fabric = _FabricInfo()
-    ask(pynvml.nvmlDeviceGetGpuFabricInfo, handle, ctypes.pointer(fabric))
+def _fabric(handle: Any) -> tuple[str, int]:
+    fabric = _FabricInfo(version=2 << 24 | ctypes.sizeof(_FabricInfo))
+    if hasattr(pynvml, "nvmlDeviceGetGpuFabricInfoV"):
+        ask(pynvml.nvmlDeviceGetGpuFabricInfoV, handle, ctypes.pointer(fabric))
     cluster = bytes(fabric.clusterUuid)
-    joined = fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(cluster)
-    return f"{cluster.hex()}.{fabric.cliqueId}" if joined else ""
+    joined = fabric.state == _FABRIC_STATE_COMPLETED and any(cluster)
+    return cluster.hex() if joined else "", fabric.cliqueId

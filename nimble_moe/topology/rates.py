@@ -1,6 +1,7 @@
 """Link rates as people write them. Bits and bytes differ by one capital, so nothing is guessed."""
 
 import re
+import reprlib
 
 from nimble_moe.errors import NimbleError
 
@@ -15,17 +16,18 @@ def parse_rate(text: object, where: str) -> float:
     """Bytes a second, from "120 GB/s" or "400 Gb/s". `where` names the value in errors."""
     fix = 'Write it like "50 GB/s" (bytes) or "400 Gb/s" (bits).'
     match = _RATE.fullmatch(text.strip()) if isinstance(text, str) else None
+    given = f"{where} is {reprlib.repr(text)}"
     if not match:
-        raise NimbleError(f"{where} is {text!r}, which is not a rate with a unit. {fix}")
+        raise NimbleError(f"{given}, which is not a rate with a unit. {fix}")
     prefix, unit = match["prefix"] or "", match["unit"]
     if unit == "b" and prefix[:1] in ("m", "g", "t"):
-        raise NimbleError(f"{where} is {text!r}, which could be bits or bytes. {fix}")
+        raise NimbleError(f"{given}, which could be bits or bytes. {fix}")
     power = "KMGT".index(prefix[0].upper()) + 1 if prefix else 0
     rate = float(match["number"]) * (1024 if prefix.endswith("i") else 1000) ** power
     if unit == "b" or unit.lower().startswith("bit"):
         rate /= 8
     if not _SLOWEST <= rate <= _FASTEST:
-        raise NimbleError(f"{where} is {text!r}. A rate must be between 1 B/s and 1000 TB/s.")
+        raise NimbleError(f"{given}. A rate must be between 1 B/s and 1000 TB/s.")
     return rate
 
 

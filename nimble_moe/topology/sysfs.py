@@ -1,12 +1,18 @@
 """RDMA ports and the PCI tree, as Linux lists them. InfiniBand, RoCE and EFA all appear there."""
 
-import os
 import re
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+from nimble_moe.topology.devices import PCI_IDS, Place, place
+from nimble_moe.topology.nccl_settings import NcclSettings
+
 ROOT = Path("/")
+_AMAZON = "0x1d0f"
+# Older EFA drivers report 100 Gb/s for every card. These instance types have faster ones.
+_EFA_GIGABITS = {"p5en": 200, "p6-b200": 400, "p6-b300": 400}
+_LAST_EFA_OF_100_GIGABITS = "0xefa1"
 
 
 class Port(NamedTuple):
@@ -14,6 +20,7 @@ class Port(NamedTuple):
     bus: str
     rate: float
     unused_because: str
+    link_layer: str = ""  # "InfiniBand", "Ethernet" or "EFA"
 
 
 def read(path: Path) -> str:
@@ -23,69 +30,80 @@ def read(path: Path) -> str:
         return ""
 
 
+def nccl_settings() -> NcclSettings:
+    return NcclSettings(ROOT)
+
+
 def ports() -> list[Port]:
-    """In the order of their PCI addresses, which is the same on like machines."""
-    found, layers = [], {}
+    """In the order of their PCI addresses, as NCCL has them."""
+    found, settings = [], nccl_settings()
     for folder in sorted((ROOT / "sys/class/infiniband").glob("*/ports/*")):
         device = folder.parents[1]
         name = device.name + f":{folder.name}" * (len(list(folder.parent.iterdir())) > 1)
+        layer = "EFA" if _is_efa(folder) else read(folder / "link_layer")
+        unused = settings.why_unused(device.name, folder.name, layer) or _why_unusable(folder)
         bus = (device / "device").resolve().name
-        found.append(Port(name, bus, port_rate(folder), _why_unused(device, folder)))
-        layers[name] = read(folder / "link_layer")
-    # One job cannot mix InfiniBand with Ethernet. The lesser of the two is for storage.
+        found.append(Port(name, bus, port_rate(folder), unused, layer))
+    # One job uses one link layer. NCCL tries EFA's plugin first. Otherwise the lesser is storage.
     totals: Counter[str] = Counter()
     for port in found:
-        totals[layers[port.name]] += 0 if port.unused_because else 1 + round(port.rate)
-    main = max(totals, key=lambda layer: (totals[layer], layer), default="")
+        if not port.unused_because:
+            totals[port.link_layer] += 1 + round(port.rate)
+    main = max(totals, key=lambda layer: (layer == "EFA", totals[layer], layer), default="")
     for i, port in enumerate(found):
-        if not port.unused_because and layers[port.name] != main:
+        if not port.unused_because and port.link_layer != main:
             found[i] = port._replace(unused_because=f"the others are {main}, and it is not")
     return sorted(found, key=lambda port: (port.bus, port.name))
+
+
+def port_folder(name: str) -> Path:
+    device, _, number = name.partition(":")
+    return ROOT / "sys/class/infiniband" / device / "ports" / (number or "1")
 
 
 def port_rate(folder: Path) -> float:
     """Bytes a second, or 0. A bond's port shows the rate of one member, and its interface all."""
     match = re.match(r"(\d+(?:\.\d+)?) Gb", read(folder / "rate"))
+    gigabits = float(match[1]) if match else 0.0
+    if gigabits == 100 and _is_efa(folder):
+        gigabits = _EFA_GIGABITS.get(_instance_family(), gigabits)
     interface = read(folder / "gid_attrs/ndevs/0")
     bonded = interface and (ROOT / "sys/class/net" / interface / "bonding").exists()
     megabits = read(ROOT / "sys/class/net" / interface / "speed") if bonded else ""
-    return (
-        max(
-            float(match[1]) * 1e9 if match else 0,
-            int(megabits) * 1e6 if megabits.isdecimal() else 0,
-        )
-        / 8
-    )
+    return max(gigabits * 1e9, int(megabits) * 1e6 if megabits.isdecimal() else 0) / 8
 
 
-def place_of(bus: str) -> tuple[str, ...]:
-    """The device's NUMA node, its host bridge, and the PCIe bridges down from there."""
+def may_be_faster(port: Port) -> bool:
+    """Whether it is a recent EFA card that shows the 100 Gb/s of an older driver."""
+    model = read(port_folder(port.name).parents[1] / "device/device")
+    return port.link_layer == "EFA" and port.rate == 12.5e9 and model > _LAST_EFA_OF_100_GIGABITS
+
+
+def place_of(bus: str) -> Place:
     folder = (ROOT / "sys/bus/pci/devices" / bus).resolve()
-    chain = re.findall(r"pci[0-9a-f]{4,}:[0-9a-f]{2}|[0-9a-f]{4,}:\w\w:\w\w\.\w", str(folder))
-    return f"numa{read(folder / 'numa_node')}", *chain
+    # A switch is two levels of the tree: its upstream port, and one of its downstream ports.
+    switches = [
+        {"busid": each.name} | {key: read(each / key) for key in PCI_IDS}
+        for each in folder.parents[1::2]
+        if re.fullmatch(r"[0-9a-f]{4,}:\w\w:\w\w\.\w", each.name)
+    ]
+    return place(f"numa{read(folder / 'numa_node')}", reversed(switches))
 
 
-def _why_unused(device: Path, port: Path) -> str:
-    if os.environ.get("NCCL_IB_DISABLE") == "1":
-        return "NCCL_IB_DISABLE is set"
+def _is_efa(port: Path) -> bool:
+    return read(port.parents[1] / "device/vendor") == _AMAZON
+
+
+def _instance_family() -> str:
+    """The "p5en" of p5en.48xlarge."""
+    return read(ROOT / "sys/devices/virtual/dmi/id/product_name").partition(".")[0]
+
+
+def _why_unusable(port: Path) -> str:
     if "ACTIVE" not in read(port / "state"):  # a port that is down still shows a rate
         return "its port is down"
     # A container sees all of the host's devices here, and may open only some.
-    verbs = [each.name for each in (device / "device/infiniband_verbs").glob("*")]
+    verbs = [each.name for each in (port.parents[1] / "device/infiniband_verbs").glob("*")]
     if verbs and not any((ROOT / "dev/infiniband" / name).exists() for name in verbs):
         return "it is not in /dev/infiniband"
-    is_efa = read(device / "device/vendor") == "0x1d0f"  # NCCL reaches it through libfabric
-    return "" if is_efa or _selected(device.name, port.name) else "NCCL_IB_HCA does not select it"
-
-
-def _selected(device: str, port: str) -> bool:
-    """As NCCL reads it: "^" excludes, "=" matches whole names, and ":2" names a port."""
-    setting = os.environ.get("NCCL_IB_HCA", "")
-    excludes, setting = setting.startswith("^"), setting.removeprefix("^")
-    whole, setting = setting.startswith("="), setting.removeprefix("=")
-    entries = [entry.strip().split(":") for entry in setting.split(",") if entry.strip()]
-    listed = any(
-        (device == name if whole else device.startswith(name)) and rest[:1] in ([], [""], [port])
-        for name, *rest in entries
-    )
-    return (listed or not entries) != excludes
+    return ""

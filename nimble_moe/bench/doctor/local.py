@@ -5,7 +5,6 @@ import platform
 import sys
 from collections.abc import Iterator
 from importlib import metadata
-from pathlib import Path
 
 import torch
 
@@ -14,6 +13,8 @@ from nimble_moe import __version__
 from nimble_moe.bench.doctor import NOTE, OK, PROBLEM, Finding
 from nimble_moe.monitor.counters import Kind, Source
 from nimble_moe.topology import sysfs
+from nimble_moe.topology.devices import PathType
+from nimble_moe.topology.nccl_settings import NcclSettings
 
 _PACKAGES = (
     "torch",
@@ -25,21 +26,9 @@ _PACKAGES = (
     "deepspeed",
     "wandb",
 )
-# A variable, the values that do harm, and the harm.
-_HARMFUL = {
-    "NCCL_IB_DISABLE": (("1",), "NCCL sends over sockets, and not over the RDMA NICs"),
-    "NCCL_NET": (("socket",), "NCCL sends over sockets, and not over the RDMA NICs"),
-    "NCCL_P2P_DISABLE": (("1",), "relays between GPUs go through the host, and not over NVLink"),
-    "NCCL_P2P_LEVEL": (
-        ("0", "loc"),
-        "relays between GPUs go through the host, and not over NVLink",
-    ),
-    "NCCL_NET_GDR_LEVEL": (("0", "loc"), "every NIC's data is copied through the host"),
-    "NCCL_MAX_NCHANNELS": (("1", "2", "3"), "too few channels are left to fill the links"),
-    "NCCL_MAX_P2P_NCHANNELS": (("1", "2", "3"), "too few channels are left to fill the links"),
-    "TORCH_NCCL_BLOCKING_WAIT": (("1",), "the host waits for every round"),
-    "CUDA_LAUNCH_BLOCKING": (("1",), "the host waits for every launch"),
-}
+_SOCKETS = "NCCL sends over sockets, and not over the RDMA NICs"
+_NO_NVLINK = "relays between GPUs go through the host, and not over NVLink"
+_FEW_CHANNELS = "too few channels are left to fill the links"
 
 
 def versions(device: torch.device) -> Iterator[Finding]:
@@ -87,12 +76,13 @@ def counters(devices: dict[str, list[Source]]) -> Iterator[Finding]:
 
 
 def nccl_settings() -> Iterator[Finding]:
-    settings, findings = _nccl_files() | {k: (v, "Unset it.") for k, v in os.environ.items()}, []
-    for name, (harmful, harm) in _HARMFUL.items():
-        value, remedy = settings.get(name, ("", ""))
-        if value.strip().lower() in harmful:
-            findings.append(Finding(PROBLEM, "NCCL", f"with {name}={value}, {harm}", remedy))
-    ports = sysfs.ports()
+    settings, ports = sysfs.nccl_settings(), sysfs.ports()
+    findings = [Finding(NOTE, "NCCL", note) for note in settings.notes]
+    for name, harm in _harmful(settings, ports):
+        file = settings.file_of(name)
+        remedy = f"Remove it from {file}." if file else "Unset it."
+        text = f"with {name}={settings.text(name)[:40]}, {harm}"
+        findings.append(Finding(PROBLEM, "NCCL", text, remedy))
     left_out = [port for port in ports if "NCCL_IB_HCA" in port.unused_because]
     slowest = min((port.rate for port in ports if not port.unused_because), default=0)
     if names := [port.name for port in left_out if port.rate >= slowest]:
@@ -104,14 +94,27 @@ def nccl_settings() -> Iterator[Finding]:
     yield from findings or [Finding(OK, "NCCL", "no setting defeats multi-rail")]
 
 
-def _nccl_files() -> dict[str, tuple[str, str]]:
-    """NCCL reads these too."""
-    own = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
-    settings = {}
-    for path in (sysfs.ROOT / "etc/nccl.conf", Path(own)):
-        for name, _, value in (line.partition("=") for line in sysfs.read(path).splitlines()):
-            settings[name] = value, f"Remove it from {path}."
-    return settings
+def _harmful(settings: NcclSettings, ports: list[sysfs.Port]) -> Iterator[tuple[str, str]]:
+    """Each setting that does harm on this machine, with the harm."""
+    net, is_efa = settings.text("NCCL_NET").lower(), any(p.link_layer == "EFA" for p in ports)
+    if net == "socket" or (is_efa and net == "ib"):
+        yield "NCCL_NET", _SOCKETS if net == "socket" else "NCCL does not use EFA"
+    if is_efa and settings.text("NCCL_NET_PLUGIN").lower() == "none":
+        yield "NCCL_NET_PLUGIN", _SOCKETS
+    if settings.number("NCCL_IB_DISABLE", 0) and not is_efa:
+        yield "NCCL_IB_DISABLE", _SOCKETS
+    if settings.number("NCCL_P2P_DISABLE", 0) == 1:
+        yield "NCCL_P2P_DISABLE", _NO_NVLINK
+    elif not settings.uses_nvlink:
+        yield "NCCL_P2P_LEVEL", _NO_NVLINK
+    if settings.level("NCCL_NET_GDR_LEVEL", PathType.PXB) < PathType.PIX:
+        yield "NCCL_NET_GDR_LEVEL", "every NIC's data is copied through the host"
+    for name in ("NCCL_MAX_NCHANNELS", "NCCL_MAX_P2P_NCHANNELS"):
+        if 0 < settings.number(name, 0) < 4:
+            yield name, _FEW_CHANNELS
+    for name, step in (("TORCH_NCCL_BLOCKING_WAIT", "round"), ("CUDA_LAUNCH_BLOCKING", "launch")):
+        if os.environ.get(name, "").strip() == "1":
+            yield name, f"the host waits for every {step}"
 
 
 def _version(package: str) -> str:
