@@ -11,7 +11,7 @@ from nimble_moe.bench.doctor import local
 from nimble_moe.exchange import traffic_class
 from nimble_moe.monitor.counters import RdmaPort
 from nimble_moe.topology import discovery, nccl_settings, sysfs
-from nimble_moe.topology.devices import PCI_IDS, PathType, path_type, place
+from nimble_moe.topology.devices import PCI_IDS, PathType, path_type, place_below
 from test_discovery import reports
 
 
@@ -88,7 +88,8 @@ def test_the_parts_of_a_broadcom_switch_are_one():
         return {"busid": bus, **dict(zip(PCI_IDS, ids, strict=True))}
 
     for subsystem, expected in (("0x0072", PathType.PIX), ("0x2000", PathType.PXB)):
-        a, b = (place("numa0", [switch("top", subsystem), switch(bus, "0x1003")]) for bus in "ab")
+        top = switch("top", subsystem)
+        a, b = (place_below(("numa0", "top"), switch(bus, "0x1003"), top) for bus in "ab")
         assert path_type(a, b) == expected
 
 

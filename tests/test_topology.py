@@ -32,6 +32,13 @@ def test_a_file_gives_links_and_their_overrides(tmp_path, encoding):
     assert Topology.from_dict(topology.to_dict()) == topology
 
 
+def test_a_file_as_people_type_it(tmp_path):
+    typed = DOCUMENT | {"version": "1", "nodes": "2", "gpus_per_node": 4.0}
+    text = json.dumps(typed, indent=1).replace('"mesh"', '" Mesh"').removesuffix("\n}")
+    (tmp_path / "typed").write_text(f"```json\n// ours\n{text}, # the last\n}}\n```\n")
+    assert Topology.load(tmp_path / "typed") == Topology.from_dict(DOCUMENT)
+
+
 def test_switches_and_any_number_of_nics():
     assert rates(Topology.load("h100"), 0, 5) == {"node0.gpu0 out": 450, "node0.gpu5 in": 450}
     few, many = (
@@ -120,12 +127,13 @@ def test_a_bad_document_names_its_cause(change, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "not valid JSON"),
-        ("[]", "Expected an object"),
+        ("", "is empty"),
+        ('{"nodes": 1', "not valid JSON"),
+        ("[{}]", "Expected an object"),
         ('{"nodes": 1, "nodes": 2}', "appears twice"),
         (" " * 2_000_000, "over 1 MiB"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_bad_file_names_itself_and_its_cause(tmp_path, text, message):
     (tmp_path / "bad.json").write_text(text)

@@ -142,7 +142,7 @@ def test_many_nodes_with_many_links_are_quick(load):
 
 LONG = "k" * 900_000
 WIDE = f"<system><cpu>{256 * '<pci><gpu/></pci><pci><nic/></pci>'}</cpu></system>"
-UNEVEN = dump(1, range(4)).replace("400000", "{}").format(4000, 4000, 4001, 4002)
+UNEVEN = dump(1, range(4)).replace('"18"', '"17"', 2)
 
 
 @pytest.mark.parametrize(
@@ -151,10 +151,10 @@ UNEVEN = dump(1, range(4)).replace("400000", "{}").format(4000, 4000, 4001, 4002
         (f"<system><cpu>{'<pci>' * 90_000}{'</pci>' * 90_000}</cpu></system>", "", "over 32 deep"),
         (WIDE.replace("<cpu>", "<cpu>" + "<pci><gpu/></pci>" * 50_000), "", "at most 256 GPUs"),
         (WIDE * 100, "", "pairs of a GPU and a NIC"),
-        (UNEVEN.replace("<nvlink", "<none"), ":65536", "rate of their"),
+        (UNEVEN, ":65536", "rate of their"),
         (dump(1).replace('"18"', f'"{LONG}"', 1), "", "A number in the XML"),
         (dump(1).replace('"400000"', '"inf"'), "", "A number in the XML"),
-        ("[" * 900_000, "", "not valid JSON"),
+        ("[" * 900_000 + "{", "", "not valid JSON"),
         (f'{{"{LONG[:400_000]}": 1, "{LONG[:400_000]}": 2}}', "", "appears twice"),
         (document(nodes=LONG), "", "whole number"),
         (document(links={LONG: "1 GB/s"}), "", "no link"),

@@ -1,9 +1,8 @@
 """GPUs and NICs as a source describes them, and the PCI paths between them in NCCL's terms."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from itertools import pairwise
 from typing import NamedTuple
 
 Place = tuple[str, ...]  # a device's NUMA node, then the PCIe switches down from there
@@ -54,11 +53,15 @@ def path_type(a: Place, b: Place) -> PathType:
     return PathType.PIX if a == b else PathType.PXB
 
 
-def place(numa_node: str, switches: Iterable[Mapping[str, str]]) -> Place:
-    """Each switch has a "busid" and PCI ids. Like NCCL, this joins a Broadcom switch's parts."""
-    chain = [{}, *switches]
-    kept = (own for above, own in pairwise(chain) if not _is_part_of(own, above))
-    return numa_node, *(switch.get("busid", "").lower() for switch in kept)
+def place_below(place: Place, switch: Mapping[str, str], above: Mapping[str, str]) -> Place:
+    """That of the devices under a switch. Like NCCL, this joins a Broadcom switch's parts.
+
+    Args:
+        place: where the switch itself is.
+        switch: its "busid" and PCI_IDS.
+        above: the same of the switch above it, if there is one.
+    """
+    return place if _is_part_of(switch, above) else (*place, switch.get("busid", "").lower())
 
 
 def _is_part_of(switch: Mapping[str, str], above: Mapping[str, str]) -> bool:

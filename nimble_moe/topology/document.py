@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+import unicodedata
 from collections.abc import Collection
 from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, Any
@@ -24,7 +25,7 @@ _NEW_KEYS = ("pcie", "network", "nvlink_domains", "odd_nodes", "ranks", "hosts",
 
 def parse(document: Any) -> dict[str, Any]:
     """Keyword arguments for Topology."""
-    version = document.get("version", 1) if isinstance(document, dict) else 1
+    version = _number(document.get("version", 1)) if isinstance(document, dict) else 1
     if version not in range(1, FORMAT_VERSION + 1):
         raise NimbleError(
             f"Its format version is {reprlib.repr(version)} and this release reads versions 1 to "
@@ -37,8 +38,7 @@ def parse(document: Any) -> dict[str, Any]:
     needs_nics = len(set(domains or range(count))) > 1
     usual, odd = _node(document, needs_nics), {}
     for index, section in _expect(document.get("odd_nodes", {}), '"odd_nodes"').items():
-        is_number = index.isdecimal() and len(index) < 9
-        number = _count(int(index) if is_number else index, "An odd node", 0, count - 1)
+        number = _count(index, "An odd node", 0, count - 1)
         if number in odd:
             raise NimbleError(f"Node {number} is given twice in odd_nodes. Keep one.")
         _expect(section, f"odd node {number}", ["gpus_per_node"], _NODE_KEYS)
@@ -144,9 +144,7 @@ def _node(document: dict[str, Any], needs_nics: bool) -> Node:
 
 
 def _with_nvlink(node: Node, section: Any) -> Node:
-    kind = _expect(section, '"nvlink"').get("kind", "mesh")
-    if kind not in NVLINK_KINDS:
-        raise unknown("nvlink.kind", kind, NVLINK_KINDS)
+    kind = _kind(section, "nvlink", "mesh", NVLINK_KINDS)
     if kind in ("none", "unknown"):
         _expect(section, '"nvlink"', ["kind"], [])
         return replace(node, nvlink_kind=kind)
@@ -193,9 +191,7 @@ def _with_nics(node: Node, section: Any, least: int) -> Node:
 
 
 def _network(section: Any) -> Network:
-    kind = _expect(section, '"network"').get("kind", "flat")
-    if kind not in list(NETWORK_KEYS):
-        raise unknown("network.kind", kind, NETWORK_KEYS)
+    kind = _kind(section, "network", "flat", NETWORK_KEYS)
     allowed, required = NETWORK_KEYS[kind]
     _expect(section, f'a {kind} "network"', required, ["kind", "pxn", *allowed])
     pxn = section.get("pxn", kind == "rail")
@@ -293,7 +289,23 @@ def _expect(
     return section
 
 
+def _kind(section: Any, where: str, default: str, kinds: Collection[str]) -> str:
+    given = _expect(section, f'"{where}"').get("kind", default)
+    kind = unicodedata.normalize("NFKC", given).strip().lower() if isinstance(given, str) else ""
+    if kind not in kinds:
+        raise unknown(f"{where}.kind", given, kinds)
+    return kind
+
+
+def _number(value: Any) -> Any:
+    """16 for 16.0 and for "16", as other programs write it. What is no number stays as it is."""
+    if isinstance(value, str) and re.fullmatch(r"\s*\d{1,15}(\.\d{1,2})?\s*", value):
+        value = float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _count(value: Any, where: str, least: int, most: int) -> int:
+    value = _number(value)
     if type(value) is not int or not least <= value <= most:
         raise NimbleError(
             f"{where} is {reprlib.repr(value)}. Use a whole number from {least} to {most}."
@@ -302,7 +314,7 @@ def _count(value: Any, where: str, least: int, most: int) -> int:
 
 
 def _ratio(section: dict[str, Any], key: str) -> float:
-    value = section.get(key, 1)
+    value = _number(section.get(key, 1))
     if type(value) not in (int, float) or not 1 <= value <= 1000:
         raise NimbleError(
             f"{key} is {reprlib.repr(value)}. Use a number from 1 to 1000, such as 2 for 2:1."

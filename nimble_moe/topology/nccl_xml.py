@@ -8,7 +8,15 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from nimble_moe.errors import NimbleError
-from nimble_moe.topology.devices import Gpu, Nic, Place, nvlink_rate, path_type, pcie_rate, place
+from nimble_moe.topology.devices import (
+    Gpu,
+    Nic,
+    Place,
+    nvlink_rate,
+    path_type,
+    pcie_rate,
+    place_below,
+)
 from nimble_moe.topology.survey import Survey, check_counts
 
 MOST_DEPTH = 32  # of elements. A real machine has under ten.
@@ -60,21 +68,20 @@ def _systems(text: str) -> Iterator[Element]:
 
 
 def _devices(cpus: list[Element]) -> Iterator[tuple[Element, Place]]:
-    def below(element: Element, cpu: str, above: list[Element]) -> Iterator[tuple[Element, Place]]:
-        if len(above) > MOST_DEPTH:
+    """In the file's order. A CPU is among them, since a NIC with no PCI address is its child."""
+    pending: list[tuple[Element, Place, dict[str, str], int]]
+    pending = [(cpu, (f"cpu{number}",), {}, 0) for number, cpu in enumerate(cpus)][::-1]
+    while pending:
+        element, place, above, depth = pending.pop()
+        if depth > MOST_DEPTH:
             raise NimbleError(
                 f"The XML nests PCI devices over {MOST_DEPTH} deep, which no machine does. "
                 "Give the file that NCCL_TOPO_DUMP_FILE writes."
             )
-        children = element.findall("pci")
-        where = place(cpu, [switch.attrib for switch in above]) if children else ()
-        for pci in children:
-            yield pci, where
-            yield from below(pci, cpu, [*above, pci])
-
-    for number, cpu in enumerate(cpus):
-        yield cpu, (f"cpu{number}",)  # a NIC with no PCI address is its child
-        yield from below(cpu, f"cpu{number}", [])
+        yield element, place
+        if children := element.findall("pci"):
+            below = place_below(place, element.attrib, above) if depth else place
+            pending += [(pci, below, element.attrib, depth + 1) for pci in reversed(children)]
 
 
 def _survey(found: _Found) -> Survey:

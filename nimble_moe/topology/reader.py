@@ -9,13 +9,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import hjson  # type: ignore[import-untyped]
+
 from nimble_moe.errors import NimbleError, unknown
 from nimble_moe.topology import nccl_xml, smi
 from nimble_moe.topology.cluster import describe_cluster
 from nimble_moe.topology.document import FORMAT_VERSION, MOST_NODES, parse
 from nimble_moe.topology.presets import PRESETS
 from nimble_moe.topology.survey import Survey
-from nimble_moe.topology.text import split_launcher_prefixes
+from nimble_moe.topology.text import split_launcher_prefixes, strip_launcher_prefixes
 
 __all__ = ["FORMAT_VERSION", "parse", "read", "read_text"]
 
@@ -122,14 +124,21 @@ def _path(name: str) -> str:
 
 
 def _json(text: str) -> Any:
+    """Read as DeepSpeed reads its config, so with comments and trailing commas."""
+    if not text.strip():
+        raise NimbleError("The file is empty. Check the command that wrote it.")
+    lines = strip_launcher_prefixes(text.split("\n"))
+    text = "\n".join("" if line.startswith("```") else line for line in lines)
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        if "{" not in text:
+            raise ValueError("it has no {")
+        document = hjson.loads(text, object_pairs_hook=_without_repeats)
     except NimbleError:
         raise
-    except (ValueError, RecursionError) as error:
+    except (ValueError, OverflowError, IndexError, RecursionError) as error:
         raise NimbleError(
-            f"The file is not valid JSON ({error}). Nor is it NCCL's topology XML, or the output "
-            "of nvidia-smi topo -m."
+            f"The file is not valid JSON ({str(error)[:200]}). Nor is it NCCL's topology XML, or "
+            "the output of nvidia-smi topo -m."
         ) from None
     is_summary = isinstance(document, dict) and "nvlink_pairs" in document  # from topo --json
     return document.get("topology") if is_summary else document

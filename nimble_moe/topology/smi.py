@@ -20,6 +20,7 @@ _CELL = re.compile(rf"X|NV[1-9]\d?|{'|'.join(_PATHS)}")
 _CELLS = re.compile(rf"(?:{_CELL.pattern})+")
 _GLUED_NAME = re.compile(r"(?<=\w)(?=(?:GPU|NIC)\d|mlx\d_|CPU\b)")
 _FIRST_ROW = re.compile(r"GPU0\W+X(?:\b|NV)", re.IGNORECASE)
+_IN_TABLE = re.compile(rf"\b(?:GPU|NIC|mlx)\d|\b(?:{_CELL.pattern})\s+(?:{_CELL.pattern})\b")
 _WORD = re.compile(r"\w+(?:[.-]\w+)*")
 _LEGEND = re.compile(rf"\b(NIC\d+):[^\w\n]{{0,16}}({_WORD.pattern})", re.IGNORECASE)
 _MOST_LINKS = 18  # that any GPU has
@@ -51,7 +52,7 @@ def model_named_in(text: str) -> str | None:
 def join_wrapped_lines(lines: list[str]) -> list[str]:
     """Undo a wrap that broke words: a line that fills the terminal's width goes on in the next."""
     lines = [line.expandtabs() for line in lines]
-    width = max((len(line) for line in lines if re.search(r"(?i)GPU\d\s", line)), default=0)
+    width = max((len(line) for line in lines if _IN_TABLE.search(line)), default=0)
     return "".join(line + "\n" * (len(line) != width) for line in lines).splitlines()
 
 
@@ -112,7 +113,7 @@ def _table(rows: list[_Row], legend: dict[str, str]) -> tuple[list[_Row], list[s
     # A pager or an editor that cuts long lines leaves a smaller table that is whole in itself.
     listed = [row.name.upper() for row in whole]
     missing = sorted({*listed, *legend} - set(names))
-    if missing or (end is None and len(listed) < len(names) > 1):
+    if missing or (end is None and len(listed) < len(names)):
         what = f"has no column for {reprlib.repr(missing[0])}" if missing else "may be cut short"
         raise NimbleError(f"The table {what}: its lines end before CPU Affinity. {_PASTE}")
     return rows[:count], [legend.get(name.upper(), name) for name in columns[count:]]

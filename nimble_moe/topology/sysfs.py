@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from nimble_moe.topology.devices import PCI_IDS, Place, place
+from nimble_moe.topology.devices import PCI_IDS, Place, place_below
 from nimble_moe.topology.nccl_settings import NcclSettings
 
 ROOT = Path("/")
@@ -81,13 +81,14 @@ def may_be_faster(port: Port) -> bool:
 
 def place_of(bus: str) -> Place:
     folder = (ROOT / "sys/bus/pci/devices" / bus).resolve()
+    place: Place = (f"numa{read(folder / 'numa_node')}",)
+    above: dict[str, str] = {}
     # A switch is two levels of the tree: its upstream port, and one of its downstream ports.
-    switches = [
-        {"busid": each.name} | {key: read(each / key) for key in PCI_IDS}
-        for each in folder.parents[1::2]
-        if re.fullmatch(r"[0-9a-f]{4,}:\w\w:\w\w\.\w", each.name)
-    ]
-    return place(f"numa{read(folder / 'numa_node')}", reversed(switches))
+    for port in reversed(folder.parents[1::2]):
+        if re.fullmatch(r"[0-9a-f]{4,}:\w\w:\w\w\.\w", port.name):
+            switch = {"busid": port.name} | {key: read(port / key) for key in PCI_IDS}
+            place, above = place_below(place, switch, above), switch
+    return place
 
 
 def _is_efa(port: Path) -> bool:
