@@ -78,7 +78,10 @@ def classified(create):
     nccl = SimpleNamespace(
         Options=lambda: SimpleNamespace(config=SimpleNamespace(traffic_class=-1))
     )
-    fake = SimpleNamespace(get_backend_config=lambda: "cuda:nccl", ProcessGroupNCCL=nccl)
+    fake = SimpleNamespace(
+        get_backend_config=lambda group=None: "cpu:gloo" if group else "cuda:nccl",
+        ProcessGroupNCCL=nccl,
+    )
     with (
         patch.object(dist, "new_group", new_group),
         patch("nimble_moe.exchange.traffic_class.dist", fake),

@@ -70,7 +70,8 @@ def _systems(text: str) -> Iterator[Element]:
 def _devices(cpus: list[Element]) -> Iterator[tuple[Element, Place]]:
     """In the file's order. A CPU is among them, since a NIC with no PCI address is its child."""
     pending: list[tuple[Element, Place, dict[str, str], int]]
-    pending = [(cpu, (f"cpu{number}",), {}, 0) for number, cpu in enumerate(cpus)][::-1]
+    pending = [(cpu, (f"cpu{number}",), {}, 0) for number, cpu in enumerate(cpus)]
+    pending.reverse()
     while pending:
         element, place, above, depth = pending.pop()
         if depth > MOST_DEPTH:
