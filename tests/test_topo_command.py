@@ -112,7 +112,7 @@ def test_this_machine(tmp_path, monkeypatch, capsys):
         (XML.replace('"12"', '"many"'), [], "A number in the XML"),
         ("<system></system>", [], "NCCL_TOPO_DUMP_FILE"),
         (table(), ["--gpu", "gb20"], "Did you mean 'gb200'"),
-        (XML, ["--gpu", "gb200"], "no table from nvidia-smi"),
+        (XML, ["--gpu", "gb200"], "Only a table from nvidia-smi"),
         (table(), ["--nic-bandwidth", "400 gbps"], "bits or bytes"),
     ],
     ids=range(13),

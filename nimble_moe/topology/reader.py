@@ -47,7 +47,7 @@ def read(source: str, ranks: int | None, gpu: str | None = None) -> Any:
     text = "" if name in PRESETS else read_text(name)
     plain = "" if text.lstrip().startswith("{") else _COLOUR.sub("", text)
     if gpu and not smi.recognises(plain):
-        raise NimbleError("It is no table from nvidia-smi topo -m. Leave the GPU's name out.")
+        raise NimbleError("Only a table from nvidia-smi topo -m takes a GPU's name. Leave it out.")
     if preset := PRESETS.get(name):
         return preset | {"nodes": nodes(preset["gpus_per_node"], preset["nodes"])}
     if nccl_xml.recognises(plain) or smi.recognises(plain):
@@ -137,8 +137,9 @@ def _json(text: str) -> Any:
         raise
     except (ValueError, OverflowError, IndexError, RecursionError) as error:
         raise NimbleError(
-            f"The file is not valid JSON ({str(error)[:200]}). Nor is it NCCL's topology XML, or "
-            "the output of nvidia-smi topo -m."
+            f"The file is not valid JSON ({str(error)[:200]}). Look for an unclosed bracket, "
+            "or a word without quotes such as NaN. Nor is it NCCL's topology XML, or the output of "
+            "nvidia-smi topo -m."
         ) from None
     is_summary = isinstance(document, dict) and "nvlink_pairs" in document  # from topo --json
     return document.get("topology") if is_summary else document
