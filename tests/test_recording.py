@@ -4,7 +4,9 @@ import json
 import os
 import re
 import shutil
+import struct
 import subprocess
+import zlib
 from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
@@ -17,7 +19,7 @@ import torch.distributed as dist
 import nimble_moe
 from nimble_moe import Config, Dispatcher, NimbleError, Topology
 from nimble_moe.cli import main
-from nimble_moe.exchange.recorder import close_all
+from nimble_moe.exchange.recorder import Recorder, close_all
 from nimble_moe.workloads import recording
 from nimble_moe.workloads.recording import read_recording
 from nimble_moe.workloads.routing import skewed, zipf
@@ -102,6 +104,69 @@ def test_what_is_not_one_whole_recording_is_refused(recorded, one, monkeypatch):
     monkeypatch.setattr(recording, "FORMAT_VERSION", 0)
     with pytest.raises(NimbleError, match=r"version 1\. Upgrade"):
         read_recording(one)
+
+
+def test_the_hidden_files_of_macos_are_passed_over(one):
+    for folder in (one, one.parent, one.with_name("__MACOSX")):
+        folder.mkdir(exist_ok=True)
+        (folder / "._rank00001.nimble").write_bytes(b"\0\5\x16\7")
+    assert len(read_recording(one)) == len(read_recording(one.parent)) == 13
+
+
+@pytest.mark.parametrize(
+    ("mishap", "reason"),
+    [
+        (lambda path: shutil.rmtree(path.parent), "it has been removed"),
+        (Path.unlink, "it has been removed"),
+        (lambda path: path.write_bytes(b""), "another program has changed it"),
+    ],
+)
+def test_a_recording_that_is_removed_is_not_made_again(tmp_path, caplog, mishap, reason):
+    def state():
+        return {each: each.is_file() and each.read_bytes() for each in tmp_path.rglob("*")}
+
+    path = tmp_path / "run" / "rank00000.nimble"
+    writer = Recorder(path, b"header", 1 << 20, lambda: True)
+    writer.add({"experts": 0}, torch.ones(2, dtype=torch.int64))
+    writer._write()
+    assert path.read_bytes().startswith(b"header") and not writer.has_stopped
+    mishap(path)
+    before = state()
+    writer.add({"experts": 0}, torch.ones(2, dtype=torch.int64))
+    writer.close()
+    assert state() == before and reason in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "data", "message"),
+    [
+        ({"experts": 2**34}, 4, "17179869184 experts, and may have 1,048,576"),
+        ({"experts": 1e999}, 4, "is damaged"),
+        ({"row_bytes": 10**30}, 4, "out of range"),
+        ({"shape": [1 << 24, 8]}, 4, "unpacks to 268,435,456 numbers"),
+        ({"shape": [1 << 23, 8], "dtype": "<i8"}, 4, "unpacks to over 256 MiB"),
+        ({"shape": [-1, 2]}, 4, "no array of integers"),
+        ({}, 1 << 20, "not have the size that it states"),
+    ],
+)
+def test_a_call_past_a_limit_is_refused_before_it_is_unpacked(tmp_path, changes, data, message):
+    facts = {"call": 1, "layer": "a", "experts": 4, "row_bytes": 8, "slow": {}}
+    facts |= {"dtype": "<i2", "shape": [1, 2]} | changes
+    body = zlib.compress(json.dumps(facts).encode() + b"\n" + bytes(data))
+    topology = read_recording(Path(__file__).with_name("recording-v1")).topology
+    for rank in range(2):
+        start = recording.header(topology, [0, 1], rank)
+        frame = struct.pack("<II", len(body), zlib.crc32(body)) + body
+        (tmp_path / f"{rank}.nimble").write_bytes(start + frame)
+    with pytest.raises(NimbleError, match=message):
+        read_recording(tmp_path)[0]
+
+
+def test_an_endless_file_is_no_recording_and_no_report(one, tmp_path, capsys):
+    os.mkfifo(one / "more.nimble")
+    for source, message in [(one, "not a regular file"), ("/dev/zero", "limit of 64 MiB")]:
+        assert main(["report", str(source), "-o", str(tmp_path / "out.html")]) == 2
+        assert message in capsys.readouterr().err
 
 
 def test_simulate_replays_it_on_its_own_topology(one, capsys):

@@ -1,12 +1,16 @@
 """The `nimble-moe` command. Each subcommand is a module with `add_arguments` and `main`."""
 
 import argparse
+import errno
 import signal
 import sys
 from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
 
 from nimble_moe import __version__
-from nimble_moe.errors import NimbleError
+from nimble_moe.config import expand_path
+from nimble_moe.errors import NimbleError, quoted, readable
 
 _COMMANDS = {
     "demo": "watch a real model's token traffic go faster, with the same results",
@@ -20,10 +24,16 @@ _COMMANDS = {
     "testbed": "run any command as ranks on shaped links",
     "run": "run a Megatron script with --moe-dispatcher nimble among its flags",
 }
+_MAY_BE_PATHS = ("topology", "source", "workloads", "cases")  # or presets' and cases' names
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(readable(message))
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "nimble-moe", description="Mixture-of-Experts token dispatch over every NVLink and NIC."
     )
     parser.add_argument("--version", action="version", version=f"nimble-moe {__version__}")
@@ -37,12 +47,33 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
+def _expand_paths(options: argparse.Namespace) -> None:
+    """A shell leaves ~ alone in quotes, and in --json=~/file."""
+    for name, value in vars(options).items():
+        if isinstance(value, Path):
+            setattr(options, name, Path(expand_path("A path", str(value))))
+        elif name in _MAY_BE_PATHS and isinstance(value, list):
+            setattr(options, name, [expand_path("A path", each) for each in value])
+        elif name in _MAY_BE_PATHS and value:
+            setattr(options, name, expand_path("A path", value))
+
+
 def main(arguments: list[str] | None = None) -> int:
     options = parse(sys.argv[1:] if arguments is None else arguments)
     try:
+        _expand_paths(options)
         return options.main(options)
     except NimbleError as error:
-        print(f"nimble-moe: {error}", file=sys.stderr)
-        return 2
+        problem = str(error)
+    except MemoryError:
+        if options.arguments[0] == "run":  # the user's own script, whose traceback they need
+            raise
+        problem = "This machine ran out of memory. Use fewer tokens, steps or ranks."
+    except OSError as error:
+        if options.arguments[0] == "run" or error.errno != errno.ENAMETOOLONG:
+            raise
+        problem = f"The name {quoted(error.filename)} is too long for a file. Check the path."
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    print(f"nimble-moe: {problem}", file=sys.stderr)
+    return 2

@@ -1,23 +1,33 @@
 """What the commands share: options for a topology, and starting themselves as ranks."""
 
 import argparse
-import math
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from nimble_moe.bench.cases import Size
-from nimble_moe.errors import NimbleError
+from nimble_moe.config import parse_setting
+from nimble_moe.errors import NimbleError, shorten
 from nimble_moe.topology import Topology
 
+MOST_COUNT = 1 << 20  # of tokens on a rank, of values in a token, or of steps
+MOST_FACTOR = 10**7  # of megabytes, or of a scale
 
-def positive(kind: type, most: float = math.inf) -> Callable[[str], float]:
+
+def positive(kind: type, most: float | None = None) -> Callable[[str], float]:
+    """An argparse type for an int or a float above 0."""
+    limit = most or (MOST_COUNT if kind is int else MOST_FACTOR)
+
     def number(text: str) -> float:
-        value = kind(text)
-        if not 0 < value <= most or value == math.inf:
-            limit = f" and at most {most:g}" if most < math.inf else ""
-            raise argparse.ArgumentTypeError(f"{text} is out of range. It must be above 0{limit}.")
+        try:
+            value = parse_setting("it", text, kind)
+        except NimbleError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        if not 0 < value <= limit:
+            raise argparse.ArgumentTypeError(
+                f"{shorten(text)} is out of range. It must be above 0 and at most {limit:,}."
+            )
         return value
 
     return number

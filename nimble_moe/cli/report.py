@@ -11,7 +11,10 @@ from nimble_moe.bench.report import chart, page
 from nimble_moe.bench.results import document_of
 from nimble_moe.cli.common import check_writable, positive
 from nimble_moe.errors import NimbleError
+from nimble_moe.workloads.limits import read_at_most
 from nimble_moe.workloads.recording import is_recording, read_recording
+
+_MOST_JSON_BYTES = 64 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +39,7 @@ def main(options: argparse.Namespace) -> int:
     document = _replay(source, options.steps) if is_recording(source) else _read(source)
     text = page(document, source.resolve().name)  # which checks the document too
     try:
-        if output.suffix == ".png":
+        if output.suffix.lower() == ".png":
             chart(document, source.name).savefig(output, metadata={"Software": None})
         else:
             output.write_text(text, "utf-8", "replace")
@@ -48,7 +51,9 @@ def main(options: argparse.Namespace) -> int:
 
 def _read(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(read_at_most(path, _MOST_JSON_BYTES))
+    except NimbleError as error:
+        raise NimbleError(f"{path}: {error} Give a recording, or what --json wrote.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise NimbleError(
             f"{path} cannot be read ({error}). Give a recording, or what --json wrote."

@@ -3,24 +3,28 @@
 import json
 from dataclasses import fields
 
-from nimble_moe.config import Config
-from nimble_moe.errors import NimbleError, unknown
+from nimble_moe.config import Config, parse_setting
+from nimble_moe.errors import NimbleError, quoted, unknown
 
 
 def parse_options(value: object) -> Config:
     if value is not True and not isinstance(value, dict):
         meant = json.dumps({"mode": value}) if value in ("dedup", "exact") else "true or false"
-        raise NimbleError(f'"nimble" is {value!r} in the DeepSpeed config. Set it to {meant}.')
-    options = dict(value) if isinstance(value, dict) else {}
-    kinds = {setting.name: type(setting.metadata["default"]) for setting in fields(Config)}
+        raise NimbleError(
+            f'"nimble" is {quoted(value)} in the DeepSpeed config. Set it to {meant}.'
+        )
+    given = dict(value) if isinstance(value, dict) else {}
+    settings, options = {setting.name: setting.metadata for setting in fields(Config)}, {}
     try:
-        if (enabled := options.pop("enabled", True)) is not True:
-            raise NimbleError(f"enabled is {enabled!r}. Set it to true or false.")
-        for name, given in options.items():
-            if name not in kinds:
-                raise unknown("option", name, [*kinds, "enabled"])
-            if kinds[name] is int and isinstance(given, float) and given.is_integer():
-                options[name] = int(given)  # DeepSpeed's users write sizes like 5e8
+        if (enabled := given.pop("enabled", True)) is not True:
+            raise NimbleError(f"enabled is {quoted(enabled)}. Set it to true or false.")
+        for name, each in given.items():
+            if name not in settings:
+                raise unknown("option", name, [*settings, "enabled"])
+            if isinstance(each, str):  # YAML takes 5e8 for a string
+                options[name] = parse_setting(name, each, type(settings[name]["default"]))
+            elif each is not None or "path" in settings[name]:  # null is no path, or left out
+                options[name] = each
         return Config(**options)
     except NimbleError as error:
         problem = str(error).removeprefix("Config.")

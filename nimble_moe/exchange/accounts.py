@@ -50,7 +50,7 @@ class Accounts:
         if transport.rank == 0:
             open_bulletin()
 
-    def start_recording(self, run: str, topology: Topology) -> None:
+    def start_recording(self, run: str, topology: Topology) -> Recorder:
         """`topology` is of the group alone."""
         transport, ranks = self._transport, self._transport.global_ranks
         name = f"rank{ranks[transport.rank]:05}{recording.SUFFIX}"
@@ -58,6 +58,12 @@ class Accounts:
         header = recording.header(topology, ranks, transport.rank)
         room = self._config.record_bytes // transport.size
         self._recorder = Recorder(path, header, room, transport.is_alive)
+        return self._recorder
+
+    @property
+    def is_recording(self) -> bool:
+        """The same on every rank, at every call."""
+        return self._recorder is not None and not self._recorder.is_ended
 
     def planned_in(self, seconds: float) -> None:
         totals.planning_seconds += seconds
@@ -95,7 +101,7 @@ class Accounts:
         self, layer: str, numbers: Tensor | np.ndarray, experts: int, row_bytes: int
     ) -> None:
         """This rank's expert ids or, with no experts, its bytes for each peer."""
-        if self._recorder is not None and not recomputing():
+        if self._recorder is not None and self.is_recording and not recomputing():
             slow = {name: link.measured for name, link in self.ledger.health.links.items()}
             facts = {"layer": layer, "experts": experts, "row_bytes": row_bytes, "slow": slow}
             self._recorder.add(facts, torch.as_tensor(numbers))

@@ -27,12 +27,25 @@ class Recorder:
     def __init__(
         self, path: Path, header: bytes, most_bytes: int, is_alive: Callable[[], bool]
     ) -> None:
-        self._path, self._header, self._room, self._is_alive = path, header, most_bytes, is_alive
+        self._path, self._header, self._is_alive = path, header, is_alive
+        self._most_bytes = most_bytes
         self._travelling: deque[tuple[dict[str, Any], Download]] = deque()
         self._waiting: deque[tuple[dict[str, Any], np.ndarray]] = deque()
         self._calls, self._lock = 0, threading.Lock()
+        self._written = 0  # bytes
+        self.is_ended = False  # on all ranks of the group alike
         _open.add(self)
         Ticker("recorder", self._tick, 0.25)
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether this rank writes no more. Only it knows, so this may decide no collective."""
+        return self not in _open
+
+    def end(self) -> None:
+        """Take no more calls. Call it on every rank alike, once one of them has stopped."""
+        self._collect()
+        self.is_ended = True
 
     def add(self, facts: dict[str, Any], numbers: Tensor) -> None:
         """Expert ids, or the bytes for each peer. Call it on every rank alike."""
@@ -54,7 +67,7 @@ class Recorder:
             self._waiting.append((facts, download.host.numpy()))
 
     def _tick(self) -> bool:
-        self._write() if self._is_alive() else self.close()
+        self._write() if self._is_alive() and not self.is_ended else self.close()
         return self in _open
 
     def _write(self) -> None:
@@ -62,14 +75,19 @@ class Recorder:
             if not self._waiting or self not in _open:
                 return
             try:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                with self._path.open("ab") as file:
+                if not self._written:
+                    self._path.parent.mkdir(parents=True, exist_ok=True)
+                # A file that is gone is not made again: it would lack its header.
+                with self._path.open("r+b" if self._written else "wb") as file:
+                    if file.seek(0, os.SEEK_END) != self._written:
+                        return self._stop("another program has changed it")
                     while self._waiting:
                         data, self._header = self._header + frame(*self._waiting.popleft()), b""
-                        self._room -= len(data)
-                        if self._room < 0:
+                        if self._written + len(data) > self._most_bytes:
                             return self._stop("it has reached record_bytes")
-                        file.write(data)
+                        self._written += file.write(data)
+            except FileNotFoundError:
+                self._stop("it has been removed")
             except OSError as error:
                 self._stop(str(error))
 

@@ -25,10 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     for setting in fields(Config):
         flag, kind = f"--nimble-{setting.name.replace('_', '-')}", type(setting.metadata["default"])
         bare: dict[str, Any] = {"nargs": "?", "const": True} if kind is bool else {}
+        choices = setting.metadata.get("choices")  # Config checks them, in any letter case
         group.add_argument(
             flag,
             type=partial(_parse, kind),
-            choices=setting.metadata.get("choices"),
+            metavar=f"{{{','.join(choices)}}}" if choices else None,
             help=setting.metadata["help"],
             **bare,
         )

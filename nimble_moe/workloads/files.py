@@ -1,59 +1,149 @@
 """Workloads that users bring: a matrix of bytes in CSV or NumPy form, or recorded routing."""
 
-import csv
-import json
-import re
+import io
+import math
 import zipfile
-from decimal import Decimal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
+from numpy.lib import format as npy
 
-from nimble_moe.errors import NimbleError
+from nimble_moe.errors import NimbleError, quoted, shorten
+from nimble_moe.workloads.csv_matrix import read_matrix
+from nimble_moe.workloads.limits import (
+    MOST_BYTES,
+    MOST_EXPERTS,
+    MOST_NUMBERS,
+    MOST_TRAFFIC,
+    read_at_most,
+)
 from nimble_moe.workloads.routing import Routing
 
-MOST_BYTES = 1 << 28
-_MOST_TRAFFIC = 1 << 46  # bytes a pair, so that a thousand of them still add up exactly
-_NUMBER = re.compile(r"\+?\d+(\.\d*)?([eE][+-]?\d{1,2})?")
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
+_MOST_ARRAYS = 1024  # in an npz
+_MOST_RANK_STEPS = 1 << 20  # steps times ranks
 
 
 def read_steps(path: Path, ranks: int) -> list[np.ndarray] | list[Routing]:
-    """Each step's bytes [sources, destinations], or its routing."""
+    """Read a traffic file, whose form is told from its contents.
+
+    Args:
+        path: A CSV, npy or npz file.
+        ranks: The GPUs of the topology that will carry the traffic.
+
+    Returns:
+        Each step's bytes [sources, destinations], or its routing.
+    """
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise NimbleError("It is over 256 MiB. Keep fewer steps.")
-        with path.open("rb") as file:
-            is_numpy = file.read(6).startswith((b"\x93NUMPY", b"PK"))
-        return _from_numpy(path, ranks) if is_numpy else _matrices(_from_csv(path), ranks)
+        contents = _load(path, ranks)
+        return _routings(*contents, ranks) if len(contents) == 2 else _matrices(contents[0], ranks)
     except NimbleError as error:
-        raise NimbleError(f"Workload {str(path)!r}: {error}") from None
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, csv.Error) as error:
-        raise NimbleError(f"Workload {str(path)!r} cannot be read: {error}.") from None
+        raise NimbleError(f"Workload {quoted(str(path))}: {error}") from None
+    except OSError as error:
+        raise NimbleError(
+            f"Workload {quoted(str(path))} cannot be read: {error.strerror}."
+        ) from None
 
 
-def _from_numpy(path: Path, ranks: int) -> list[np.ndarray] | list[Routing]:
-    if not zipfile.is_zipfile(path):
-        return _matrices(np.load(path, mmap_mode="r"), ranks)  # a header cannot claim more memory
-    with np.load(path) as arrays:
-        if sum(member.file_size for member in arrays.zip.infolist()) > MOST_BYTES:
-            raise NimbleError("It unpacks to over 256 MiB. Keep fewer steps.")
-        if {"expert_ids", "num_experts"} <= set(arrays):
-            return _routings(arrays["expert_ids"], int(arrays["num_experts"].item()), ranks)
-        if len(arrays) != 1:
-            raise NimbleError("Save one matrix in it, or expert_ids and num_experts.")
-        return _matrices(np.asarray(arrays[arrays.files[0]]), ranks)
+def _load(path: Path, ranks: int) -> tuple[np.ndarray] | tuple[np.ndarray, np.ndarray]:
+    """The bytes between ranks, or expert_ids and num_experts."""
+    try:
+        raw = read_at_most(path, MOST_BYTES)
+    except NimbleError as error:
+        raise NimbleError(f"{error} Give a CSV, npy or npz file of a few steps.") from None
+    if not raw.startswith((npy.MAGIC_PREFIX, b"PK\3\4", b"PK\5\6")):
+        return (read_matrix(raw, ranks),)
+    with _naming_damage():
+        return _from_npz(raw) if raw.startswith(b"PK") else (_from_npy(io.BytesIO(raw)),)
 
 
-def _routings(ids: np.ndarray, experts: int, ranks: int) -> list[Routing]:
+@contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except (NimbleError, MemoryError):
+        raise
+    except Exception as error:  # zipfile, zlib and NumPy's header parser raise a dozen kinds
+        raise NimbleError(
+            f"It is damaged and cannot be read ({shorten(str(error) or 'it ends early')}). Copy "
+            "it again, or save it again with NumPy."
+        ) from None
+
+
+def _from_npz(raw: bytes) -> tuple[np.ndarray] | tuple[np.ndarray, np.ndarray]:
+    if raw.count(b"PK\1\2") > _MOST_ARRAYS:  # entries of the directory, which zipfile reads whole
+        raise NimbleError(
+            f"It holds over {_MOST_ARRAYS:,} arrays. Stack them as [steps, senders, receivers]."
+        )
+    archive = zipfile.ZipFile(io.BytesIO(raw))
+    members = {
+        member.filename.removesuffix(".npy"): member
+        for member in archive.infolist()
+        if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/")
+    }
+    # zipfile puts no bound on what one read of bzip2 or LZMA inflates to.
+    methods = {member.compress_type for member in members.values()}
+    if not members or methods - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+        raise NimbleError(
+            "It is a zip archive, but not one of NumPy's. Save a spreadsheet as CSV, and a tensor "
+            "with numpy.save."
+        )
+    if sum(member.file_size for member in members.values()) > MOST_BYTES:
+        raise NimbleError(f"It unpacks to over {MOST_BYTES >> 20} MiB. Keep fewer steps.")
+    if {"expert_ids", "num_experts"} <= members.keys():
+        ids, experts = (archive.open(members[name]) for name in ("expert_ids", "num_experts"))
+        return _from_npy(ids), _from_npy(experts)
+    if len(members) != 1 or "expert_ids" in members:
+        raise NimbleError(
+            f"It holds {quoted(list(members))}. Save one matrix in it, or expert_ids and "
+            "num_experts."
+        )
+    return (_from_npy(archive.open(*members.values())),)
+
+
+def _from_npy(file: IO[bytes]) -> np.ndarray:
+    """The header is checked first, since NumPy allocates whatever it claims."""
+    is_first_version = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    if dtype.kind not in "iuf":
+        raise NimbleError(
+            f"Its dtype is {shorten(str(dtype))}, which cannot be read. Save whole numbers, "
+            "with an integer or a float dtype."
+        )
+    if (count := math.prod(shape)) > MOST_NUMBERS or count * dtype.itemsize > MOST_BYTES:
+        raise NimbleError(
+            f"An array of shape {quoted(shape)} is over the limit of {MOST_NUMBERS:,} numbers "
+            f"or {MOST_BYTES >> 20} MiB. Keep fewer steps."
+        )
+    file.seek(0)
+    array = npy.read_array(file)
+    if file.read(1):  # which also makes zipfile check its CRC
+        raise NimbleError(
+            "More data follow its array, as after a second numpy.save. Stack the steps as "
+            "[steps, senders, receivers], and save them once."
+        )
+    return array
+
+
+def _routings(ids: np.ndarray, num_experts: np.ndarray, ranks: int) -> list[Routing]:
     if ids.ndim not in (3, 4) or ids.dtype.kind not in "iu" or not ids.size:
         raise NimbleError("expert_ids must be integers [steps, ranks, tokens, k].")
+    if num_experts.size != 1 or not 0 < num_experts.item() <= MOST_EXPERTS or num_experts % 1:
+        raise NimbleError(
+            f"num_experts is {shorten(str(num_experts))}. It must be one whole number from 1 to "
+            f"{MOST_EXPERTS:,}."
+        )
+    experts = int(num_experts.item())
     if ids.min() < -1 or ids.max() >= experts:
         raise NimbleError(f"expert_ids must be from 0 to {experts - 1}, or -1 for no expert.")
     if experts % ranks:
         raise NimbleError(f"{ranks} ranks cannot share its {experts} experts. Use another size.")
-    steps = ids.reshape(-1, ids.shape[-3] * ids.shape[-2], ids.shape[-1]).astype(np.int64)
-    return [Routing(experts, np.array_split(tokens, ranks)) for tokens in steps]
+    steps = ids.reshape(-1, ids.shape[-3] * ids.shape[-2], ids.shape[-1])
+    _check_steps(len(steps), ranks)
+    return [Routing(experts, np.array_split(tokens, ranks)) for tokens in steps.astype(np.int64)]
 
 
 def _matrices(array: np.ndarray, ranks: int) -> list[np.ndarray]:
@@ -62,63 +152,17 @@ def _matrices(array: np.ndarray, ranks: int) -> list[np.ndarray]:
             f"Its shape is {array.shape}, and a topology of {ranks} GPUs needs ({ranks}, {ranks}). "
             "Choose another, such as h100:4 for four nodes."
         )
-    numeric = array.dtype.kind in "iuf"
-    if not (numeric and ((array >= 0) & (array <= _MOST_TRAFFIC) & (array % 1 == 0)).all()):
+    steps = array.reshape(-1, ranks, ranks)
+    _check_steps(len(steps), ranks)
+    in_range = float(steps.min()) >= 0 and float(steps.max()) <= MOST_TRAFFIC  # NaN is not
+    if not in_range or ((whole := steps.astype(np.int64, order="C")) != steps).any():
         raise NimbleError("It must hold whole numbers of bytes, from 0 to 64 TiB.")
-    return list(np.array(array, np.int64).reshape(-1, ranks, ranks))
+    return list(whole)
 
 
-def _from_csv(path: Path) -> np.ndarray:
-    """Titles above the matrix, and names of its rows and columns, are passed over."""
-    raw = path.read_bytes()
-    lines = raw.decode(json.detect_encoding(raw), "replace").splitlines()
-    marks = "".join(lines[len(lines) // 2 :])
-    delimiter = next((mark for mark in "\t;|," if mark in marks), " ")
-    lines = [" ".join(line.split()) for line in lines] if delimiter == " " else lines
-    table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows = dict(enumerate(map(_trimmed, table), 1))
-    rows = {line: cells for line, cells in rows.items() if cells and cells[0][:1] not in ("#", "`")}
-    # The matrix begins at the first row that ends in a number.
-    numeric = (line for line, cells in rows.items() if _is_number(cells[-1]) and len(cells) > 1)
-    if (first := next(numeric, None)) is None:
-        raise NimbleError("It holds no matrix. Give a row of byte counts for each sender.")
-    rows = {line: cells for line, cells in rows.items() if line >= first}
-    filled = sorted({i for cells in rows.values() for i, cell in enumerate(cells) if cell})
-    rows = {line: [cells[i] for i in filled if i < len(cells)] for line, cells in rows.items()}
-    count = len(rows[first])
-    if rows[first][1 - count :] == [str(i) for i in range(count - 1)] and len(rows) == count:
-        numbered = [cells[0] for cells in rows.values()][1:] == rows[first][1:]
-        rows = dict(list(rows.items())[numbered or not _is_number(rows[first][0]) :])
-    elif rows[first] == [str(i) for i in range(count)] and len(rows) == count + 1:
-        del rows[first]
-    labelled = all(len(cells) == len(rows) + 1 for cells in rows.values()) and all(
-        not _is_number(cells[0]) or cells[0] == str(i) for i, cells in enumerate(rows.values())
-    )
-    for line, cells in rows.items():
-        if len(cells) - labelled != len(rows):
-            raise NimbleError(
-                f"Line {line} has {len(cells)} values, and there are {len(rows)} rows. Give one "
-                "row for each sender and one column for each receiver, without totals."
-            )
-    return np.array(
-        [[_bytes(cell, line) for cell in cells[labelled:]] for line, cells in rows.items()]
-    )
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    cells = [cell.strip() for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
-
-
-def _is_number(cell: str) -> bool:
-    return bool(re.match(r"[-+]?\d", cell))
-
-
-def _bytes(cell: str, line: int) -> int:
-    if _GROUPED.fullmatch(cell):
-        raise NimbleError(f"Line {line} has {cell!r}, which reads two ways. Write plain digits.")
-    if not _NUMBER.fullmatch(cell) or not (value := Decimal(cell)) <= _MOST_TRAFFIC or value % 1:
-        raise NimbleError(f"Line {line} has {cell!r}. Write a whole number of bytes, with no unit.")
-    return int(value)
+def _check_steps(steps: int, ranks: int) -> None:
+    if steps * ranks > _MOST_RANK_STEPS:
+        raise NimbleError(
+            f"It has {steps:,} steps, and {ranks} ranks may have {_MOST_RANK_STEPS // ranks:,}. "
+            "Keep fewer steps."
+        )

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nimble_moe.errors import NimbleError
+from nimble_moe.workloads.limits import MOST_NUMBERS
+
 GRANITE_LAYERS = 24
 
 
@@ -38,6 +41,14 @@ class Routing(NamedTuple):
         return [ids // per_rank for ids in self.expert_ids]
 
 
+def _check_size(tokens: list[int], top_k: int) -> None:
+    if sum(tokens) * top_k > MOST_NUMBERS:
+        raise NimbleError(
+            f"{sum(tokens):,} tokens on {len(tokens)} ranks, at top-{top_k}, are over the "
+            f"{MOST_NUMBERS:,} expert ids that a step may have. Use fewer tokens or ranks."
+        )
+
+
 @cache
 def _granite() -> np.ndarray:
     with (files(__package__) / "granite-3.1-1b-a400m.npz").open("rb") as file:
@@ -50,6 +61,7 @@ def granite(layer: int, tokens: list[int]) -> Routing:
     The recording holds eight texts of 1,024 tokens. Ranks take consecutive stretches of it, and
     start again from its beginning when it runs out.
     """
+    _check_size(tokens, 8)
     recorded = _granite()[layer % GRANITE_LAYERS].reshape(-1, 8).astype(np.int64)
     stream = recorded[np.arange(sum(tokens)) % len(recorded)]
     return Routing(32, np.split(stream, np.cumsum(tokens)[:-1]))
@@ -59,6 +71,7 @@ def balanced(
     seed: int, tokens: list[int], num_experts: int, top_k: int, groups: tuple[int, int] = (1, 1)
 ) -> Routing:
     """Uniformly random experts. With `groups=(4, 8)`, each token keeps to 4 of 8 expert groups."""
+    _check_size(tokens, top_k)
     rng = np.random.default_rng(seed)
     allowed, total = groups
     scores = rng.random((sum(tokens), total, num_experts // total))
@@ -70,6 +83,7 @@ def balanced(
 
 def skewed(seed: int, tokens: list[int], popularity: np.ndarray, top_k: int) -> Routing:
     """Each token draws distinct experts, in proportion to `popularity`."""
+    _check_size(tokens, top_k)
     rng, ids = np.random.default_rng(seed), []
     for count in tokens:  # each expert's clock rings at its own rate, and the first to ring win
         clocks = rng.standard_exponential((count, len(popularity)), np.float32) / popularity
