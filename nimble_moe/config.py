@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from functools import lru_cache
-from numbers import Real
+from numbers import Integral
 from typing import Any
 
 from nimble_moe.errors import NimbleError, quoted, unknown
@@ -153,8 +153,10 @@ def _normalized(name: str, value: Any, default: Any, **rules: Any) -> Any:
     if "choices" in rules and isinstance(value, str):
         choice = value.lower().replace("-", "_")
         return choice if choice in rules["choices"] else value
-    is_number = isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1 << 63
-    if is_number and (type(default) is float or (type(default) is int and value % 1 == 0)):
+    is_number = isinstance(value, Integral | float) and not isinstance(value, bool)
+    if not is_number or not abs(value) < 1 << 63:  # nor NaN
+        return value
+    if type(default) is float or (type(default) is int and value % 1 == 0):
         return type(default)(value)
     return value
 

@@ -56,6 +56,7 @@ def _find_body(rows: list[Row], ranks: int) -> tuple[list[Row], list[Row]]:
     usual = median_high(counts)
     full = [i for i, row in enumerate(rows) if 2 * row.numbers > usual]
     body = [row for row in rows[full[0] : full[-1] + 1] if row.numbers]
+    body[1:] = [row for row in body[1:] if not _is_total(_first_cell(row))]
     if len(tasks := list(dict.fromkeys(row.task for row in body))) > 1:
         raise NimbleError(
             f"Its rows were printed by several tasks, {quoted(tasks[:4])}, and differ. Keep the "
@@ -67,7 +68,6 @@ def _find_body(rows: list[Row], ranks: int) -> tuple[list[Row], list[Row]]:
                 f"Line {row.line} names the unit {unit[0]}, and cells are read as bytes. Convert "
                 "them if they are not, and remove the unit."
             )
-    body[1:] = [row for row in body[1:] if not _is_total(_first_cell(row))]
     above = rows[: full[0]]
     if _begins_with_header(body, ranks):
         del body[0]
@@ -81,19 +81,20 @@ def _find_columns(
     """The header's rows and the other rows, all as wide; the columns of bytes, and of labels."""
     width = max(len(row.cells) for row in body)
     body = [row._replace(cells=row.cells + [""] * (width - len(row.cells))) for row in body]
-    values, label_columns = [], []
+    values, label_columns = list[int](), list[int]()
     for column, cells in enumerate(zip(*(row.cells for row in body), strict=True)):
         filled = [cell for cell in cells if cell]
         if filled:
             is_values = 2 * sum(map(is_number, filled)) >= len(filled)
             (values if is_values else label_columns).append(column)
-    header = [
-        _aligned(row, width, values, separator) for row in above if not _is_sentence(row, separator)
-    ]
-    values = [i for i in values if not any(_is_total(row.cells[i]) for row in header[-2:])]
+    above = [row for row in above if not _is_sentence(row, separator)]
+    header = [_aligned(row, width, values, separator) for row in above]
+    totals = [i for i in values if any(_is_total(row.cells[i]) for row in header[-2:])]
+    values = [i for i in values if i not in totals]
     if 0 < (extra := len(values) - len(body)) <= 2:
         for labels, rest in (values[:extra], values[extra:]), (values[-extra:], values[:-extra]):
             if _are_row_labels(body, labels, label_columns, header, rest):
+                header = [_aligned(row, width, rest + totals, separator) for row in above]
                 return header, body, rest, sorted(label_columns + labels)
     return header, body, values, label_columns
 
@@ -150,7 +151,7 @@ def _is_sentence(row: Row, separator: str) -> bool:
 
 def _aligned(row: Row, width: int, values: list[int], separator: str) -> Row:
     """A header's cells over their columns. R's write.table and spaces leave out the corner."""
-    cells, end = row.cells, values[-1] + 1 if values else 0
+    cells, end = row.cells, max(values, default=-1) + 1
     if end - 2 <= len(cells) < end and len(cells) > 1 and cells[0]:
         cells = [""] * (end - len(cells)) + cells
     elif len(cells) > width and separator == " ":  # a corner of several words

@@ -100,7 +100,8 @@ def _from_npz(raw: bytes) -> tuple[np.ndarray] | tuple[np.ndarray, np.ndarray]:
             f"It holds {quoted(list(members))}. Save one matrix in it, or expert_ids and "
             "num_experts."
         )
-    return (_from_npy(archive.open(*members.values())),)
+    (member,) = members.values()
+    return (_from_npy(archive.open(member)),)
 
 
 def _from_npy(file: IO[bytes]) -> np.ndarray:

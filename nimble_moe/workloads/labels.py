@@ -1,7 +1,9 @@
 """The ranks that the labels of a matrix's rows and columns stand for."""
 
 import re
+import unicodedata
 from collections import Counter
+from collections.abc import Callable
 
 from nimble_moe.errors import NimbleError, quoted
 
@@ -16,8 +18,9 @@ _LAST_NUMBER = re.compile(r"(?<=[:/ _.-])(\d{1,9})$")
 
 def normalized(label: str) -> str:
     """Without letter case or emphasis. R's column V3 and a float's 3.0 are 3."""
-    label = " ".join(label.casefold().strip("*`'").split())
-    return re.sub(r"^v(\d+)$|^(\d+)\.0+$", r"\1\2", label)
+    label = " ".join(unicodedata.normalize("NFKC", label).casefold().strip("*`'").split())
+    number = re.fullmatch(r"v?(\d{1,9}(\.0+|(\.\d{1,20})?e\+\d\d)?)", label)
+    return f"{float(number[1]):.12g}" if number else label
 
 
 def rank_orders(senders: list[str], receivers: list[str], size: int) -> tuple[list[int], list[int]]:
@@ -72,8 +75,13 @@ def rank_orders(senders: list[str], receivers: list[str], size: int) -> tuple[li
 
 def _check_same_ranks(senders: list[str], receivers: list[str]) -> None:
     """Labels may differ in their words, as "from 3" and "to 3" do, but not in their numbers."""
-    are_patterns = all(len(set(map(_pattern, side))) == 1 for side in (senders, receivers))
-    key = _numbers if are_patterns and _numbers(senders[0]) else _without_direction
+    key: Callable[[str], object] = _without_direction
+    if _by_rank(senders) and _by_rank(receivers):
+        key = _stated_rank
+    elif all(len(set(map(_pattern, side))) == 1 for side in (senders, receivers)):
+        if len(_numbers(senders[0])) != len(_numbers(receivers[0])):  # node1/gpu4 and rank12
+            return
+        key = _numbers if _numbers(senders[0]) else key
     columns = set(map(key, receivers))
     for label in senders:
         if key(label) not in columns:
@@ -109,8 +117,7 @@ def _order(labels: list[str], side: str) -> list[int] | None:
 
 def _by_rank(labels: list[str]) -> list[tuple[int, ...]]:
     """For labels that state a rank of the group, whatever else they say."""
-    found = map(_RANK.search, labels)
-    return _if_distinct([(int(rank[1]),) for rank in found if rank], labels)
+    return _if_distinct(list(filter(None, map(_stated_rank, labels))), labels)
 
 
 def _by_numbers(labels: list[str]) -> list[tuple[int, ...]]:
@@ -151,6 +158,10 @@ def _if_distinct(keys: list[tuple[int, ...]], labels: list[str]) -> list[tuple[i
 
 def _pattern(label: str) -> str:
     return _DIGITS.sub("0", label)
+
+
+def _stated_rank(label: str) -> tuple[int, ...]:
+    return tuple(map(int, _RANK.findall(label)[:1]))
 
 
 def _numbers(label: str) -> tuple[int, ...]:
