@@ -130,6 +130,12 @@ def test_a_hosts_gpus_stay_together():
     assert read(table(labels, labels, "")) == np.array(MATRIX)[order].tolist()
 
 
+def test_the_manuals_example():
+    page = (Path(__file__).parents[1] / "docs" / "traffic-files.md").read_text()
+    example = page.split("```")[1].removeprefix("text")
+    assert read(example, 3) == [[0, 2_000_000, 5_000_000], [1500, 0, 0], [300, 0, 0]]
+
+
 def test_small_numbers_are_not_taken_for_labels():
     assert read("0,1,2\n1,0,3\n2,3,0", 3) == [[0, 1, 2], [1, 0, 3], [2, 3, 0]]
     assert read(",7,9\n7,,3\n9,3,", 3) == [[0, 7, 9], [7, 0, 3], [9, 3, 0]]

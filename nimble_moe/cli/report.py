@@ -7,7 +7,6 @@ from typing import Any
 
 from nimble_moe.bench.cases import Size, make_cases
 from nimble_moe.bench.forecast import forecast
-from nimble_moe.bench.report import chart, page
 from nimble_moe.bench.results import document_of
 from nimble_moe.cli.common import check_writable, positive
 from nimble_moe.errors import NimbleError
@@ -37,6 +36,8 @@ def main(options: argparse.Namespace) -> int:
     if output.resolve() == source.resolve():
         raise NimbleError(f"The page would replace {source}. Give --output another file.")
     document = _replay(source, options.steps) if is_recording(source) else _read(source)
+    from nimble_moe.bench.report import chart, page  # seconds, which a refusal need not wait for
+
     text = page(document, source.resolve().name)  # which checks the document too
     try:
         if output.suffix.lower() == ".png":
@@ -53,7 +54,7 @@ def _read(path: Path) -> Any:
     try:
         return json.loads(read_at_most(path, _MOST_JSON_BYTES))
     except NimbleError as error:
-        raise NimbleError(f"{path}: {error} Give a recording, or what --json wrote.") from None
+        raise NimbleError(f"{path}: {error}") from None
     except (OSError, ValueError, RecursionError) as error:
         raise NimbleError(
             f"{path} cannot be read ({error}). Give a recording, or what --json wrote."

@@ -21,6 +21,8 @@ def read_matrix(raw: bytes, ranks: int) -> np.ndarray:
 
     `ranks` only tells numbers that are labels from numbers that are bytes, where both would fit.
     """
+    if not raw:
+        raise NimbleError("It is empty, so it holds no matrix. Check what was to write it.")
     rows, separator = read_rows(raw)
     header, body, values, label_columns = _find_columns(*_find_body(rows, ranks), separator)
     if len(values) != len(body):

@@ -18,6 +18,7 @@ MOST_LINES = 1 << 16
 MOST_LINE_LENGTH = 1 << 17
 MOST_SIDE = 2048 + 64  # rows or columns: the largest group, with its titles and labels
 
+_LONGEST_PREFIX = 256  # a host's name
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _OWN_PREFIX = re.compile(r"^ *([\w.-]+:) +(?=[^\s,;|]|[,;|]\S)")  # "3: ", before rank 3's row
 _NUMBER = re.compile(r"[-+]?\.?\d[\d.,'_\s]*(?:[eE][-+]?\d+)?(?: ?[a-zA-Z/%]{1,4})?")
@@ -35,7 +36,7 @@ class Row(NamedTuple):
 
 def read_rows(raw: bytes) -> tuple[list[Row], str]:
     """The rows that hold anything, and the separator."""
-    tasks, lines = zip(*_one_copy(split_launcher_prefixes(_lines(raw))), strict=True)
+    tasks, lines = zip(*_without_prefixes(_lines(raw)), strict=True)
     filled = [line for line in lines if line.strip(" \t;|,")]
     middle = filled[max(len(filled) // 2 - 4, 0) :][:9]
     separator = max("\t;|, ", key=partial(_share_of_numbers, middle))
@@ -70,8 +71,13 @@ def _lines(raw: bytes) -> list[str]:
     return [_COLOUR.sub("", line).rstrip("\n\x1a") for line in lines] or [""]
 
 
-def _one_copy(lines: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Tasks that printed the same lines as an earlier one have theirs left blank."""
+def _without_prefixes(whole: list[str]) -> list[tuple[str, str]]:
+    """Each line's task and text. Tasks that printed the same as an earlier one are left blank."""
+    starts = split_launcher_prefixes([line[:_LONGEST_PREFIX] for line in whole])
+    lines = [
+        (task, start + line[_LONGEST_PREFIX:])
+        for (task, start), line in zip(starts, whole, strict=True)
+    ]
     printed: dict[str, list[str]] = {}
     for task, line in lines:
         printed.setdefault(task, []).append(line)

@@ -49,10 +49,7 @@ def read_steps(path: Path, ranks: int) -> list[np.ndarray] | list[Routing]:
 
 def _load(path: Path, ranks: int) -> tuple[np.ndarray] | tuple[np.ndarray, np.ndarray]:
     """The bytes between ranks, or expert_ids and num_experts."""
-    try:
-        raw = read_at_most(path, MOST_BYTES)
-    except NimbleError as error:
-        raise NimbleError(f"{error} Give a CSV, npy or npz file of a few steps.") from None
+    raw = read_at_most(path, MOST_BYTES)
     if not raw.startswith((npy.MAGIC_PREFIX, b"PK\3\4", b"PK\5\6")):
         return (read_matrix(raw, ranks),)
     with _naming_damage():

@@ -12,14 +12,14 @@ MOST_TRAFFIC = 1 << 46  # bytes a pair, so that a thousand of them still add up 
 
 
 def read_at_most(path: Path, most_bytes: int) -> bytes:
-    """The bytes of a file or a pipe. One that is empty or has more is refused."""
+    """The bytes of a file or a pipe. One that has more is refused."""
     # A plain open would wait for ever on a FIFO that nothing writes to.
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         os.set_blocking(file.fileno(), True)
         size = os.fstat(file.fileno()).st_size  # 0 for a pipe or a device
         data = file.read(size or most_bytes + 1) if size <= most_bytes else b""
     if max(size, len(data)) > most_bytes:
-        raise NimbleError(f"It is over the limit of {most_bytes >> 20} MiB.")
-    if not data:
-        raise NimbleError("It is empty, so it holds no matrix or figures.")
+        raise NimbleError(
+            f"It is over the limit of {most_bytes >> 20} MiB. Check the path, or keep fewer steps."
+        )
     return data
