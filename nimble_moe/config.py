@@ -6,6 +6,7 @@ default. So `Config(mode="exact")` still honours NIMBLE_TOPOLOGY.
 
 import os
 import re
+import unicodedata
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from functools import lru_cache
@@ -151,7 +152,7 @@ def _normalized(name: str, value: Any, default: Any, **rules: Any) -> Any:
     if "path" in rules:
         return _path(name, value)
     if "choices" in rules and isinstance(value, str):
-        choice = value.lower().replace("-", "_")
+        choice = unicodedata.normalize("NFKC", value).strip().lower().replace("-", "_")
         return choice if choice in rules["choices"] else value
     is_number = isinstance(value, Integral | float) and not isinstance(value, bool)
     if not is_number or not abs(value) < 1 << 63:  # nor NaN
