@@ -169,6 +169,8 @@ AMBIGUOUS = {
     "'1,500', which reads two ways": table(separator=";").replace("1500", "1,500"),
     "Line 2 has 6 numbers.*in quotes": PLAIN.replace("2000000", "2,000,000"),
     "names the unit MiB": "Traffic (MiB)\n" + PLAIN,
+    "4 rows and 3 columns": table("1234", "abc", "", matrix=[row[:3] for row in MATRIX]),
+    "count from 0 or 1 in every row": table(["NaN", *"234"], RANKS, ""),
     "several tasks": each_line(PLAIN, "0: {0}\n1: 1{0}"),
     "Pivot a list of pairs": "src,dst,bytes\n" + "0,1,500\n1,0,600\n" * 3,
     "over 65,536 lines": "0\n" * 1_000_000,

@@ -98,6 +98,8 @@ def _find_columns(
             if _are_row_labels(body, labels, label_columns, header, rest):
                 header = [_aligned(row, width, rest + totals, separator) for row in above]
                 return header, body, rest, sorted(label_columns + labels)
+    if extra == 0 and header and _is_index(header[-1], body, values):  # a receiver is missing
+        return header, body, values[1:], label_columns + values[:1]
     return header, body, values, label_columns
 
 
@@ -130,6 +132,14 @@ def _are_row_labels(
     # The number of a host, or of a GPU in it: each occurs as often as the others.
     is_part = all(_is_count(list(set(each))) and len(body) % len(set(each)) == 0 for each in labels)
     return is_part and columns[0] < values[0] and len(columns) + len(words) > 1
+
+
+def _is_index(header: Row, body: list[Row], columns: list[int]) -> bool:
+    """Whether the first column numbers the rows, and the header names only the others."""
+    corner, *labels = (normalized(header.cells[column]) for column in columns)
+    is_corner = not corner or re.fullmatch(_SENDER, corner) is not None
+    numbers = [normalized(row.cells[columns[0]]) for row in body]
+    return is_corner and len(labels) > 1 and all(labels) and _is_count(numbers)
 
 
 def _is_count(labels: list[str]) -> bool:
@@ -213,11 +223,14 @@ def _not_square(body: list[Row], values: list[int]) -> NimbleError:
     advice = "Give one row for each sender and one column for each receiver, without totals."
     if odd.numbers > usual:
         advice += ' Between commas, put a number such as "2,000,000" in quotes.'
+    elif len(values) == len(body) + 1:
+        advice += " If the first column numbers the rows, count from 0 or 1 in every row."
     elif len(values) == len(body) - 1:
-        advice += " Between spaces, write 0 on the diagonal."
+        advice += " Write 0 for a rank that receives nothing, and between spaces on the diagonal."
     elif len(values) <= 3 < len(body):
         advice += " Pivot a list of pairs into such a table."
+    ragged = f" Line {odd.line} has {odd.numbers} numbers." if odd.numbers != usual else ""
     return NimbleError(
-        f"Line {odd.line} has {odd.numbers} numbers, and lines {body[0].line} to {body[-1].line} "
-        f"hold {len(body)} rows of numbers. {advice}"
+        f"Lines {body[0].line} to {body[-1].line} hold {len(body)} rows and {len(values)} columns "
+        f"of numbers.{ragged} {advice}"
     )
