@@ -1,7 +1,7 @@
 """What is raced or simulated: plain transfers, and dispatch plus combine."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,12 +28,39 @@ class Size(NamedTuple):
     hidden: int = 1024  # of bf16 tokens
 
 
+class Call(NamedTuple):
+    """One step of a case."""
+
+    workload: Workload
+    row_bytes: int
+
+    @property
+    def routed(self) -> bool:
+        """Whether it is a dispatch and its combine, rather than one all-to-all."""
+        return isinstance(self.workload, routing.Routing)
+
+    @property
+    def busiest_rank_bytes(self) -> int:
+        return busiest_rank(self.workload) * self.row_bytes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The bytes of a row and, for a dispatch, the number of experts and top-k."""
+        if not isinstance(self.workload, routing.Routing):
+            return (self.row_bytes,)
+        return self.row_bytes, self.workload.num_experts, self.workload.expert_ids[0].shape[1]
+
+
 class Case(NamedTuple):
     title: str
-    row_bytes: int
+    row_bytes: int  # of every step, unless it is `recorded`
     workload: Callable[[int], Workload]  # for each step
     steps: int = 0  # of a file, after which it starts again
     layer: Callable[[int], str] = "step {}".format
+    recorded: Callable[[int], Call] | None = None  # a recording's steps differ in shape and kind
+
+    def call(self, step: int) -> Call:
+        return self.recorded(step) if self.recorded else Call(self.workload(step), self.row_bytes)
 
     def last(self, steps: int) -> "Case":
         """A file's last so many steps."""
@@ -42,6 +69,7 @@ class Case(NamedTuple):
             workload=lambda step: self.workload(first + step),
             layer=lambda step: self.layer(first + step),
             steps=self.steps - first,
+            recorded=lambda step: self.call(first + step),
         )
 
 
@@ -52,6 +80,11 @@ def busiest_rank(workload: Workload) -> int:
     """The most rows that one rank sends or receives on the stock path."""
     rows = rows_of(workload)
     return int(max(rows.sum(0).max(), rows.sum(1).max()))
+
+
+def median_index(values: Sequence[float]) -> int:
+    """Where the median is. Of two in the middle, it is the larger."""
+    return int(np.argsort(values, kind="stable")[len(values) // 2])
 
 
 def _transfer(title: str, shape: np.ndarray, size: Size) -> Case:
@@ -128,25 +161,35 @@ def _routed(title: str, hot_rank: float = 1, exponent: float = 0, ragged: bool =
     return make
 
 
+def _in_rows(traffic: np.ndarray) -> Call:
+    """Bytes as the widest rows that divide them, and at least as float32 values."""
+    row_bytes = max(math.gcd(_ROW_BYTES, int(np.bitwise_or.reduce(traffic, axis=None))), 4)
+    return Call(-(-traffic // row_bytes), row_bytes)
+
+
 def _recorded(path: Path, topology: Topology) -> Case:
-    """Its dispatches if it has any, and otherwise its plain transfers."""
+    """All of its calls, each with its own kind and shape."""
     recording = read_recording(path)
     if recording.topology.ranks != topology.ranks:
         raise NimbleError(
             f"{path} was recorded on {recording.topology.ranks} ranks, and the topology has "
             f"{topology.ranks}. Give --topology one of that size."
         )
-    calls = recording.dispatches or range(len(recording))
-    row_bytes = recording[calls[0]].row_bytes if recording.dispatches else _ROW_BYTES
 
-    def workload(step: int) -> Workload:
-        found = recording[calls[step % len(calls)]].workload
-        return found if isinstance(found, routing.Routing) else -(-found // _ROW_BYTES)
+    def call(step: int) -> Call:
+        found = recording[step % len(recording)]
+        if isinstance(found.workload, routing.Routing):
+            return Call(found.workload, found.row_bytes)
+        return _in_rows(found.workload)
 
-    def layer(step: int) -> str:
-        return recording[calls[step % len(calls)]].layer
-
-    return Case(f"the recording {recording.folder.name}", row_bytes, workload, len(calls), layer)
+    return Case(
+        f"the recording {recording.folder.name}",
+        call(0).row_bytes,
+        lambda step: call(step).workload,
+        len(recording),
+        lambda step: recording[step % len(recording)].layer,
+        call,
+    )
 
 
 def _file(path: Path, topology: Topology, size: Size) -> Case:
@@ -155,8 +198,8 @@ def _file(path: Path, topology: Topology, size: Size) -> Case:
     steps: list = read_steps(path, topology.ranks)
     row_bytes = 2 * size.hidden
     if not isinstance(steps[0], routing.Routing):
-        row_bytes = max(math.gcd(_ROW_BYTES, int(np.bitwise_or.reduce(steps, axis=None))), 4)
-        steps = [-(-each // row_bytes) for each in steps]
+        rows, row_bytes = _in_rows(np.stack(steps))
+        steps = list(rows)
     return Case(path.name, row_bytes, lambda step: steps[step % len(steps)], len(steps))
 
 
@@ -243,7 +286,8 @@ def sweep(topology: Topology, size: Size) -> dict[str, Case]:
 
 def entrants_for(case: Case, source: str) -> Entrants:
     """The middle two are routing policies on our executor. They are not NCCL or DeepEP."""
-    once = ", once per node" if isinstance(case.workload(0), routing.Routing) else ""
+    routed = any(case.call(step).routed for step in range(case.steps or 1))
+    once = ", once per node" if routed else ""
     return {
         DIRECT: None,
         "destination rail": Config("exact", source, "destination_rail", fp8=False),

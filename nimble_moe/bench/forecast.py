@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from nimble_moe.bench.cases import DIRECT, NIMBLE, Case, busiest_rank, entrants_for
-from nimble_moe.bench.results import describe_scene, format_seconds, new_table
+from nimble_moe.bench.cases import DIRECT, NIMBLE, Case, entrants_for, median_index
+from nimble_moe.bench.results import describe_scene, describe_totals, format_seconds, new_table
 from nimble_moe.errors import NimbleError
 from nimble_moe.monitor.scene import Scene
 from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS
@@ -14,7 +14,6 @@ from nimble_moe.planning.planner import Planner
 from nimble_moe.planning.simulator import Simulator, bound, rows_of
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
-from nimble_moe.workloads.routing import Routing
 
 _SLOWEST_REAL_LINK = 1e9  # a topology with none so fast is one for the testbed
 
@@ -23,22 +22,23 @@ def forecast(name: str, case: Case, topology: Topology, steps: int) -> dict[str,
     """Each entrant's median time, and the link that limits it in that median step."""
     fastest = max(topology.nvlink_rate, topology.nic_rate, topology.usual_node.pcie_rate)
     costs = GPU_COSTS if fastest >= _SLOWEST_REAL_LINK else CPU_COSTS
-    workloads = [case.workload(step) for step in range(steps)]
+    calls = [case.call(step) for step in range(steps)]
     entrants: dict[str, dict[str, Any]] = {}
-    if not any(map(busiest_rank, workloads)):
+    if not any(each.busiest_rank_bytes for each in calls):
         raise NimbleError(f"{case.title} has no traffic. Give a matrix of bytes that is not zero.")
     for entrant, config in entrants_for(case, "").items():
         simulator = Simulator(topology, costs, config)
-        runs = (simulator.step(each, case.row_bytes) for each in workloads)
-        unsorted = [(run.seconds, run.plan.busiest_link or ("",)) for run in runs]
-        times, times_order = sorted(unsorted), np.argsort([seconds for seconds, _ in unsorted])
+        runs = (simulator.step(*each) for each in calls)
+        times, links = zip(*((run.seconds, run.plan.busiest_link) for run in runs), strict=True)
+        link = links[median_index(times)]
         entrants[entrant] = {
-            "median_seconds": float(np.median([seconds for seconds, _ in times])),
-            "limiting_link": times[len(times) // 2][1][0],
+            "median_seconds": float(np.median(times)),
+            "total_seconds": sum(times),
+            "limiting_link": link.name if link else "",
         }
-    typical = workloads[times_order[len(workloads) // 2]]  # of the last entrant, which is ours
-    stock = Planner(topology).direct(rows_of(typical) * case.row_bytes)
-    scene = Scene(stock, simulator.step(typical, case.row_bytes).plan)
+    typical = calls[median_index(times)]  # of the last entrant, which is ours
+    stock = Planner(topology).direct(rows_of(typical.workload) * typical.row_bytes)
+    scene = Scene(stock, simulator.step(*typical).plan)
     medians = {entrant: each["median_seconds"] for entrant, each in entrants.items()}
     best_static = min((each for each in medians if each != NIMBLE), key=medians.__getitem__)
     for entrant, each in entrants.items():
@@ -46,15 +46,14 @@ def forecast(name: str, case: Case, topology: Topology, steps: int) -> dict[str,
     return {
         "name": name,
         "title": case.title,
-        "busiest_rank_bytes": busiest_rank(workloads[0]) * case.row_bytes,
-        "lp_bound_seconds": float(
-            np.median([bound(topology, w, case.row_bytes) for w in workloads])
-        ),
+        "busiest_rank_bytes": typical.busiest_rank_bytes,
+        "calls_of_file": [steps, case.steps] if case.steps else None,
+        "lp_bound_seconds": float(np.median([bound(topology, *each) for each in calls])),
         "over_direct": medians[DIRECT] / medians[NIMBLE],
         "best_static": best_static,
         "over_best_static": medians[best_static] / medians[NIMBLE],
         "entrants": entrants,
-        **describe_scene(scene, case, steps, 1 + isinstance(workloads[0], Routing)),
+        **describe_scene(scene, case, steps, 1 + typical.routed),
     }
 
 
@@ -78,3 +77,5 @@ def show(console: Console, figures: dict[str, Any]) -> None:
         f" predicted: {figures['over_direct']:.2f}x over direct, "
         f"{figures['over_best_static']:.2f}x over the best static policy"
     )
+    if totals := describe_totals(figures):
+        console.print(f" {totals}")

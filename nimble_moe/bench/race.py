@@ -1,12 +1,13 @@
 """nimble-moe against its baselines. They take turns on the same steps, and must agree on each."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nimble_moe.bench.cases import Case, Entrants, entrants_for
+from nimble_moe.bench.cases import Case, Entrants, entrants_for, median_index
 from nimble_moe.bench.job import Job, Lap
 from nimble_moe.bench.results import DIRECT, Links, Race
 from nimble_moe.bench.stock import StockDispatcher, direct_all_to_all
@@ -26,35 +27,53 @@ Prepare = Callable[[str, Workload], Step]  # an entrant's step, with its inputs 
 def run_race(job: Job, name: str, case: Case, steps: int, progress: Callable[[str], None]) -> Race:
     entrants = entrants_for(case, job.source)
     forget(job.transport)
-    routed = isinstance(case.workload(0), Routing)
-    prepare = (round_trips if routed else transfers)(job, case, entrants)
     race = Race(name, case, job.topology, job.links, Config(fp8=False))
     race.seconds.update({entrant: [] for entrant in entrants})
-    for step in range(-1, steps):  # the first warms up
-        progress(f"{case.title}: " + (f"step {step + 1} of {steps}" if step >= 0 else "warming up"))
-        results = {}
-        for entrant, lap, outputs in take_turns(job, case, entrants, prepare, step):
-            results[entrant] = outputs
-            if step >= 0:
-                race.record(entrant, lap.seconds, lap.nic_bytes)
+    prepared: dict[tuple[int, ...], Prepare] = {}
+    pictured = steps - 1
+    if case.steps:  # a file's calls differ, and the pictures should go with the median time
+        pictured = median_index([case.call(step).busiest_rank_bytes for step in range(steps)])
+    for step in range(steps):
+        if (call := case.call(step)).shape not in prepared:  # each shape warms up first
+            progress(f"{case.title}: warming up")
+            alike = Case(case.title, call.row_bytes, partial(_always, call.workload))
+            prepared[call.shape] = (round_trips if call.routed else transfers)(job, alike, entrants)
+            _checked_turns(job, alike, entrants, prepared[call.shape], -1)
+        progress(f"{case.title}: step {step + 1} of {steps}")
+        for entrant, lap in _checked_turns(job, case, entrants, prepared[call.shape], step).items():
+            race.record(entrant, lap.seconds, lap.nic_bytes)
+            if step == pictured:
                 race.sent[entrant] = lap.sent
-        for entrant, (moved, *sums) in results.items():
-            wrong = difference(job, [moved], results[DIRECT][:1]) > 0
-            if wrong or difference(job, sums, results[DIRECT][1:]) > 2**-6:
-                raise AssertionError(f"{case.title}: {entrant} and direct give different results.")
     return race
+
+
+def _always(workload: Workload, step: int) -> Workload:
+    return workload
+
+
+def _checked_turns(
+    job: Job, case: Case, entrants: Entrants, prepare: Prepare, step: int
+) -> dict[str, Lap]:
+    laps, results = {}, {}
+    for entrant, lap, outputs in take_turns(job, case, entrants, prepare, step):
+        laps[entrant], results[entrant] = lap, outputs
+    for entrant, (moved, *sums) in results.items():
+        wrong = difference(job, [moved], results[DIRECT][:1]) > 0
+        if wrong or difference(job, sums, results[DIRECT][1:]) > 2**-6:
+            raise AssertionError(f"{case.title}: {entrant} and direct give different results.")
+    return laps
 
 
 def take_turns(
     job: Job, case: Case, entrants: Entrants, prepare: Prepare, step: int
 ) -> Iterator[tuple[str, Lap, list[Tensor]]]:
     """One step of each entrant. Who goes first changes with the step."""
-    workload, names = case.workload(max(step, 0)), list(entrants)
+    (workload, row_bytes), names = case.call(max(step, 0)), list(entrants)
     for turn in range(len(names)):
         name = names[(step + turn) % len(names)]
         lap, results = job.time(prepare(name, workload))
         if job.links is Links.SIMULATED:
-            seconds = predict(job.topology, CPU_COSTS, entrants[name], workload, case.row_bytes)
+            seconds = predict(job.topology, CPU_COSTS, entrants[name], workload, row_bytes)
             lap = lap._replace(seconds=seconds)
         yield name, lap, results
 
@@ -116,7 +135,7 @@ def round_trips(job: Job, case: Case, entrants: Entrants) -> Prepare:
     def prepare(name: str, routing: Workload) -> Step:
         assert isinstance(routing, Routing)
         ids = torch.from_numpy(routing.expert_ids[job.rank]).to(job.device)
-        tokens = random_tensor(job, len(ids), case.row_bytes // 2, dtype=torch.bfloat16)
+        tokens = random_tensor(job, len(ids), -(-case.row_bytes // 2), dtype=torch.bfloat16)
         weights = random_tensor(job, *ids.shape, dtype=torch.float32)
 
         def step() -> list[Tensor]:

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from nimble_moe.bench.cases import DIRECT, NIMBLE
-from nimble_moe.bench.results import FORMAT_VERSION, format_seconds
+from nimble_moe.bench.results import FORMAT_VERSION, describe_totals, format_seconds
 from nimble_moe.errors import NimbleError
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
@@ -37,11 +37,20 @@ def page(document: dict[str, Any], source: str) -> str:
     try:
         topology = Topology.from_dict(document["topology"])
         cases = [
-            case | {"limit": limit(case), "images": _images(case)} for case in document["cases"]
+            case
+            | {"limit": f"{describe_totals(case)} {limit(case)}".strip(), "images": _images(case)}
+            for case in document["cases"]
         ]
         times_are = document["times_are"]
         return template.render(source=source, topology=topology, cases=cases, times_are=times_are)
-    except (KeyError, TypeError, ValueError, AttributeError, jinja2.UndefinedError) as error:
+    except (
+        KeyError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        jinja2.UndefinedError,
+    ) as error:
         raise NimbleError(f"{source} is damaged ({error!r}). Write it again with --json.") from None
 
 

@@ -10,13 +10,21 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from nimble_moe import __version__
-from nimble_moe.bench.cases import DIRECT, NIMBLE, Case, busiest_rank, entrants_for
+from nimble_moe.bench.cases import (
+    DIRECT,
+    NIMBLE,
+    Call,
+    Case,
+    busiest_rank,
+    entrants_for,
+    median_index,
+)
 from nimble_moe.config import Config
 from nimble_moe.monitor.ledger import relative
 from nimble_moe.monitor.scene import Scene
 from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS
 from nimble_moe.planning.planner import Planner
-from nimble_moe.planning.simulator import Simulator, Workload, bound, break_even, line_rate, predict
+from nimble_moe.planning.simulator import Simulator, bound, break_even, line_rate, predict
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
 from nimble_moe.workloads.routing import Routing
@@ -44,7 +52,7 @@ class Race:
     config: Config  # nimble-moe's
     seconds: dict[str, list[float]] = field(default_factory=dict)
     nic_bytes: dict[str, int] = field(default_factory=dict)
-    sent: dict[str, np.ndarray] = field(default_factory=dict)  # [s, d] bytes of the last step
+    sent: dict[str, np.ndarray] = field(default_factory=dict)  # [s, d] bytes of one step
 
     def record(self, entrant: str, seconds: float, nic_bytes: int) -> None:
         self.seconds[entrant].append(seconds)
@@ -52,28 +60,31 @@ class Race:
 
     def to_dict(self) -> dict[str, Any]:
         medians = {name: float(np.median(seconds)) for name, seconds in self.seconds.items()}
-        workloads = [self.case.workload(step) for step in range(len(self.seconds[NIMBLE]))]
-        row_bytes, on_testbed = self.case.row_bytes, self.links is Links.TESTBED
+        calls = [self.case.call(step) for step in range(len(self.seconds[NIMBLE]))]
+        typical = calls[median_index([each.busiest_rank_bytes for each in calls])]
+        on_testbed, on_gpus = self.links is Links.TESTBED, self.links is Links.GPU
         limit, direct_limit = (
-            float(np.median([seconds(self.topology, each, row_bytes) for each in workloads]))
+            float(np.median([seconds(self.topology, *each) for each in calls]))
             for seconds in (bound, line_rate)
         )
-        simulated = self._simulated(workloads) if on_testbed else {}
+        simulated = self._simulated(calls) if on_testbed else {}
         best_static = min(medians.keys() - {NIMBLE}, key=medians.__getitem__)
         return {
             "name": self.name,
             "title": self.case.title,
-            "busiest_rank_bytes": busiest_rank(workloads[0]) * row_bytes,
+            "busiest_rank_bytes": typical.busiest_rank_bytes,
             "lp_bound_seconds": limit,
             "direct_share_of_line_rate": direct_limit / medians[DIRECT],
             "over_direct": medians[DIRECT] / medians[NIMBLE],
+            "calls_of_file": [len(calls), self.case.steps] if self.case.steps else None,
             "best_static": best_static,
             "over_best_static": medians[best_static] / medians[NIMBLE],
-            "predicted_at_400_gbps": None if self.links is Links.GPU else self._projection(),
-            **self._scene(len(workloads)),
+            "predicted_at_400_gbps": None if on_gpus else self._projection(typical),
+            **self._scene(len(calls)),
             "entrants": {
                 name: {
                     "median_seconds": medians[name],
+                    "total_seconds": sum(seconds),
                     "simulated_seconds": simulated.get(name),
                     "p99_seconds": float(np.percentile(seconds, 99)),
                     "over_direct": medians[DIRECT] / medians[name],
@@ -88,18 +99,18 @@ class Race:
     def _scene(self, steps: int) -> dict[str, Any]:
         return scene_of_bytes(self.topology, self.sent, self.case, steps) if self.sent else {}
 
-    def _simulated(self, workloads: list[Workload]) -> dict[str, float]:
+    def _simulated(self, calls: list[Call]) -> dict[str, float]:
         """What `simulate` predicts for the same steps."""
         medians = {}
         for name, config in entrants_for(self.case, "").items():
             simulator = Simulator(self.topology, CPU_COSTS, config)
-            runs = (simulator.step(each, self.case.row_bytes) for each in workloads)
+            runs = (simulator.step(*each) for each in calls)
             medians[name] = float(np.median([run.seconds for run in runs]))
         return medians
 
-    def _projection(self) -> dict[str, float | None]:
-        """The first step on the same cluster with 400 Gb/s NICs, where launches count."""
-        slow, workload, row_bytes = self.topology, self.case.workload(0), self.case.row_bytes
+    def _projection(self, call: Call) -> dict[str, float | None]:
+        """One step on the same cluster with 400 Gb/s NICs, where launches count."""
+        slow, (workload, row_bytes) = self.topology, call
         if slow.nic_rate:
             real = slow.scaled(_REAL_NIC / slow.nic_rate)
         else:
@@ -134,6 +145,8 @@ def describe_scene(scene: Scene, case: Case, steps: int, passes: int = 1) -> dic
     for step in range(steps):
         if isinstance(routing := case.workload(step), Routing):
             ids, layer = np.concatenate(routing.expert_ids).ravel(), case.layer(step)
+            if layer in loads and len(loads[layer]) != routing.num_experts:
+                layer += f", {routing.num_experts} experts"
             loads[layer] = loads.get(layer, 0) + np.bincount(
                 ids[ids >= 0], None, routing.num_experts
             )
@@ -144,6 +157,18 @@ def describe_scene(scene: Scene, case: Case, steps: int, passes: int = 1) -> dic
 
 def format_seconds(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:#.3g}".rstrip(".") + " ms"
+
+
+def describe_totals(case: dict[str, Any]) -> str:
+    """A file's calls may differ so much that their median says little, so they are summed too."""
+    replayed, held = case.get("calls_of_file") or (1, 1)
+    if replayed == held == 1:
+        return ""
+    stock, ours = (case["entrants"][name]["total_seconds"] for name in (DIRECT, NIMBLE))
+    return (
+        f"{replayed} replayed calls, from a file of {held}, take {format_seconds(stock)} direct "
+        f"and {format_seconds(ours)} through nimble-moe in all: {stock / ours:.2f}x."
+    )
 
 
 def new_console() -> Console:
@@ -169,9 +194,9 @@ def show(console: Console, race: dict[str, Any]) -> None:
             *([format_bytes(entrant["nic_bytes"])] if counted else []),
             style="bold green" if name == NIMBLE else None,
         )
-    limit = race["lp_bound_seconds"]
-    ratio = race["entrants"][DIRECT]["median_seconds"] / limit
-    table.add_row("optimum (LP bound)", format_seconds(limit), "", f"{ratio:.2f}x", style="dim")
+    if limit := race["lp_bound_seconds"]:
+        ratio = race["entrants"][DIRECT]["median_seconds"] / limit
+        table.add_row("optimum (LP bound)", format_seconds(limit), "", f"{ratio:.2f}x", style="dim")
     size = format_bytes(race["busiest_rank_bytes"])
     console.print(f"\n{race['title']}, {size} on the busiest rank", style="bold")
     console.print(table)
@@ -180,6 +205,8 @@ def show(console: Console, race: dict[str, Any]) -> None:
         "line rate), "
         f"{race['over_best_static']:.2f}x over the best static policy"
     )
+    if totals := describe_totals(race):
+        console.print(f" {totals}")
     if predicted := race["predicted_at_400_gbps"]:
         even = predicted["break_even_bytes"]
         gain = f"breaks even at {format_bytes(even)}" if even else "no gain at any size"
