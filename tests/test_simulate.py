@@ -11,6 +11,7 @@ from commands import run
 from nimble_moe import NimbleError, Topology, workloads
 from nimble_moe.bench.cases import CASES, Size, make_cases
 from nimble_moe.cli import main
+from nimble_moe.planning.pipeline import GPU_COSTS
 from nimble_moe.planning.simulator import rows_of
 from nimble_moe.workloads.files import read_steps
 from nimble_moe.workloads.traffic import one_pair
@@ -28,7 +29,8 @@ def test_one_pair_gains_its_four_rails_and_names_its_nic(tmp_path, capsys):
     np.save(tmp_path / "pair.npy", one_pair(8, 1, 5, 40_000_000_000))
     (case,) = simulate(capsys, tmp_path / "pair.npy", "--topology", "paper")
     direct = case["entrants"]["direct"]
-    assert direct["median_seconds"] == pytest.approx(0.8, rel=0.01)
+    assert direct["median_seconds"] == pytest.approx(0.8 / GPU_COSTS.nic_share, rel=0.01)
+    assert direct["seconds_range"] == pytest.approx([direct["median_seconds"], 40 / 13.1], rel=0.01)
     assert direct["limiting_link"] in ("node0.nic1 out", "node1.nic1 in")
     assert 3 < case["over_direct"] < 4 and case["lp_bound_seconds"] == pytest.approx(0.2)
 

@@ -14,6 +14,7 @@ from nimble_moe.planning.simulator import Workload, rows_of
 from nimble_moe.topology import Topology
 from nimble_moe.workloads import routing, traffic
 from nimble_moe.workloads.files import read_steps
+from nimble_moe.workloads.models import MODELS, Model
 from nimble_moe.workloads.recording import is_recording, read_recording
 
 DIRECT, NIMBLE = "direct", "nimble-moe"
@@ -232,6 +233,19 @@ def _balanced(experts: int, groups: tuple[int, int], top_k: int = 8) -> Maker:
     return make
 
 
+def _model(model: Model) -> Maker:
+    def make(topology: Topology, size: Size) -> Case:
+        ranks = topology.ranks
+        _need(model.experts % ranks == 0, f"ranks that share {model.experts} experts equally")
+        return Case(
+            f"{model.title}, balanced routing, {size.tokens} tokens a rank",
+            2 * model.hidden,
+            lambda step: model.routing(step, ranks, size.tokens),
+        )
+
+    return make
+
+
 CASES: dict[str, Maker] = {
     "pair-in-node": _pair_in_node,
     "pair-across": _pair_across,
@@ -252,6 +266,7 @@ CASES: dict[str, Maker] = {
     "embedding": _pattern("embedding lookup with Zipf keys", traffic.embedding_lookup),
     "halo": _pattern("graph halo exchange", traffic.graph_halo),
 }
+NAMED = CASES | {name: _model(model) for name, model in MODELS.items()}
 USUAL = ("pair-in-node", "pair-across", "hotspot", "uniform", "granite")
 
 
@@ -262,13 +277,13 @@ def make_cases(names: list[str], topology: Topology, size: Size) -> dict[str, Ca
     check_size(topology.ranks)
     cases = {}
     for name in names or USUAL:
-        if name not in CASES:
+        if name not in NAMED:
             if not Path(name).exists():
-                raise unknown("case or file", name, CASES)
+                raise unknown("case or file", name, NAMED)
             cases[name] = _file(Path(name), topology, size)
             continue
         try:
-            cases[name] = CASES[name](topology, size)
+            cases[name] = NAMED[name](topology, size)
         except NimbleError as error:
             if names:
                 raise NimbleError(f"The case {name} {error}. The topology is {topology}.") from None

@@ -10,7 +10,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from nimble_moe.bench.cases import DIRECT, NIMBLE
-from nimble_moe.bench.results import FORMAT_VERSION, describe_totals, format_seconds
+from nimble_moe.bench.results import (
+    FORMAT_VERSION,
+    describe_totals,
+    format_range,
+    format_ratio,
+    format_seconds,
+)
 from nimble_moe.errors import NimbleError
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
@@ -37,9 +43,7 @@ def page(document: dict[str, Any], source: str) -> str:
     try:
         topology = Topology.from_dict(document["topology"])
         cases = [
-            case
-            | {"limit": f"{describe_totals(case)} {limit(case)}".strip(), "images": _images(case)}
-            for case in document["cases"]
+            case | {"limit": _verdict(case), "images": _images(case)} for case in document["cases"]
         ]
         times_are = document["times_are"]
         return template.render(source=source, topology=topology, cases=cases, times_are=times_are)
@@ -91,12 +95,23 @@ def _as_one(document: dict[str, Any], source: str) -> dict[str, Any]:
         raise NimbleError(f"{source} is damaged ({error!r}). Write it again with --json.") from None
 
 
+def _verdict(case: dict[str, Any]) -> str:
+    sentences = [describe_totals(case), limit(case)]
+    low, high = case.get("over_direct_range", (1, 1))
+    if low < high:
+        gains = format_range([low, high], format_ratio)
+        sentences.append(f"Over the published rates for one peer, the gain is {gains}.")
+    return " ".join(filter(None, sentences))
+
+
 def limit(case: dict[str, Any]) -> str:
     """What holds nimble-moe back in this case, and what would help."""
     seconds, busiest = case["entrants"][NIMBLE]["median_seconds"], case.get("busiest")
     if not busiest and "lp_bound_seconds" not in case:
         return "The links are not the limit: the host's time for each call is."
     share = (busiest["seconds"] if busiest else case["lp_bound_seconds"]) / seconds
+    if waits_for := case["entrants"][NIMBLE].get("waits_for"):  # at the rates that NCCL delivers
+        share = waits_for["links"] / sum(waits_for.values())
     if share < 0.6:
         return (
             f"The links are not the limit: the busiest needs {share:.0%} of the time. The rest is "

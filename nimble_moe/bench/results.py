@@ -1,5 +1,6 @@
 """A race as figures. The table is drawn from the JSON, so the two cannot differ."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -24,7 +25,15 @@ from nimble_moe.monitor.ledger import relative
 from nimble_moe.monitor.scene import Scene
 from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS
 from nimble_moe.planning.planner import Planner
-from nimble_moe.planning.simulator import Simulator, bound, break_even, line_rate, predict
+from nimble_moe.planning.simulator import (
+    BEST_PEER,
+    SCENARIOS,
+    WORST_PEER,
+    Simulator,
+    bound,
+    break_even,
+    line_rate,
+)
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
 from nimble_moe.workloads.routing import Routing
@@ -108,19 +117,23 @@ class Race:
             medians[name] = float(np.median([run.seconds for run in runs]))
         return medians
 
-    def _projection(self, call: Call) -> dict[str, float | None]:
+    def _projection(self, call: Call) -> dict[str, Any]:
         """One step on the same cluster with 400 Gb/s NICs, where launches count."""
         slow, (workload, row_bytes) = self.topology, call
         if slow.nic_rate:
             real = slow.scaled(_REAL_NIC / slow.nic_rate)
         else:
             real = slow.scaled(_REAL_NVLINK[slow.nvlink_kind] / slow.nvlink_rate)
+        ends = SCENARIOS[BEST_PEER], SCENARIOS[WORST_PEER]
         stock, ours = (
-            predict(real, GPU_COSTS, c, workload, row_bytes) for c in (None, self.config)
+            Simulator(real, GPU_COSTS, c).estimates(workload, row_bytes, ends)
+            for c in (None, self.config)
         )
+        gains = [a.breakdown.total / b.breakdown.total for a, b in zip(stock, ours, strict=True)]
         even = break_even(real, GPU_COSTS, self.config, workload)
         return {
-            "over_direct": stock / ours,
+            "over_direct": gains[0],
+            "over_direct_range": sorted(gains),
             "break_even_bytes": even and even * busiest_rank(workload),
         }
 
@@ -157,6 +170,16 @@ def describe_scene(scene: Scene, case: Case, steps: int, passes: int = 1) -> dic
 
 def format_seconds(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:#.3g}".rstrip(".") + " ms"
+
+
+def format_ratio(ratio: float) -> str:
+    return f"{ratio:.2f}x"
+
+
+def format_range(ends: list[float], format_end: Callable[[float], str]) -> str:
+    """As "1.20 to 3.40 ms", or one figure if the ends look alike."""
+    low, high = map(format_end, ends)
+    return high if low == high else f"{low.removesuffix(' ' + high.split()[-1])} to {high}"
 
 
 def describe_totals(case: dict[str, Any]) -> str:
@@ -210,4 +233,5 @@ def show(console: Console, race: dict[str, Any]) -> None:
     if predicted := race["predicted_at_400_gbps"]:
         even = predicted["break_even_bytes"]
         gain = f"breaks even at {format_bytes(even)}" if even else "no gain at any size"
-        console.print(f" predicted at 400 Gb/s: {predicted['over_direct']:.2f}x; {gain}")
+        ratios = format_range(predicted["over_direct_range"], format_ratio)
+        console.print(f" predicted at 400 Gb/s: {ratios}; {gain}")

@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from nimble_moe.bench.cases import CASES, Size, make_cases
+from nimble_moe.bench.cases import NAMED, Size, make_cases
 from nimble_moe.bench.forecast import forecast, show
 from nimble_moe.bench.results import document_of, new_console
 from nimble_moe.cli.common import add_size_options, positive, size_of
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="WORKLOAD",
         help="a recording, a matrix of bytes in CSV or NumPy form, or any of "
-        f"{', '.join(CASES)} (default: hot-experts)",
+        f"{', '.join(NAMED)} (default: hot-experts)",
     )
     parser.add_argument(
         "--topology",
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _topology(options: argparse.Namespace) -> Topology:
-    paths = (Path(name) for name in options.workloads if name not in CASES)
+    paths = (Path(name) for name in options.workloads if name not in NAMED)
     if not options.topology and (recording := next(filter(is_recording, paths), None)):
         return read_recording(recording).as_found()
     return Topology.load(options.topology or os.environ.get("NIMBLE_TOPOLOGY") or "h100")

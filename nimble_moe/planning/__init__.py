@@ -20,4 +20,7 @@ token_memory    how many chunks keep the buffers within their budget
 token_costs     the predicted time of a route
 token_planner   the routes that a group may take, ranked
 routing_counts  a dispatch's counts from a Routing, for the simulator
+work            the collectives, launches and passes of the stock path and of each route
+pricing         their time, by one formula, for the simulator
+published       other people's measurements on GPUs, to which its costs are fitted
 """

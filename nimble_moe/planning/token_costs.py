@@ -58,13 +58,9 @@ class RouteLoad:
         fabric: Fabric,
         rates: np.ndarray,
     ) -> "RouteLoad":
-        size = fabric.size
-        sent, copied = np.zeros((size, size), np.int64), np.zeros((2, size), np.int64)
-        loads = np.zeros((2, MOST_HOPS, len(rates) + 1))
-        _add_up(pieces, counts, rails, fabric.crossed, (sent, copied, loads))
+        (sent,), (own, forwarded, _), loads = _totals(pieces, counts, rails, fabric, 1)
         loads[:, :, :-1] /= rates
         hops = max(np.count_nonzero(loads.any(axis=(0, 2))), 1)
-        own, forwarded = copied
         # A kernel reads or writes each row that is sent or received, each token and each copy.
         overlapped = own + sent.sum(0) + counts.summary[:, 0, 0].mean()
         return cls(
@@ -73,22 +69,50 @@ class RouteLoad:
 
     def predict(self, chunks: int, row_bytes: tuple[int, int], costs: Costs) -> Prediction:
         """`row_bytes` are those of a dispatch and of a combine."""
-        hops, shares = self.busy.shape[1], chunk_shares(chunks)
-        rounds = chunks + hops - 1
-        longest = np.zeros((2, rounds))
-        for t in range(rounds):
-            if hops < t < chunks - 1:  # full chunks on every hop, as in the round before
-                longest[:, t] = longest[:, t - 1]
-                continue
-            on_hops = range(max(t - chunks + 1, 0), min(t + 1, hops))
-            longest[:, t] = sum(shares[t - h] * self.busy[:, h] for h in on_hops).max(axis=1)  # type: ignore[union-attr]
-        seconds = []
+        shares = chunk_shares(chunks)
+        longest, seconds = longest_rounds(self.busy, shares), []
         for links, size in zip(longest.tolist(), row_bytes, strict=True):
             copying, outer = self.overlapped / costs.copy_rate, float(shares[0])
             moving = max(sum(links), (1 - outer) * copying) + outer * copying
             moving += self.forwarded / costs.copy_rate
-            seconds.append(moving * size + rounds * costs.round_seconds)
+            seconds.append(moving * size + len(links) * costs.round_seconds)
         return Prediction(*seconds)
+
+
+def longest_rounds(busy: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """[ways, rounds]: the busiest link's time, for `busy[ways, hops, links]` cut into chunks."""
+    hops, chunks = busy.shape[1], len(shares)
+    longest = np.zeros((len(busy), chunks + hops - 1))
+    for t in range(chunks + hops - 1):
+        if hops < t < chunks - 1:  # full chunks on every hop, as in the round before
+            longest[:, t] = longest[:, t - 1]
+            continue
+        on_hops = range(max(t - chunks + 1, 0), min(t + 1, hops))
+        longest[:, t] = sum(shares[t - h] * busy[:, h] for h in on_hops).max(axis=1, initial=0)  # type: ignore[union-attr]
+    return longest
+
+
+def rows_by_hop(
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, fabric: Fabric
+) -> tuple[np.ndarray, np.ndarray]:
+    """[hops, senders, receivers] rows, and [ranks] the rows that each reads or writes to relay."""
+    sent, copied, _ = _totals(pieces, counts, rails, fabric, MOST_HOPS)
+    return sent[: max(np.count_nonzero(sent.any(axis=(1, 2))), 1)], copied[1:].sum(axis=0)
+
+
+def _totals(
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, fabric: Fabric, hops: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows `sent`, with so many hops kept apart, rows `copied`, and the links' `loads`.
+
+    `copied` has each rank's own rows that it sends, those that it sends for others, and those that
+    it receives for others.
+    """
+    size = fabric.size
+    sent, copied = np.zeros((hops, size, size), np.int64), np.zeros((3, size), np.int64)
+    totals = sent, copied, np.zeros((2, MOST_HOPS, len(fabric.rates) + 1))
+    _add_up(pieces, counts, rails, fabric.crossed, totals)
+    return totals
 
 
 def stock_round_trip(
@@ -109,7 +133,7 @@ def stock_round_trip(
 @inner
 def _add_hop(crossed: np.ndarray, totals: tuple, hop: int, a: int, b: int, rows: int) -> None:
     sent, copied, loads = totals
-    sent[a, b] += rows
+    sent[min(hop, len(sent) - 1), a, b] += rows
     copied[min(hop, 1), a] += rows
     for k in range(crossed.shape[2]):
         if crossed[a, b, k] >= 0:
@@ -136,6 +160,8 @@ def _add_up(
             if stop != holder:
                 _add_hop(crossed, totals, hop, holder, stop, rows)
                 holder, hop = stop, hop + 1
+                if stop != target:
+                    totals[1][2, stop] += rows
         if target >= size:
             for gpu in rails.members[target - size]:
                 if gpu >= 0 and gpu != holder:
