@@ -3,14 +3,20 @@ PYTHON ?= python3
 # The tested release. `make demo TORCH=torch` takes the newest instead.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Most of what is installed is never imported, so Python compiles the rest as it goes.
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 
-.PHONY: demo test lint gpu-check test-newest-megatron test-oldest test-installs
+.PHONY: demo test compiled lint gpu-check test-newest-megatron test-oldest test-installs
 
 demo: .venv/.core
 	@$(BIN)/nimble-moe demo
 
-test: .venv/.dev
+test: compiled
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# Fills numba's cache once. Otherwise each of pytest's workers would compile the same.
+compiled: .venv/.dev
+	$(BIN)/python -W ignore tests/preload.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -26,7 +32,7 @@ test-newest-megatron:
 
 # With OLD_PYTHON, an environment that has that torch already is used as it is.
 OLDEST := torch==2.6.* numpy==1.26.* numba==0.60.* scipy==1.11.* matplotlib==3.7.* rich==13.0.*
-OLDEST += pyroute2==0.9.1 nvidia-ml-py==12.535.*
+OLDEST += pyroute2==0.9.1 nvidia-ml-py==12.555.*
 CORE_TESTS := all_to_all bad_input counters discovery dispatcher pilot recording steering
 test-oldest:
 	$(or $(OLD_PYTHON),$(PYTHON)) -m venv --system-site-packages .venv-oldest
@@ -38,17 +44,17 @@ test-installs:
 
 # GPU machines often have a vendor's torch and no network, so what is installed comes first.
 gpu-check:
-	@if $(PYTHON) -c "import numba, scipy, torch, triton" 2>/dev/null; then python=$(PYTHON); \
+	@if $(PYTHON) -c "import hjson, numba, scipy, torch, triton" 2>/dev/null; then python=$(PYTHON); \
 	else $(MAKE) --no-print-directory .venv/.core || exit; python=$(BIN)/python; fi; \
 	PYTHONPATH=.:triton_kernels:$$PYTHONPATH $$python tests/gpu_check.py
 
 .venv/.core: pyproject.toml $(wildcard hook/nimble_moe_hook.*)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check "$(TORCH)"
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	$(INSTALL) "$(TORCH)"
+	$(INSTALL) --editable .
 	@touch $@
 
 .venv/.dev: .venv/.core
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev,megatron,deepspeed,wandb]" \
+	$(INSTALL) --editable ".[dev,megatron,deepspeed,wandb]" \
 		megatron-core==0.16.1 deepspeed==0.20.3 transformers==5.27.1
 	@touch $@

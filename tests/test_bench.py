@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from commands import NIMBLE, TORCHRUN, need_testbed, run
+from nimble_moe.bench import headline, report
 from nimble_moe.bench.cases import CASES, Size, make_cases
+from nimble_moe.cli import main
 from nimble_moe.topology import Topology
 
 WITHOUT_NAMESPACES = """
@@ -64,6 +66,19 @@ def test_without_namespaces_the_demo_says_so_and_still_checks_results(tmp_path):
 def test_bad_options_are_refused_before_any_rank_starts(arguments, message):
     printed = run(*NIMBLE, "bench", *arguments, code=2)
     assert message in printed and "Starting" not in printed
+
+
+def test_the_headline_draws_only_what_was_measured_and_fails_on_a_missed_goal(monkeypatch):
+    times = {name: {"median_seconds": 1.0} for name in ("direct", "nimble-moe")}
+    case = {"name": "", "title": "", "busiest_rank_bytes": 1, "entrants": times, "goal": 2}
+    cases = [case | {"over_direct": 3, "over_best_static": 1.5}, case | {"over_direct": 2.5}]
+    heat = {"topology": {"nodes": 2, "gpus_per_node": 4}, "times_are": "", "cases": cases}
+    (axes,) = report.chart({"heats": [heat]}, "").axes
+    assert [bar.get_width() for bar in axes.patches] == [3, 2.5, 1.5]
+    monkeypatch.setattr(headline, "run_heats", lambda steps: [heat])
+    assert main(["bench", "--headline"]) == 0
+    cases[1]["over_direct"] = 1.9
+    assert main(["bench", "--headline"]) == 1
 
 
 def test_cases_are_what_their_titles_say():

@@ -127,7 +127,10 @@ def megatron_layers():
     for options in ({"mode": "dedup"}, {"mode": "exact"}, {"observe": True}):
         nimble_moe.megatron.enable(Config(**options))
         layer = megatron_cases.build_layer(small_config(**settings)).eval()
-        check_copies(layer, lambda each: each(hidden)[0], sharing_groups)
+        (twin,) = check_copies(layer, lambda each: each(hidden)[0], sharing_groups)
+        twin.set_layer_number(7)
+        names = [each.token_dispatcher.layer_name() for each in (layer, twin)]
+        assert names == ["layer1", "layer7"]
 
 
 def test_a_copy_of_a_megatron_layer_runs_its_own_weights():

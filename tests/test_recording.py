@@ -19,6 +19,7 @@ import torch.distributed as dist
 import nimble_moe
 from nimble_moe import Config, Dispatcher, NimbleError, Topology
 from nimble_moe.cli import main
+from nimble_moe.exchange import recorder
 from nimble_moe.exchange.recorder import Recorder, close_all
 from nimble_moe.workloads import recording
 from nimble_moe.workloads.recording import read_recording
@@ -93,6 +94,39 @@ def test_a_recording_keeps_to_its_cap(tmp_path):
     for folder in tmp_path.iterdir():
         assert sum(path.stat().st_size for path in folder.iterdir()) <= 6000
         assert 0 < len(read_recording(folder)) < 12
+
+
+def gathers_around_the_end(folder):
+    def gathers(config, calls):
+        before = nimble_moe.metrics()["nimble/count_gathers"]
+        for _ in range(calls):
+            sent = torch.full((2,), dist.get_rank())
+            assert nimble_moe.all_to_all(sent, config=config).tolist() == [0, 1]
+        return nimble_moe.metrics()["nimble/count_gathers"] - before
+
+    def write():
+        for each in list(recorder._open):
+            each._write()
+
+    counts = []
+    for most_bytes in (4000, 1 << 20):
+        config = Config(record=folder / str(most_bytes), record_bytes=most_bytes)
+        gathers(config, 50)
+        write()
+        if most_bytes > 4000:  # it goes on until one rank's file is removed, which only it sees
+            counts.append(gathers(config, 50))
+            if dist.get_rank() == 1:
+                next(Path(config.record).glob("*/rank00001.nimble")).unlink()
+            gathers(config, 1)
+            write()
+        gathers(config, 50)
+        counts.append(gathers(config, 50))
+    return counts, nimble_moe.metrics()["nimble/health/direct_groups"]
+
+
+def test_all_ranks_stop_gathering_when_a_recording_ends(tmp_path):
+    assert run_ranks(2, gathers_around_the_end, tmp_path, timeout=90) == [([0, 50, 0], 0)] * 2
+    assert 0 < len(read_recording(tmp_path / "4000")) < 50
 
 
 def test_what_is_not_one_whole_recording_is_refused(recorded, one, monkeypatch):

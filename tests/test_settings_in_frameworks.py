@@ -94,7 +94,7 @@ def refused_on_all_ranks(create):
     """Only rank 3 sees InfiniBand."""
     with pytest.MonkeyPatch.context() as patch:
         Machine(tempfile.mkdtemp(), table(nics=dist.get_rank() == 3)).install(patch)
-        with pytest.raises(NimbleError, match="NICs of rank 3 are InfiniBand"):
+        with pytest.raises(NimbleError, match=r"rank 3.* are InfiniBand"):
             create()
 
 
@@ -123,6 +123,17 @@ def deepspeed_groups():
     found = classified(lambda: deepspeed_cases.train(deepspeed_cases.build(make, config)))
     assert groups._get_expert_data_parallel_group("ep_size_2").size() == 2
     return found
+
+
+def groups_of_the_users_own():
+    refused_on_all_ranks(lambda: nimble_moe.Dispatcher(4, config=Config(traffic_class=16)))
+    for group in (None, dist.new_group()):
+        nimble_moe.Dispatcher(4, group, config=Config(traffic_class=5))
+
+
+def test_a_group_that_has_no_traffic_class_gets_one_warning(capfd):
+    run_ranks(4, groups_of_the_users_own)
+    assert capfd.readouterr().out.count("traffic_class=5 has no effect") == 1
 
 
 @pytest.mark.parametrize("framework", [megatron_groups, deepspeed_groups])

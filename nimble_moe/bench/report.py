@@ -68,8 +68,9 @@ def chart(document: dict[str, Any], source: str) -> Figure:
         (-0.2, "over_direct", "#1a7f5a", "over direct sends"),
         (0.2, "over_best_static", "#a9b1bb", "over the best static policy"),
     ):
-        gains = [case.get(key, case["over_direct"]) for case in cases]
-        axes.bar_label(axes.barh(rows + shift, gains, 0.4, color=color, label=label), fmt=" %.2fx")
+        measured = [row for row in rows if key in cases[row]]
+        gains, places = [cases[row][key] for row in measured], np.add(measured, shift)
+        axes.bar_label(axes.barh(places, gains, 0.4, color=color, label=label), fmt=" %.2fx")
     axes.set_yticks(rows, [case["title"] for case in cases], parse_math=False)
     axes.axvline(1, color="black", linewidth=0.5)
     axes.set_xlabel(document["times_are"].replace("; ", ";\n"), parse_math=False, size=8)

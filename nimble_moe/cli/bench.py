@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from nimble_moe.bench import headline
-from nimble_moe.bench.cases import CASES, USUAL, Size, make_cases, sweep
+from nimble_moe.bench.cases import NAMED, USUAL, Size, make_cases, sweep
 from nimble_moe.bench.results import FORMAT_VERSION, Links, document_of, new_console, show
 from nimble_moe.cli.common import (
     add_size_options,
@@ -25,7 +25,7 @@ from nimble_moe.errors import NimbleError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Alone, it starts ranks on the testbed. Under torchrun, it uses torchrun's."
-    cases = f"any of {', '.join(CASES)} (default: the first {len(USUAL)}), or a file"
+    cases = f"any of {', '.join(NAMED)} (default: the first {len(USUAL)}), or a file"
     parser.add_argument("cases", nargs="*", metavar="CASE", help=cases)
     add_topology_options(parser)
     add_size_options(parser, Size())

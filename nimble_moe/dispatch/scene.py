@@ -24,7 +24,9 @@ def dispatch_scene(
     rates, row_bytes = traffic.planner.conditions(planner.fabric).rates, traffic.row_bytes[1]
     rows, load = choices.reshape(size, size, -1).sum(2), traffic.load(candidate.route)
     stock = 2 * stock_round_trip(planner, rows, row_bytes, costs, rates)[0] - costs.gather_seconds
-    ours = 2 * traffic.predict(candidate).total + costs.gather_seconds + costs.split_seconds(size)
+    stock += costs.stock_host.ahead(size, 1)
+    ours = 2 * traffic.predict(candidate).total + costs.gather_seconds
+    ours += costs.host.ahead(size, candidate.chunks)
     figures = {
         "predicted/stock_ms": float(1e3 * stock),
         "predicted/nimble_ms": float(1e3 * ours),

@@ -23,6 +23,7 @@ from nimble_moe.exchange.accounts import Accounts, new_run_name
 from nimble_moe.exchange.agreement import Agreement, gather_reports
 from nimble_moe.exchange.sensors import Sensors
 from nimble_moe.exchange.steering import Lap, Steering
+from nimble_moe.exchange.traffic_class import check_service_level, warn_if_ignored
 from nimble_moe.group.notices import Notices
 from nimble_moe.group.route_tuner import RouteTuner
 from nimble_moe.monitor.pilot import Member
@@ -87,6 +88,7 @@ class Channel:
 
     def __init__(self, transport: Transport, config: Config) -> None:
         self.transport, self.config = transport, config
+        check_service_level(config.traffic_class)
         source, world = config.topology, dist.get_world_size()
         self.topology = Topology.load(source, world) if source else assumed_topology(world)
         self.ranks = transport.global_ranks  # the group's, in that topology
@@ -131,6 +133,8 @@ class Channel:
         one_way, _ = (self.scheduler(device, round_trip) for round_trip in (False, True))
         if self.transport.size > 1:
             self._start_monitoring(one_way)
+            group, traffic_class = self.transport.group, self.config.traffic_class
+            warn_if_ignored(group, traffic_class, self.topology, self.ranks, self.notices)
         self.is_settled = True
 
     def _start_monitoring(self, scheduler: Scheduler) -> None:
@@ -159,7 +163,7 @@ class Channel:
         if config.record:
             names = tuple(hosts.get(node, f"node{node}") for node in range(topology.nodes))
             ours = replace(topology, hosts=names).of_ranks(self.ranks)
-            self.accounts.start_recording(reports[0]["run"], ours)
+            self.steering.recorder = self.accounts.start_recording(reports[0]["run"], ours)
 
     def conditions(self, scheduler: Scheduler) -> Conditions:
         return self.steering.conditions(scheduler.fabric) if self.steering else AS_BUILT

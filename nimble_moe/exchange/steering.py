@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from nimble_moe.config import Config
+from nimble_moe.exchange.recorder import Recorder
 from nimble_moe.exchange.sensors import Sensors
 from nimble_moe.group.route_tuner import RouteTuner, Tuning
 from nimble_moe.monitor import pilot
@@ -30,6 +31,7 @@ from nimble_moe.transport.streams import CommEvent
 _PROBE_BYTES = 32 << 20
 _UNHEARD = 2  # a GPU may still be busy with one call when the host reaches the next
 _HEAD_START_CYCLES = 1_000_000  # for each probe: over half a millisecond
+_DIRECT, _RECORDER_STOPPED = 1, 2  # the bits of the note FORCED
 
 Span = tuple[Stamp, Stamp]
 
@@ -61,6 +63,7 @@ class Steering:
         self.transport, self.config, self.sensors = transport, config, sensors
         self.health, self._tuner = health, tuner
         self.pilot: Pilot | None = None
+        self.recorder: Recorder | None = None  # until all ranks have heard that one stopped
         self._laps: deque[Lap] = deque()
         self.lap: Lap | None = None  # to end with this call's first exchange, if that is timed
         self._is_warm = False  # a group's first exchange also sets up its connections
@@ -73,7 +76,8 @@ class Steering:
     def notes(self, device: torch.device) -> list[int]:
         """Call it just before the gather."""
         notes = [0] * NOTES
-        notes[pilot.FORCED] = self.sensors.forced
+        stopped = self.recorder is not None and self.recorder.has_stopped
+        notes[pilot.FORCED] = _DIRECT * self.sensors.forced | _RECORDER_STOPPED * stopped
         arrived = Stamp(device)
         self._arrival = self.transport.finished or arrived, arrived
         lap = self._laps[0] if self._laps else None
@@ -102,9 +106,12 @@ class Steering:
         if len(self._laps) < _UNHEARD and (self.pilot is not None or self._tuner.measures):
             self._laps.append(self._start_lap(device))
             self.lap = None if self.config.observe else self._laps[-1]
+        if forced & _RECORDER_STOPPED and self.recorder is not None:
+            self.recorder.end()
+            self.recorder, forced = None, (notes[:, pilot.FORCED] & _DIRECT).any()
         self._forced, because = bool(forced), ""
         if self._forced:
-            rank = self.transport.global_ranks[notes[:, pilot.FORCED].argmax()]
+            rank = self.transport.global_ranks[(notes[:, pilot.FORCED] & _DIRECT).argmax()]
             because = f"rank {rank} found {self.config.direct_file}, or called force_direct"
         self.health.set_direct(because)
 

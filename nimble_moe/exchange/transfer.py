@@ -108,7 +108,7 @@ class Transfer:
         sides = traffic[rank].tolist(), traffic[:, rank].tolist()
         calm = not (
             decision.relays
-            or channel.config.record
+            or channel.accounts.is_recording
             or (channel.steering and channel.steering.is_busy)
         )
         tiny = decision.direct.loads.max(initial=0) <= channel.config.min_bytes

@@ -4,7 +4,6 @@ The dispatcher type stays "alltoall", since Megatron's own checks know no other 
 """
 
 import inspect
-import weakref
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial, wraps
@@ -52,8 +51,8 @@ def install(nimble: Config) -> None:
         if built != [layer.token_dispatcher]:
             raise _moved("MoELayer built another dispatcher")
         reporting.install()  # by now a training loop has been imported
-        own = weakref.ref(layer)
-        layer.token_dispatcher.layer_name = lambda: f"layer{getattr(own(), 'layer_number', '')}"
+        # A copy of the layer gets a copy of this partial, whereas it would share a closure.
+        layer.token_dispatcher.layer_name = partial(_layer_name, layer.router, layer.layer_number)
 
     _installed.enter_context(patch.object(moe_layer.MoELayer, "__init__", init))
     _installed.callback(reporting.uninstall)
@@ -63,6 +62,10 @@ def install(nimble: Config) -> None:
 
 def uninstall() -> None:
     _installed.close()
+
+
+def _layer_name(router: Any, number_when_built: int | None) -> str:
+    return f"layer{number_when_built if router.layer_number is None else router.layer_number}"
 
 
 def _classify_expert_groups(traffic_class: int) -> None:

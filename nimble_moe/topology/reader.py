@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import hjson  # type: ignore[import-untyped]
+import hjson
 
 from nimble_moe.errors import NimbleError, unknown
 from nimble_moe.topology import nccl_xml, smi
