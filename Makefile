@@ -5,6 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 # Most of what is installed is never imported, so Python compiles the rest as it goes.
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test compiled lint gpu-check test-newest-megatron test-oldest test-installs
 
