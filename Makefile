@@ -12,12 +12,13 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.core
 	@$(BIN)/nimble-moe demo
 
-test: compiled
+test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-# Fills numba's cache once. Otherwise each of pytest's workers would compile the same.
+# Fills numba's cache, for CI. Otherwise each of pytest's workers would compile the same.
 compiled: .venv/.dev
-	$(BIN)/python -W ignore tests/preload.py
+	$(BIN)/python -c "from nimble_moe.dispatch.warm import warm_up; warm_up()"
+	$(BIN)/python -c "from nimble_kernels.warm import warm_host_kernels as warm; warm()"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
