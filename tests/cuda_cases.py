@@ -1,0 +1,290 @@
+"""The dispatcher and the drop-in on four ranks under the model of CUDA.
+
+Inputs are passed as temporaries, as a model's activations are, so that only nimble-moe keeps them.
+"""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils import checkpoint
+
+import cuda_model
+import nimble_moe
+from nimble_moe import Config, Dispatcher, NimbleError
+from nimble_moe.exchange import channel, recorder
+from nimble_moe.monitor.pilot import Pilot
+from nimble_moe.planning.token_split import ONE_HOP, RAILS, ROUTES
+from nimble_moe.workloads.recording import read_recording
+from nimble_moe.workloads.routing import balanced
+from nimble_moe.workloads.traffic import hotspot
+from oracle import Batch, make_batches
+from ranks import assert_same_bits, topology_file
+from test_routes import pinned
+
+RANKS, EXPERTS, HIDDEN = 4, 8, 8
+RAGGED, EVEN = [48, 4, 0, 9], [16] * RANKS
+
+
+def config_for(**settings):
+    """Each has a new topology file, and so learns nothing from an earlier one."""
+    return Config(**{"topology": topology_file(2, 2), "min_bytes": 0, "counters": False} | settings)
+
+
+def growth_of(metric):
+    before = nimble_moe.metrics()[f"nimble/{metric}"]
+    return lambda: nimble_moe.metrics()[f"nimble/{metric}"] - before
+
+
+def batch_on_device(tokens=RAGGED, seed=0):
+    ids = balanced(seed, np.array(tokens), EXPERTS, 3).expert_ids
+    batch = make_batches(seed, ids, HIDDEN, torch.float32)[dist.get_rank()]
+    return Batch(*(each.cuda().requires_grad_(each.is_floating_point()) for each in batch))
+
+
+def temporaries(batch):
+    return batch.tokens * 1, batch.expert_ids.int(), batch.weights * 1
+
+
+def layer(dispatcher, batch, overlap=None):
+    """Every expert takes the sine."""
+    routed = dispatcher.dispatch(*temporaries(batch), overlap=overlap)
+    return dispatcher.combine(routed.tokens.sin(), routed, weighted=True, overlap=overlap)
+
+
+def with_gradients(output, batch):
+    return output, *torch.autograd.grad(output, (batch.tokens, batch.weights), batch.grad)
+
+
+def check(results, batch, tolerance=1e-5):
+    want = with_gradients(batch.tokens.sin() * batch.weights.sum(1, keepdim=True), batch)
+    for a, b in zip(results, want, strict=True):
+        assert a.is_cuda and torch.allclose(a.cpu(), b.cpu(), atol=tolerance)
+
+
+def train_once(dispatcher, batch, overlap=None, tolerance=1e-5, syncs=1):
+    with cuda_model.host_syncs(allowed=syncs) as places:
+        results = with_gradients(layer(dispatcher, batch, overlap), batch)
+    assert len(places) == syncs, places
+    check(results, batch, tolerance)
+
+
+def every_route():
+    """The first call gathers all counts. The second does not, and pauses for other work."""
+    cuda_model.recorded_streams.clear()
+    for route, chunks, tokens in [(each, 3, RAGGED) for each in ROUTES] + [(ONE_HOP, 2, EVEN)]:
+        with pinned(route, chunks) as settings:
+            dispatcher = Dispatcher(EXPERTS, config=config_for(**settings))
+            batch, rounds = batch_on_device(tokens), growth_of("rounds")
+            train_once(dispatcher, batch)
+            train_once(dispatcher, batch, overlap=lambda _, batch=batch: batch.tokens.cos())
+        assert rounds() >= 8 * chunks or tokens[dist.get_rank()] < 16
+    assert not cuda_model.recorded_streams, "record_stream delays the reuse of round buffers"
+
+
+def other_settings():
+    batch = batch_on_device()
+    with pinned(RAILS, 1) as settings, cuda_model.torch_before_2_8():
+        train_once(Dispatcher(EXPERTS, config=config_for(mode="exact", **settings)), batch)
+        train_once(Dispatcher(EXPERTS, config=config_for(fp8=True, **settings)), batch, tolerance=1)
+    with pinned(RAILS, 2) as settings:  # no room for overlap, so the rounds share their buffers
+        train_once(Dispatcher(EXPERTS, config=config_for(relay_memory=2048, **settings)), batch)
+
+
+def dispatches_in_flight():
+    batches = [batch_on_device(seed=seed) for seed in range(3)]
+    with pinned(RAILS, 2) as settings:
+        dispatcher = Dispatcher(EXPERTS, config=config_for(**settings))
+        with cuda_model.host_syncs(allowed=len(batches)):
+            pending = [dispatcher.start_dispatch(*temporaries(each)) for each in batches]
+            routed = [each.wait() for each in pending[::-1]][::-1]
+            pending = [dispatcher.start_combine(each.tokens.sin(), each, True) for each in routed]
+            results = [with_gradients(a.wait(), b) for a, b in zip(pending, batches, strict=True)]
+    for each, batch in zip(results, batches, strict=True):
+        check(each, batch)
+
+
+def results_that_the_callers_stream_never_waits_for():
+    """Without gradients, since a graph would keep some of the tensors."""
+    batch, side = batch_on_device(), torch.cuda.Stream()
+    with pinned(RAILS, 2) as settings, torch.no_grad():
+        dispatcher = Dispatcher(EXPERTS, config=config_for(**settings))
+        dispatcher.start_dispatch(*temporaries(batch))
+        routed = dispatcher.dispatch(*temporaries(batch))
+        dispatcher.start_combine(routed.tokens.sin(), routed)
+        pending = dispatcher.start_dispatch(*temporaries(batch))
+        with torch.cuda.stream(side):
+            rows = pending.wait().tokens
+            rows.record_stream(side)
+            rows.sum()
+        half = dispatcher.dispatch(batch.tokens * 1, batch.expert_ids, batch.weights.bfloat16())
+        dispatcher.start_combine(half.tokens.sin(), half, weighted=True)  # it widens the weights
+
+
+def selective_checkpointing():
+    """Under a dispatch mode, each exchange runs as a custom op."""
+    batch, seen = batch_on_device(), set()
+
+    def saves_dispatches(context, op, *args, **kwargs):
+        seen.add(str(op))
+        return op is torch.ops.nimble_moe.dispatch.default
+
+    with pinned(RAILS, 2) as settings, cuda_model.host_syncs(allowed=4):
+        output = checkpoint.checkpoint(
+            partial(layer, Dispatcher(EXPERTS, config=config_for(**settings)), batch, id),
+            use_reentrant=False,
+            preserve_rng_state=False,
+            context_fn=partial(checkpoint.create_selective_checkpoint_contexts, saves_dispatches),
+        )
+        results = with_gradients(output, batch)
+    assert {"nimble_moe.dispatch.default", "nimble_moe.combine.default"} <= seen
+    check(results, batch)
+
+
+def errors_leave_the_group_usable():
+    dispatcher, batch = Dispatcher(EXPERTS, config=config_for()), batch_on_device()
+    tokens, ids, weights = temporaries(batch)
+    with pytest.raises(NimbleError, match="out of range"):
+        dispatcher.dispatch(tokens, ids + EXPERTS * (dist.get_rank() == 1), weights)
+    with pytest.raises(NimbleError, match="On rank 1: The group cannot carry cpu tensors"):
+        dispatcher.dispatch(*(a.cpu() if dist.get_rank() == 1 else a for a in temporaries(batch)))
+    with pytest.raises(ZeroDivisionError):
+        layer(dispatcher, batch, overlap=lambda _: 1 / 0)
+    with pytest.raises(NimbleError, match="CUDA graph"), cuda_model.graph_capture():
+        layer(dispatcher, batch)
+    train_once(dispatcher, batch)
+
+
+def probes_and_trials():
+    """One rank's host is never ahead of its device, so it alone could read every time at once."""
+    batch, rounds = batch_on_device(), growth_of("probe_rounds")
+    dispatcher, wanted = Dispatcher(EXPERTS, config=config_for()), iter([False, True])
+    with (
+        torch.no_grad(),
+        patch.object(Pilot, "next_probes", lambda self: self._prober.survey * next(wanted, False)),
+    ):
+        pending = []
+        for _ in range(4):
+            with cuda_model.host_syncs(allowed=1):
+                pending.append(dispatcher.start_dispatch(*temporaries(batch)))
+            if dist.get_rank() == 0:
+                torch.cuda.synchronize()
+        for _ in range(3):
+            layer(dispatcher, batch)
+    assert rounds() > 0
+    train_once(dispatcher, batch)
+
+
+def recording_and_observing():
+    batch = batch_on_device()
+    for observe in (False, True):
+        folder = Path(tempfile.gettempdir(), f"recording-{observe}")
+        dispatcher = Dispatcher(EXPERTS, config=config_for(record=str(folder), observe=observe))
+        train_once(dispatcher, batch, syncs=1 + observe)
+        with cuda_model.host_syncs(allowed=1):
+            dispatcher.observe(*temporaries(batch)[:2])
+        torch.cuda.synchronize()
+        recorder.close_all()
+        dist.barrier()
+        recorded = [call.workload.expert_ids[dist.get_rank()] for call in read_recording(folder)]
+        assert [ids.tolist() for ids in recorded] == [batch.expert_ids.tolist()] * 2
+
+
+class Exchange:
+    """An all-to-all in which every row says who sent it."""
+
+    def __init__(self, traffic, config):
+        rank, self.config = dist.get_rank(), config
+        self.splits = traffic[:, rank].tolist(), traffic[rank].tolist()
+        self.input = torch.full((sum(self.splits[1]), HIDDEN), rank + 1.0, device="cuda")
+        sources = torch.arange(1.0, RANKS + 1).repeat_interleave(torch.tensor(self.splits[0]))
+        self.want = sources[:, None].expand(-1, HIDDEN)
+
+    def start(self, async_op, syncs=1):
+        output = self.input.new_empty(self.want.shape)
+        with cuda_model.host_syncs(allowed=syncs):
+            work = nimble_moe.all_to_all_single(
+                output, self.input * 1, *self.splits, async_op=async_op, config=self.config
+            )
+        return output, work
+
+    def in_every_way(self, syncs=1):
+        assert_same_bits(self.start(False, syncs)[0].cpu(), self.want)
+        flights = [self.start(True, syncs) for _ in range(3)]
+        for output, work in flights[::-1]:
+            work.wait()
+            assert_same_bits(output.cpu(), self.want)
+        output, work = self.start(True, syncs)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            work.get_future().wait()
+            del work  # and with it the input, whose memory is the first stream's to reuse
+            assert_same_bits(output.cpu(), self.want)
+        output, work = self.start(True, syncs)
+        if work.is_completed():
+            output.sum()
+        del output, work  # nobody waits
+
+
+def drop_in():
+    one_pair = np.zeros((RANKS, RANKS), np.int64)
+    one_pair[0, 3] = 200
+    for traffic, settings in (
+        (one_pair, {"rounds": 3}),
+        (one_pair, {"routes": "direct"}),
+        (hotspot(RANKS, 40, 0.5), {"routes": "direct"}),
+    ):
+        exchange, relayed = (
+            Exchange(traffic, config_for(**settings)),
+            growth_of("relayed_exchanges"),
+        )
+        exchange.start(False, syncs=3)  # the first call connects
+        exchange.in_every_way()
+        cuda_model.recorded_streams.clear()
+        leaf = exchange.input.clone().requires_grad_()
+        with cuda_model.host_syncs(allowed=1):
+            output = nimble_moe.all_to_all(leaf * 1, *exchange.splits, config=exchange.config)
+            (grad,) = torch.autograd.grad(output, leaf, output * 2)
+        assert_same_bits(grad.cpu(), leaf.cpu() * 2)
+        assert bool(relayed()) == ("rounds" in settings)
+        assert not (relayed() and cuda_model.recorded_streams)
+
+
+def tiny_drop_in_calls():
+    """Once the group has stopped gathering, they need no sync and can be captured."""
+    with patch.object(channel, "PATIENCE", 2):
+        exchange = Exchange(np.ones((RANKS, RANKS), np.int64), config_for(min_bytes=1 << 20))
+        for _ in range(2):
+            exchange.start(False, syncs=3)
+    exchange.in_every_way(syncs=0)
+    with cuda_model.torch_before_2_8():
+        exchange.in_every_way(syncs=0)
+    with cuda_model.graph_capture():
+        exchange.start(False, syncs=0)
+        nimble_moe.all_to_all(exchange.input, config=exchange.config)
+    exchange.start(False, syncs=0)
+
+
+CASES = (
+    every_route,
+    other_settings,
+    dispatches_in_flight,
+    results_that_the_callers_stream_never_waits_for,
+    selective_checkpointing,
+    errors_leave_the_group_usable,
+    probes_and_trials,
+    recording_and_observing,
+    drop_in,
+    tiny_drop_in_calls,
+)
+
+
+def run_cases():
+    cuda_model.install()
+    for case in CASES:
+        with cuda_model.no_faults(case.__name__):
+            case()

@@ -1,0 +1,150 @@
+"""Remove each of the product's waits and lifetime guards in turn, and see that a test fails.
+
+    PYTHONPATH=examples python tests/remove_guards.py [part of a file's name]
+
+It takes minutes, so CI does not run it. No file changes: each rank swaps the code of one function.
+"""
+
+import ast
+import gc
+import importlib
+import sys
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import NamedTuple
+
+import cuda_cases
+import cuda_megatron_cases
+import test_routes
+from ranks import run_ranks
+
+ROOT = Path(__file__).parents[1]
+SEARCHED = "transport", "exchange", "dispatch", "megatron"
+WAITS = {"wait", "wait_event", "wait_stream", "wait_current_stream", "_release"}
+QUERIES = {"has_passed", "has_landed", "query"}
+# Guards that are not a call by one of those names: the file, its text, and the text without it.
+LISTED = (
+    ("transport/streams.py", "self._held += crossing", "pass"),
+    ("transport/streams.py", "current == self._caller", "True"),
+    ("transport/clock.py", "self.event.record(torch.cuda.current_stream(device))", "pass"),
+    ("transport/clock.py", "pin_memory=tensor.is_cuda", "pin_memory=False"),
+    ("dispatch/handle.py", "event.resume()", "torch.no_grad()"),
+    ("dispatch/handle.py", "else (scales,)", "else ()"),
+    ("dispatch/token_group.py", "FirstPass(table, links, own,", "FirstPass(table, links, (),"),
+    ("megatron/dedup.py", "tokens.clone() if", "tokens if"),
+    ("megatron/dedup.py", "rows.clone() if", "rows if"),
+    ("nimble_kernels/tables.py", "host.pin_memory()", "host"),
+    ("nimble_kernels/tables.py", "host.copy_(tensor)", "host.copy_(tensor, non_blocking=True)"),
+)
+TESTS = (
+    (cuda_cases.RANKS, cuda_cases.run_cases),
+    (cuda_megatron_cases.RANKS, cuda_megatron_cases.run_cases),
+    (6, test_routes.on_every_route),  # for the waits that only gloo reaches
+)
+
+
+class Guard(NamedTuple):
+    file: str
+    line: int
+    text: str
+    source: str  # of the whole file without it, with every line where it was
+
+
+def module_of(file):
+    name = file.removesuffix(".py").replace("/", ".")
+    return importlib.import_module(name if name.startswith("nimble_") else f"nimble_moe.{name}")
+
+
+def source_of(file):
+    return Path(module_of(file).__file__).read_text()
+
+
+def removals(call):
+    """For a call that is a guard: each part of it that is one, and what stands for it."""
+    name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+    owner, arguments = ast.unparse(getattr(call.func, "value", call.func)), call.args
+    if name in WAITS and "timedelta" not in ast.unparse(call):  # that one is meant to time out
+        yield call, f"[{', '.join(map(ast.unparse, arguments))}]"
+    elif name in QUERIES:
+        yield call, "True"
+    elif name == "without_record_stream":
+        yield call, ast.unparse(arguments[0])
+    elif name == "issue" and owner.endswith(("event", "flight")):  # each tensor that it holds
+        yield from ((each, "*()") for each in arguments)
+
+
+def without(file, source, start, end, replacement):
+    old = source[start:end]
+    if lines := old.count("\n"):
+        replacement = "(" + replacement + "\n" * lines + ")"
+    line, text = source.count("\n", 0, start) + 1, " ".join(old.split())
+    return Guard(file, line, text, source[:start] + replacement + source[end:])
+
+
+def find_guards():
+    for folder in SEARCHED:
+        for path in sorted((ROOT / "nimble_moe" / folder).glob("*.py")):
+            file, source = f"{folder}/{path.name}", path.read_text()
+            starts = [0, 0, *(i + 1 for i, letter in enumerate(source) if letter == "\n")]
+            for call in (node for node in ast.walk(ast.parse(source)) if type(node) is ast.Call):
+                for node, replacement in removals(call):
+                    start = starts[node.lineno] + node.col_offset
+                    end = starts[node.end_lineno] + node.end_col_offset
+                    yield without(file, source, start, end, replacement)
+    for file, old, new in LISTED:
+        source = source_of(file)
+        if source.count(old) != 1:
+            sys.exit(f"{file} has {old!r} {source.count(old)} times. Update LISTED.")
+        yield without(file, source, source.index(old), source.index(old) + len(old), new)
+
+
+def codes_in(code):
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from codes_in(each)
+
+
+def run_without(guard, test):
+    """On a rank. Functions are changed in place, since other modules have imported them by name."""
+    path = module_of(guard.file).__file__
+    old, new = (
+        {
+            (code.co_name, code.co_firstlineno): code
+            for code in codes_in(compile(text, path, "exec"))
+        }
+        for text in (source_of(guard.file), guard.source)
+    )
+    for function in gc.get_objects():
+        if type(function) is FunctionType and function.__code__.co_filename == path:
+            key = function.__code__.co_name, function.__code__.co_firstlineno
+            if new[key] != old[key]:
+                function.__code__ = new[key]
+    test()
+
+
+def first_failure(guard):
+    for ranks, test in TESTS:
+        try:
+            run_ranks(ranks, run_without, guard, test)
+        except AssertionError as error:
+            return str(error).strip().splitlines()[-1]
+    return None
+
+
+def main(part=""):
+    guards = sorted(guard for guard in find_guards() if part in guard.file)
+    if failure := first_failure(guards[0]._replace(source=source_of(guards[0].file))):
+        sys.exit(f"The tests fail with every guard in place: {failure}")
+    caught = 0
+    for guard in guards:
+        failure = first_failure(guard)
+        caught += failure is not None
+        print(
+            f"{guard.file}:{guard.line}  {guard.text}\n    {failure or 'NO TEST FAILS'}", flush=True
+        )
+    print(f"{caught} of {len(guards)} guards fail a test when they are removed.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
