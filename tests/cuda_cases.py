@@ -4,6 +4,8 @@ Inputs are passed as temporaries, as a model's activations are, so that only nim
 """
 
 import tempfile
+import weakref
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -17,9 +19,10 @@ from torch.utils import checkpoint
 import cuda_model
 import nimble_moe
 from nimble_moe import Config, Dispatcher, NimbleError
-from nimble_moe.exchange import channel, recorder
+from nimble_moe.exchange import agreement, channel, recorder
 from nimble_moe.monitor.pilot import Pilot
 from nimble_moe.planning.token_split import ONE_HOP, RAILS, ROUTES
+from nimble_moe.transport.streams import CommEvent
 from nimble_moe.workloads.recording import read_recording
 from nimble_moe.workloads.routing import balanced
 from nimble_moe.workloads.traffic import hotspot
@@ -75,10 +78,13 @@ def train_once(dispatcher, batch, overlap=None, tolerance=1e-5, syncs=1):
 
 
 def every_route():
-    """The first call gathers all counts. The second does not, and pauses for other work."""
+    """The first call gathers all counts. The second does not, and pauses for other work.
+
+    The wait in CommEvent's destructor is left out, or it would stand in for a missing one.
+    """
     cuda_model.recorded_streams.clear()
     for route, chunks, tokens in [(each, 3, RAGGED) for each in ROUTES] + [(ONE_HOP, 2, EVEN)]:
-        with pinned(route, chunks) as settings:
+        with pinned(route, chunks) as settings, patch.object(CommEvent, "__del__", lambda _: None):
             dispatcher = Dispatcher(EXPERTS, config=config_for(**settings))
             batch, rounds = batch_on_device(tokens), growth_of("rounds")
             train_once(dispatcher, batch)
@@ -93,7 +99,7 @@ def other_settings():
         train_once(Dispatcher(EXPERTS, config=config_for(mode="exact", **settings)), batch)
         train_once(Dispatcher(EXPERTS, config=config_for(fp8=True, **settings)), batch, tolerance=1)
     with pinned(RAILS, 2) as settings:  # no room for overlap, so the rounds share their buffers
-        train_once(Dispatcher(EXPERTS, config=config_for(relay_memory=2048, **settings)), batch)
+        train_once(Dispatcher(EXPERTS, config=config_for(relay_memory=8192, **settings)), batch)
 
 
 def dispatches_in_flight():
@@ -117,9 +123,11 @@ def results_that_the_callers_stream_never_waits_for():
         dispatcher.start_dispatch(*temporaries(batch))
         routed = dispatcher.dispatch(*temporaries(batch))
         dispatcher.start_combine(routed.tokens.sin(), routed)
-        pending = dispatcher.start_dispatch(*temporaries(batch))
+        pending = dispatcher.start_dispatch(tokens := batch.tokens * 1, *temporaries(batch)[1:])
+        memory, tokens = weakref.ref(tokens.untyped_storage()), None
         with torch.cuda.stream(side):
             rows = pending.wait().tokens
+            assert memory() is None, "an input outlives the wait"
             rows.record_stream(side)
             rows.sum()
         half = dispatcher.dispatch(batch.tokens * 1, batch.expert_ids, batch.weights.bfloat16())
@@ -198,16 +206,18 @@ def recording_and_observing():
 class Exchange:
     """An all-to-all in which every row says who sent it."""
 
-    def __init__(self, traffic, config):
-        rank, self.config = dist.get_rank(), config
+    def __init__(self, traffic, config, strided=False):
+        rank, self.config, self.strided = dist.get_rank(), config, strided
         self.splits = traffic[:, rank].tolist(), traffic[rank].tolist()
         self.input = torch.full((sum(self.splits[1]), HIDDEN), rank + 1.0, device="cuda")
         sources = torch.arange(1.0, RANKS + 1).repeat_interleave(torch.tensor(self.splits[0]))
         self.want = sources[:, None].expand(-1, HIDDEN)
 
     def start(self, async_op, syncs=1):
-        output = self.input.new_empty(self.want.shape)
-        with cuda_model.host_syncs(allowed=syncs):
+        shape = self.want.shape
+        output = self.input.new_empty(shape[::-1]).T if self.strided else self.input.new_empty(shape)
+        # An asynchronous call polls its gather, reads it, and asks whether any rank gave up.
+        with cuda_model.host_syncs(allowed=syncs * (3 if async_op else 1)):
             work = nimble_moe.all_to_all_single(
                 output, self.input * 1, *self.splits, async_op=async_op, config=self.config
             )
@@ -254,6 +264,21 @@ def drop_in():
         assert not (relayed() and cuda_model.recorded_streams)
 
 
+def drop_in_that_gives_up_on_its_gather():
+    exchange = Exchange(hotspot(RANKS, 40, 0.9), config_for())
+    exchange.start(False, syncs=3)
+    with patch.object(agreement, "ASYNC_SECONDS", -1) if dist.get_rank() == 1 else nullcontext():
+        exchange.in_every_way()
+
+
+def drop_in_with_a_strided_output():
+    """Rows land in a temporary, and are copied from there."""
+    for settings in ({"rounds": 2}, {"routes": "direct", "guard": False, "monitor": False}):
+        exchange = Exchange(hotspot(RANKS, 40, 0.9), config_for(**settings), strided=True)
+        exchange.start(False, syncs=3)
+        exchange.in_every_way()
+
+
 def tiny_drop_in_calls():
     """Once the group has stopped gathering, they need no sync and can be captured."""
     with patch.object(channel, "PATIENCE", 2):
@@ -279,12 +304,15 @@ CASES = (
     probes_and_trials,
     recording_and_observing,
     drop_in,
+    drop_in_that_gives_up_on_its_gather,
+    drop_in_with_a_strided_output,
     tiny_drop_in_calls,
 )
 
 
 def run_cases():
     cuda_model.install()
+    agreement.ASYNC_SECONDS = 60  # so that a busy machine does not change what the cases reach
     for case in CASES:
         with cuda_model.no_faults(case.__name__):
             case()

@@ -13,13 +13,13 @@ import nimble_moe.megatron
 from megatron_cases import SHARED, build_layer, config_for, gradients, layer_spec
 from megatron_train import seed_experts_apart, small_config
 
-RANKS, TOKENS = 4, 16
+RANKS, TOKENS = 2, 16
 SETTINGS = {}
 SYNCS = {"MoEAlltoAllTokenDispatcher": 3, "ExactDispatcher": 4, "DedupDispatcher": 1}
 
 
 def start():
-    SETTINGS.update(megatron_cases.start(), moe_router_topk=2)
+    SETTINGS.update(megatron_cases.start(ep=RANKS), num_moe_experts=2 * RANKS, moe_router_topk=2)
     cuda_model.install()
     token_dispatcher.maybe_move_tensor_to_cpu = moe_utils.maybe_move_tensor_to_cpu
     renumber = shared_experts.set_tensor_grad_fn_sequence_sr

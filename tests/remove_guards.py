@@ -9,16 +9,18 @@ import ast
 import gc
 import importlib
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
 import cuda_cases
 import cuda_megatron_cases
-import test_routes
+import exchange_cases
+import nimble_moe
 from ranks import run_ranks
 
-ROOT = Path(__file__).parents[1]
+PACKAGE = Path(nimble_moe.__file__).parent
 SEARCHED = "transport", "exchange", "dispatch", "megatron"
 WAITS = {"wait", "wait_event", "wait_stream", "wait_current_stream", "_release"}
 QUERIES = {"has_passed", "has_landed", "query"}
@@ -36,10 +38,17 @@ LISTED = (
     ("nimble_kernels/tables.py", "host.pin_memory()", "host"),
     ("nimble_kernels/tables.py", "host.copy_(tensor)", "host.copy_(tensor, non_blocking=True)"),
 )
+
+
+def over_gloo():
+    exchange_cases.plain_bytes(cuda_cases.config_for(routes="direct"), "cpu", 1)
+
+
+# Each test's ranks and function, and the files whose guards it is tried on.
 TESTS = (
-    (cuda_cases.RANKS, cuda_cases.run_cases),
-    (cuda_megatron_cases.RANKS, cuda_megatron_cases.run_cases),
-    (6, test_routes.on_every_route),  # for the waits that only gloo reaches
+    (cuda_cases.RANKS, cuda_cases.run_cases, ("transport", "exchange", "dispatch", "nimble_")),
+    (cuda_megatron_cases.RANKS, cuda_megatron_cases.run_cases, ("megatron",)),
+    (4, over_gloo, ("transport", "exchange")),  # some waits are gloo's alone
 )
 
 
@@ -83,7 +92,7 @@ def without(file, source, start, end, replacement):
 
 def find_guards():
     for folder in SEARCHED:
-        for path in sorted((ROOT / "nimble_moe" / folder).glob("*.py")):
+        for path in sorted((PACKAGE / folder).glob("*.py")):
             file, source = f"{folder}/{path.name}", path.read_text()
             starts = [0, 0, *(i + 1 for i, letter in enumerate(source) if letter == "\n")]
             for call in (node for node in ast.walk(ast.parse(source)) if type(node) is ast.Call):
@@ -124,9 +133,11 @@ def run_without(guard, test):
 
 
 def first_failure(guard):
-    for ranks, test in TESTS:
+    for ranks, test, files in TESTS:
         try:
-            run_ranks(ranks, run_without, guard, test)
+            if guard.file.startswith(files):
+                with redirect_stdout(None):
+                    run_ranks(ranks, run_without, guard, test)
         except AssertionError as error:
             return str(error).strip().splitlines()[-1]
     return None
@@ -134,8 +145,9 @@ def first_failure(guard):
 
 def main(part=""):
     guards = sorted(guard for guard in find_guards() if part in guard.file)
-    if failure := first_failure(guards[0]._replace(source=source_of(guards[0].file))):
-        sys.exit(f"The tests fail with every guard in place: {failure}")
+    for ranks, test, _ in TESTS:  # with every guard in place
+        with redirect_stdout(None):
+            run_ranks(ranks, test)
     caught = 0
     for guard in guards:
         failure = first_failure(guard)

@@ -141,6 +141,14 @@ def one_host_sync_too_many(right):
         data[data.long()], data.repeat_interleave(data.long(), output_size=4)  # these do not wait
 
 
+@example(Fault.HOST_SYNC)
+def polling_an_event(right):
+    event = torch.cuda.current_stream().record_event()
+    with cuda_model.host_syncs(allowed=0):
+        while not event.query() and not right:
+            pass
+
+
 @example(Fault.WRONG_DEVICE)
 def host_tensor_in_a_kernel(right):
     ones() + torch.ones(() if right else 4)

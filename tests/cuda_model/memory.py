@@ -52,9 +52,13 @@ class Block:
         """The accesses that conflict with this one, and for which none of `streams` has waited."""
         clocks = [stream.clock for stream in streams]
         for each in self.accesses:
-            if (writes or each.writes) and not is_over(each.stream, each.number, *clocks):  # noqa: SIM102
-                if any(max(a, c) < min(b, d) for a, b in spans for c, d in each.spans):
-                    yield each
+            if (
+                each.stream not in streams
+                and (writes or each.writes)
+                and not is_over(each.stream, each.number, *clocks)
+                and any(max(a, c) < min(b, d) for a, b in spans for c, d in each.spans)
+            ):
+                yield each
 
     def free(self) -> None:
         if not self.pinned:
@@ -149,7 +153,8 @@ def launch(
             if block := block_of(tensor):
                 for each in block.unfinished(spans, is_write, stream):
                     report(Fault.RACE, f"{name} does not wait for {each.name}")
-                block.accesses = [each for each in block.accesses if not is_over(*each[:2])]
+                while block.accesses and is_over(*block.accesses[0][:2]):
+                    del block.accesses[0]
                 block.accesses.append(_Access(stream, number, is_write, spans, name))
 
 

@@ -58,7 +58,7 @@ class Work:
         with on_stream(stream):
             self._future.set_result(outputs)
         if not state.capturing:  # if nobody waits, torch lets go once the collective is over
-            _stashes[:] = [(end, held) for end, held in _stashes if held and not end.query()]
+            _stashes[:] = [(end, held) for end, held in _stashes if held and not end.has_fired()]
             _stashes.append((self._end, stash))
 
     def wait(self) -> bool:

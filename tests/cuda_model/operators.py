@@ -22,6 +22,10 @@ _HOST_NEEDS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_o
 
 
 class _Operators(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and the wrapper is slow
+
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> Any:

@@ -20,12 +20,14 @@ Clock = dict["Stream", int]
 
 _host: Clock = {}
 _syncs: list[str] = []
+_polls: list["Event"] = []  # the calling thread's queries since it last enqueued anything
+_POLLING = 5  # so many in a row, of one event, are a loop that waits for it
 _microseconds = count(step=10)  # times follow the order of events, so that runs repeat
 
 
 def is_over(stream: "Stream", number: int, *clocks: Clock) -> bool:
     """Whether the host or one of the clocks has seen the end of that operation."""
-    return any(clock.get(stream, 0) >= number for clock in (_host, *clocks))
+    return _host.get(stream, 0) >= number or any(each.get(stream, 0) >= number for each in clocks)
 
 
 def _advance(clock: Clock, to: Clock) -> None:
@@ -52,6 +54,7 @@ class Stream:
     def enqueue(self) -> int:
         """The number of one more operation."""
         self.clock[self] += 1
+        _polls.clear()
         return self.clock[self]
 
     def record_event(self, event: "Event | None" = None) -> "Event":
@@ -88,14 +91,22 @@ class Event:
         _synchronize(self.clock)
 
     def query(self) -> bool:
-        if self._captured or (state.capturing and current_thread() is main_thread()):
+        is_caller = current_thread() is main_thread()
+        if self._captured or (state.capturing and is_caller):
             report(Fault.CAPTURE, f"{caller()} queries an event during a capture, or from one")
+        if is_caller and not self.has_fired():
+            _polls.append(self)
+            if _polls[-_POLLING:] == [self] * _POLLING:
+                self.synchronize()
+        return self.has_fired()
+
+    def has_fired(self) -> bool:
         return all(is_over(*each) for each in self.clock.items())
 
     def elapsed_time(self, end: "Event") -> float:
         if not (self._timed and end._timed):
             raise ValueError("Both events must be created with enable_timing=True.")
-        if not (self.query() and end.query()):
+        if not (self.has_fired() and end.has_fired()):
             report(Fault.EARLY_READ, f"{caller()} reads the time of an event that may be to come")
         return (end._microseconds - self._microseconds) / 1e3
 
