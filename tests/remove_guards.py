@@ -1,24 +1,29 @@
 """Remove each of the product's waits and lifetime guards in turn, and see that a test fails.
 
-    PYTHONPATH=examples python tests/remove_guards.py [part of a file's name]
+    PYTHONPATH=examples python tests/remove_guards.py [dispatch/ transport/clock.py ...]
 
 It takes minutes, so CI does not run it. No file changes: each rank swaps the code of one function.
 """
 
 import ast
-import gc
 import importlib
+import inspect
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
-import cuda_cases
+import cuda_dispatcher_cases
+import cuda_drop_in_cases
 import cuda_megatron_cases
 import exchange_cases
 import nimble_moe
+from cuda_dispatcher_cases import RANKS
+from nimble_moe import Config
 from ranks import run_ranks
+from test_cuda_branches import under_the_model
 
 PACKAGE = Path(nimble_moe.__file__).parent
 SEARCHED = "transport", "exchange", "dispatch", "megatron"
@@ -40,16 +45,18 @@ LISTED = (
 )
 
 
-def over_gloo():
-    exchange_cases.plain_bytes(cuda_cases.config_for(routes="direct"), "cpu", 1)
-
-
-# Each test's ranks and function, and the files whose guards it is tried on.
-TESTS = (
-    (cuda_cases.RANKS, cuda_cases.run_cases, ("transport", "exchange", "dispatch", "nimble_")),
-    (cuda_megatron_cases.RANKS, cuda_megatron_cases.run_cases, ("megatron",)),
-    (4, over_gloo, ("transport", "exchange")),  # some waits are gloo's alone
-)
+DISPATCHER = RANKS, partial(under_the_model, cuda_dispatcher_cases.CASES)
+DROP_IN = RANKS, partial(under_the_model, cuda_drop_in_cases.CASES)
+MEGATRON = cuda_megatron_cases.RANKS, cuda_megatron_cases.run_cases
+GLOO = 2, partial(exchange_cases.plain_bytes, Config(routes="direct"), "cpu", 1)
+# The tests that can reach a file's guards, with the likeliest first. The first match counts.
+TESTS = {
+    "dispatch/": [DISPATCHER],
+    "exchange/steering": [DISPATCHER],
+    "exchange/recorder": [DISPATCHER],
+    "megatron/": [MEGATRON],
+    "": [DROP_IN, GLOO, DISPATCHER],
+}
 
 
 class Guard(NamedTuple):
@@ -114,9 +121,18 @@ def codes_in(code):
             yield from codes_in(each)
 
 
+def functions_in(module):
+    """Its functions and its classes' methods, without their decorators."""
+    for value in vars(module).values():
+        for member in vars(value).values() if isinstance(value, type) else [value]:
+            if isinstance(member, FunctionType | staticmethod | classmethod):
+                yield inspect.unwrap(member)
+
+
 def run_without(guard, test):
     """On a rank. Functions are changed in place, since other modules have imported them by name."""
-    path = module_of(guard.file).__file__
+    module = module_of(guard.file)
+    path = module.__file__
     old, new = (
         {
             (code.co_name, code.co_firstlineno): code
@@ -124,28 +140,27 @@ def run_without(guard, test):
         }
         for text in (source_of(guard.file), guard.source)
     )
-    for function in gc.get_objects():
-        if type(function) is FunctionType and function.__code__.co_filename == path:
-            key = function.__code__.co_name, function.__code__.co_firstlineno
-            if new[key] != old[key]:
-                function.__code__ = new[key]
+    for function in functions_in(module):
+        key = function.__code__.co_name, function.__code__.co_firstlineno
+        if function.__code__.co_filename == path and new[key] != old[key]:
+            function.__code__ = new[key]
     test()
 
 
 def first_failure(guard):
-    for ranks, test, files in TESTS:
+    tests = next(tests for start, tests in TESTS.items() if guard.file.startswith(start))
+    for ranks, test in tests:
         try:
-            if guard.file.startswith(files):
-                with redirect_stdout(None):
-                    run_ranks(ranks, run_without, guard, test)
+            with redirect_stdout(None):
+                run_ranks(ranks, run_without, guard, test)
         except AssertionError as error:
             return str(error).strip().splitlines()[-1]
     return None
 
 
-def main(part=""):
-    guards = sorted(guard for guard in find_guards() if part in guard.file)
-    for ranks, test, _ in TESTS:  # with every guard in place
+def main(*parts):
+    guards = sorted(guard for guard in find_guards() if guard.file.startswith(parts or ""))
+    for ranks, test in (DISPATCHER, DROP_IN, MEGATRON, GLOO):  # with every guard in place
         with redirect_stdout(None):
             run_ranks(ranks, test)
     caught = 0

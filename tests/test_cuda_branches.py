@@ -1,12 +1,25 @@
 """The product's CUDA and NCCL branches, under the model in tests/cuda_model."""
 
-import cuda_cases
+import cuda_dispatcher_cases
+import cuda_drop_in_cases
 import cuda_megatron_cases
+import cuda_model
 from ranks import run_ranks
 
 
-def test_the_dispatcher_and_the_drop_in():
-    run_ranks(cuda_cases.RANKS, cuda_cases.run_cases)
+def under_the_model(cases):
+    cuda_model.install()
+    for case in cases:
+        with cuda_model.no_faults(case.__name__):
+            case()
+
+
+def test_the_dispatcher():
+    run_ranks(cuda_dispatcher_cases.RANKS, under_the_model, cuda_dispatcher_cases.CASES)
+
+
+def test_the_drop_in():
+    run_ranks(cuda_drop_in_cases.RANKS, under_the_model, cuda_drop_in_cases.CASES)
 
 
 def test_megatron_with_shared_expert_and_expert_parallel_overlap():

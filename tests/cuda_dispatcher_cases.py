@@ -1,11 +1,10 @@
-"""The dispatcher and the drop-in on four ranks under the model of CUDA.
+"""The dispatcher on four ranks under the model of CUDA.
 
 Inputs are passed as temporaries, as a model's activations are, so that only nimble-moe keeps them.
 """
 
 import tempfile
 import weakref
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -19,15 +18,14 @@ from torch.utils import checkpoint
 import cuda_model
 import nimble_moe
 from nimble_moe import Config, Dispatcher, NimbleError
-from nimble_moe.exchange import agreement, channel, recorder
+from nimble_moe.exchange import recorder
 from nimble_moe.monitor.pilot import Pilot
 from nimble_moe.planning.token_split import ONE_HOP, RAILS, ROUTES
 from nimble_moe.transport.streams import CommEvent
 from nimble_moe.workloads.recording import read_recording
 from nimble_moe.workloads.routing import balanced
-from nimble_moe.workloads.traffic import hotspot
 from oracle import Batch, make_batches
-from ranks import assert_same_bits, topology_file
+from ranks import topology_file
 from test_routes import pinned
 
 RANKS, EXPERTS, HIDDEN = 4, 8, 8
@@ -203,97 +201,6 @@ def recording_and_observing():
         assert [ids.tolist() for ids in recorded] == [batch.expert_ids.tolist()] * 2
 
 
-class Exchange:
-    """An all-to-all in which every row says who sent it."""
-
-    def __init__(self, traffic, config, strided=False):
-        rank, self.config, self.strided = dist.get_rank(), config, strided
-        self.splits = traffic[:, rank].tolist(), traffic[rank].tolist()
-        self.input = torch.full((sum(self.splits[1]), HIDDEN), rank + 1.0, device="cuda")
-        sources = torch.arange(1.0, RANKS + 1).repeat_interleave(torch.tensor(self.splits[0]))
-        self.want = sources[:, None].expand(-1, HIDDEN)
-
-    def start(self, async_op, syncs=1):
-        shape = self.want.shape
-        output = self.input.new_empty(shape[::-1]).T if self.strided else self.input.new_empty(shape)
-        # An asynchronous call polls its gather, reads it, and asks whether any rank gave up.
-        with cuda_model.host_syncs(allowed=syncs * (3 if async_op else 1)):
-            work = nimble_moe.all_to_all_single(
-                output, self.input * 1, *self.splits, async_op=async_op, config=self.config
-            )
-        return output, work
-
-    def in_every_way(self, syncs=1):
-        assert_same_bits(self.start(False, syncs)[0].cpu(), self.want)
-        flights = [self.start(True, syncs) for _ in range(3)]
-        for output, work in flights[::-1]:
-            work.wait()
-            assert_same_bits(output.cpu(), self.want)
-        output, work = self.start(True, syncs)
-        with torch.cuda.stream(torch.cuda.Stream()):
-            work.get_future().wait()
-            del work  # and with it the input, whose memory is the first stream's to reuse
-            assert_same_bits(output.cpu(), self.want)
-        output, work = self.start(True, syncs)
-        if work.is_completed():
-            output.sum()
-        del output, work  # nobody waits
-
-
-def drop_in():
-    one_pair = np.zeros((RANKS, RANKS), np.int64)
-    one_pair[0, 3] = 200
-    for traffic, settings in (
-        (one_pair, {"rounds": 3}),
-        (one_pair, {"routes": "direct"}),
-        (hotspot(RANKS, 40, 0.5), {"routes": "direct"}),
-    ):
-        exchange, relayed = (
-            Exchange(traffic, config_for(**settings)),
-            growth_of("relayed_exchanges"),
-        )
-        exchange.start(False, syncs=3)  # the first call connects
-        exchange.in_every_way()
-        cuda_model.recorded_streams.clear()
-        leaf = exchange.input.clone().requires_grad_()
-        with cuda_model.host_syncs(allowed=1):
-            output = nimble_moe.all_to_all(leaf * 1, *exchange.splits, config=exchange.config)
-            (grad,) = torch.autograd.grad(output, leaf, output * 2)
-        assert_same_bits(grad.cpu(), leaf.cpu() * 2)
-        assert bool(relayed()) == ("rounds" in settings)
-        assert not (relayed() and cuda_model.recorded_streams)
-
-
-def drop_in_that_gives_up_on_its_gather():
-    exchange = Exchange(hotspot(RANKS, 40, 0.9), config_for())
-    exchange.start(False, syncs=3)
-    with patch.object(agreement, "ASYNC_SECONDS", -1) if dist.get_rank() == 1 else nullcontext():
-        exchange.in_every_way()
-
-
-def drop_in_with_a_strided_output():
-    """Rows land in a temporary, and are copied from there."""
-    for settings in ({"rounds": 2}, {"routes": "direct", "guard": False, "monitor": False}):
-        exchange = Exchange(hotspot(RANKS, 40, 0.9), config_for(**settings), strided=True)
-        exchange.start(False, syncs=3)
-        exchange.in_every_way()
-
-
-def tiny_drop_in_calls():
-    """Once the group has stopped gathering, they need no sync and can be captured."""
-    with patch.object(channel, "PATIENCE", 2):
-        exchange = Exchange(np.ones((RANKS, RANKS), np.int64), config_for(min_bytes=1 << 20))
-        for _ in range(2):
-            exchange.start(False, syncs=3)
-    exchange.in_every_way(syncs=0)
-    with cuda_model.torch_before_2_8():
-        exchange.in_every_way(syncs=0)
-    with cuda_model.graph_capture():
-        exchange.start(False, syncs=0)
-        nimble_moe.all_to_all(exchange.input, config=exchange.config)
-    exchange.start(False, syncs=0)
-
-
 CASES = (
     every_route,
     other_settings,
@@ -303,16 +210,4 @@ CASES = (
     errors_leave_the_group_usable,
     probes_and_trials,
     recording_and_observing,
-    drop_in,
-    drop_in_that_gives_up_on_its_gather,
-    drop_in_with_a_strided_output,
-    tiny_drop_in_calls,
 )
-
-
-def run_cases():
-    cuda_model.install()
-    agreement.ASYNC_SECONDS = 60  # so that a busy machine does not change what the cases reach
-    for case in CASES:
-        with cuda_model.no_faults(case.__name__):
-            case()
