@@ -6,6 +6,7 @@ Inputs are passed as temporaries, as a model's activations are, so that only nim
 import tempfile
 import weakref
 from functools import partial
+from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
@@ -42,6 +43,11 @@ def growth_of(metric):
     return lambda: nimble_moe.metrics()[f"nimble/{metric}"] - before
 
 
+def no_wait_in_destructors():
+    """A CommEvent that nobody waited for waits as it dies, which would hide a missing wait."""
+    return patch.object(CommEvent, "__del__", lambda _: None)
+
+
 def batch_on_device(tokens=RAGGED, seed=0):
     ids = balanced(seed, np.array(tokens), EXPERTS, 3).expert_ids
     batch = make_batches(seed, ids, HIDDEN, torch.float32)[dist.get_rank()]
@@ -55,7 +61,7 @@ def temporaries(batch):
 def layer(dispatcher, batch, overlap=None):
     """Every expert takes the sine."""
     routed = dispatcher.dispatch(*temporaries(batch), overlap=overlap)
-    return dispatcher.combine(routed.tokens.sin(), routed, weighted=True, overlap=overlap)
+    return dispatcher.combine(routed.tokens.sin(), routed, weighted=True, overlap=overlap) * 1
 
 
 def with_gradients(output, batch):
@@ -76,13 +82,10 @@ def train_once(dispatcher, batch, overlap=None, tolerance=1e-5, syncs=1):
 
 
 def every_route():
-    """The first call gathers all counts. The second does not, and pauses for other work.
-
-    The wait in CommEvent's destructor is left out, or it would stand in for a missing one.
-    """
+    """The first call gathers all counts. The second does not, and pauses for other work."""
     cuda_model.recorded_streams.clear()
     for route, chunks, tokens in [(each, 3, RAGGED) for each in ROUTES] + [(ONE_HOP, 2, EVEN)]:
-        with pinned(route, chunks) as settings, patch.object(CommEvent, "__del__", lambda _: None):
+        with pinned(route, chunks) as settings, no_wait_in_destructors():
             dispatcher = Dispatcher(EXPERTS, config=config_for(**settings))
             batch, rounds = batch_on_device(tokens), growth_of("rounds")
             train_once(dispatcher, batch)
@@ -96,6 +99,8 @@ def other_settings():
     with pinned(RAILS, 1) as settings, cuda_model.torch_before_2_8():
         train_once(Dispatcher(EXPERTS, config=config_for(mode="exact", **settings)), batch)
         train_once(Dispatcher(EXPERTS, config=config_for(fp8=True, **settings)), batch, tolerance=1)
+        checking = Dispatcher(EXPERTS, config=config_for(debug=True, **settings))
+        train_once(checking, batch, syncs=4)  # every pass gathers
     with pinned(RAILS, 2) as settings:  # no room for overlap, so the rounds share their buffers
         train_once(Dispatcher(EXPERTS, config=config_for(relay_memory=8192, **settings)), batch)
 
@@ -166,14 +171,18 @@ def errors_leave_the_group_usable():
     train_once(dispatcher, batch)
 
 
+def probing_at(call):
+    calls = count()
+    return patch.object(
+        Pilot, "next_probes", lambda self: self._prober.survey * (next(calls) == call)
+    )
+
+
 def probes_and_trials():
     """One rank's host is never ahead of its device, so it alone could read every time at once."""
     batch, rounds = batch_on_device(), growth_of("probe_rounds")
-    dispatcher, wanted = Dispatcher(EXPERTS, config=config_for()), iter([False, True])
-    with (
-        torch.no_grad(),
-        patch.object(Pilot, "next_probes", lambda self: self._prober.survey * next(wanted, False)),
-    ):
+    dispatcher = Dispatcher(EXPERTS, config=config_for())
+    with torch.no_grad(), probing_at(call=1):
         pending = []
         for _ in range(4):
             with cuda_model.host_syncs(allowed=1):
@@ -184,6 +193,20 @@ def probes_and_trials():
             layer(dispatcher, batch)
     assert rounds() > 0
     train_once(dispatcher, batch)
+
+
+def times_that_no_later_exchange_vouches_for():
+    """An observed call sends nothing, so it follows neither its probes nor an earlier combine."""
+    batch, rounds = batch_on_device(), growth_of("probe_rounds")
+    with torch.no_grad(), pinned(RAILS, 1) as settings, probing_at(call=1):
+        dispatcher = Dispatcher(EXPERTS, config=config_for(**settings))
+        observe = partial(dispatcher.observe, batch.tokens, batch.expert_ids)
+        routed = dispatcher.dispatch(*temporaries(batch))
+        observe(), observe()
+        pending = dispatcher.start_combine(routed.tokens, routed)
+        observe(), observe(), observe()
+        pending.wait()
+    assert rounds() > 0
 
 
 def recording_and_observing():
@@ -209,5 +232,6 @@ CASES = (
     selective_checkpointing,
     errors_leave_the_group_usable,
     probes_and_trials,
+    times_that_no_later_exchange_vouches_for,
     recording_and_observing,
 )

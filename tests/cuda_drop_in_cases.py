@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import cuda_model
 import nimble_moe
-from cuda_dispatcher_cases import RANKS, config_for, growth_of
+from cuda_dispatcher_cases import RANKS, config_for, growth_of, no_wait_in_destructors
 from nimble_moe.exchange import agreement, channel
 from nimble_moe.workloads.traffic import hotspot
 from ranks import assert_same_bits
@@ -39,7 +39,8 @@ class Exchange:
         return output, work
 
     def in_every_way(self, syncs=1):
-        assert_same_bits(self.start(False, syncs)[0].cpu(), self.want)
+        with no_wait_in_destructors():
+            assert_same_bits(self.start(False, syncs)[0].cpu(), self.want)
         flights = [self.start(True, syncs) for _ in range(3)]
         for output, work in flights[::-1]:
             work.wait()
@@ -76,7 +77,7 @@ def drop_in():
             (grad,) = torch.autograd.grad(output, leaf, output * 2)
         assert_same_bits(grad.cpu(), leaf.cpu() * 2)
         assert bool(relayed()) == ("rounds" in settings)
-        assert not (relayed() and cuda_model.recorded_streams)
+        assert not (relayed() and cuda_model.recorded_streams), "record_stream got a round buffer"
 
 
 def drop_in_that_gives_up_on_its_gather():

@@ -15,13 +15,21 @@ from megatron_train import seed_experts_apart, small_config
 
 RANKS, TOKENS = 2, 16
 SETTINGS = {}
-SYNCS = {"MoEAlltoAllTokenDispatcher": 3, "ExactDispatcher": 4, "DedupDispatcher": 1}
+SYNCS = {"MoEAlltoAllTokenDispatcher": 1, "ExactDispatcher": 2, "DedupDispatcher": 1}
+
+
+def permute_without_a_sync(tokens, routing_map, probs, num_out_tokens, **options):
+    """Like Transformer Engine's. The syncs of Megatron's own would hide a missing wait."""
+    chosen = routing_map.T.flatten().to(torch.int8).argsort(descending=True, stable=True)
+    chosen = chosen[:num_out_tokens]
+    return tokens[chosen % len(tokens)], probs.T.flatten()[chosen], chosen % len(tokens)
 
 
 def start():
     SETTINGS.update(megatron_cases.start(ep=RANKS), num_moe_experts=2 * RANKS, moe_router_topk=2)
     cuda_model.install()
     token_dispatcher.maybe_move_tensor_to_cpu = moe_utils.maybe_move_tensor_to_cpu
+    token_dispatcher.permute = permute_without_a_sync
     renumber = shared_experts.set_tensor_grad_fn_sequence_sr
     get_output = shared_experts.SharedExpertMLP.get_output
 

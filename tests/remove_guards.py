@@ -12,16 +12,16 @@ import sys
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import NamedTuple
 
 import cuda_dispatcher_cases
 import cuda_drop_in_cases
 import cuda_megatron_cases
-import exchange_cases
 import nimble_moe
+import test_tensor_forms
+import test_works
 from cuda_dispatcher_cases import RANKS
-from nimble_moe import Config
 from ranks import run_ranks
 from test_cuda_branches import under_the_model
 
@@ -48,12 +48,14 @@ LISTED = (
 DISPATCHER = RANKS, partial(under_the_model, cuda_dispatcher_cases.CASES)
 DROP_IN = RANKS, partial(under_the_model, cuda_drop_in_cases.CASES)
 MEGATRON = cuda_megatron_cases.RANKS, cuda_megatron_cases.run_cases
-GLOO = 2, partial(exchange_cases.plain_bytes, Config(routes="direct"), "cpu", 1)
+GLOO = 2, test_tensor_forms.late_peer
+HOST_WORK = 1, test_works.test_its_result_waits_and_its_wait_raises_what_went_wrong
 # The tests that can reach a file's guards, with the likeliest first. The first match counts.
 TESTS = {
     "dispatch/": [DISPATCHER],
     "exchange/steering": [DISPATCHER],
     "exchange/recorder": [DISPATCHER],
+    "transport/works": [HOST_WORK, DROP_IN],
     "megatron/": [MEGATRON],
     "": [DROP_IN, GLOO, DISPATCHER],
 }
@@ -115,35 +117,39 @@ def find_guards():
 
 
 def codes_in(code):
-    yield code
+    yield (code.co_name, code.co_firstlineno), code
     for each in code.co_consts:
         if isinstance(each, CodeType):
             yield from codes_in(each)
 
 
 def functions_in(module):
-    """Its functions and its classes' methods, without their decorators."""
+    """Its own functions and its classes' methods, without their decorators."""
     for value in vars(module).values():
         for member in vars(value).values() if isinstance(value, type) else [value]:
-            if isinstance(member, FunctionType | staticmethod | classmethod):
-                yield inspect.unwrap(member)
+            code = getattr(function := inspect.unwrap(member), "__code__", None)
+            if isinstance(code, CodeType) and code.co_filename == module.__file__:
+                yield function
 
 
-def run_without(guard, test):
-    """On a rank. Functions are changed in place, since other modules have imported them by name."""
-    module = module_of(guard.file)
-    path = module.__file__
+def new_codes(guard):
+    """Each function that differs without the guard, and its code then."""
+    module, changed = module_of(guard.file), []
     old, new = (
-        {
-            (code.co_name, code.co_firstlineno): code
-            for code in codes_in(compile(text, path, "exec"))
-        }
+        dict(codes_in(compile(text, module.__file__, "exec")))
         for text in (source_of(guard.file), guard.source)
     )
     for function in functions_in(module):
         key = function.__code__.co_name, function.__code__.co_firstlineno
-        if function.__code__.co_filename == path and new[key] != old[key]:
-            function.__code__ = new[key]
+        if new[key] != old[key]:
+            changed.append((function, new[key]))
+    return changed
+
+
+def run_without(guard, test):
+    """On a rank. Functions are changed in place, since other modules have imported them by name."""
+    for function, code in new_codes(guard):
+        function.__code__ = code
     test()
 
 
@@ -160,7 +166,9 @@ def first_failure(guard):
 
 def main(*parts):
     guards = sorted(guard for guard in find_guards() if guard.file.startswith(parts or ""))
-    for ranks, test in (DISPATCHER, DROP_IN, MEGATRON, GLOO):  # with every guard in place
+    for guard in guards:  # here, so that a fault of this script is not taken for a failed test
+        assert new_codes(guard), f"no function holds {guard.file}:{guard.line}"
+    for ranks, test in (DISPATCHER, DROP_IN, MEGATRON, GLOO, HOST_WORK):  # with every guard in place
         with redirect_stdout(None):
             run_ranks(ranks, test)
     caught = 0
