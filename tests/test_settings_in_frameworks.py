@@ -1,5 +1,6 @@
 """Observing only, and the traffic class, in real Megatron layers and DeepSpeed engines."""
 
+import tempfile
 from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -12,6 +13,7 @@ from megatron.core import parallel_state
 import deepspeed_cases
 import megatron_cases
 import nimble_moe
+from machines import Machine, table
 from megatron_train import small_config
 from nimble_moe import Config, NimbleError
 from nimble_moe.megatron import disable, enable
@@ -76,7 +78,10 @@ def classified(create):
     nccl = SimpleNamespace(
         Options=lambda: SimpleNamespace(config=SimpleNamespace(traffic_class=-1))
     )
-    fake = SimpleNamespace(get_backend_config=lambda: "cuda:nccl", ProcessGroupNCCL=nccl)
+    fake = SimpleNamespace(
+        get_backend_config=lambda group=None: "cpu:gloo" if group else "cuda:nccl",
+        ProcessGroupNCCL=nccl,
+    )
     with (
         patch.object(dist, "new_group", new_group),
         patch("nimble_moe.exchange.traffic_class.dist", fake),
@@ -85,7 +90,18 @@ def classified(create):
     return found
 
 
+def refused_on_all_ranks(create):
+    """Only rank 3 sees InfiniBand."""
+    with pytest.MonkeyPatch.context() as patch:
+        Machine(tempfile.mkdtemp(), table(nics=dist.get_rank() == 3)).install(patch)
+        with pytest.raises(NimbleError, match=r"rank 3.* are InfiniBand"):
+            create()
+
+
 def megatron_groups():
+    enable(Config(traffic_class=16))
+    refused_on_all_ranks(parallel_state.initialize_model_parallel)
+    parallel_state.destroy_model_parallel()
     enable(Config(traffic_class=5))
     found = classified(
         lambda: parallel_state.initialize_model_parallel(expert_model_parallel_size=2)
@@ -102,9 +118,22 @@ def deepspeed_groups():
         partial(deepspeed_cases.Classic, ep_size=2),
         deepspeed_cases.settings({"traffic_class": 5}),
     )
+    too_large = deepspeed_cases.settings({"traffic_class": 16})
+    refused_on_all_ranks(lambda: deepspeed_cases.build(make, too_large))
     found = classified(lambda: deepspeed_cases.train(deepspeed_cases.build(make, config)))
     assert groups._get_expert_data_parallel_group("ep_size_2").size() == 2
     return found
+
+
+def groups_of_the_users_own():
+    refused_on_all_ranks(lambda: nimble_moe.Dispatcher(4, config=Config(traffic_class=16)))
+    for group in (None, dist.new_group()):
+        nimble_moe.Dispatcher(4, group, config=Config(traffic_class=5))
+
+
+def test_a_group_that_has_no_traffic_class_gets_one_warning(capfd):
+    run_ranks(4, groups_of_the_users_own)
+    assert capfd.readouterr().out.count("traffic_class=5 has no effect") == 1
 
 
 @pytest.mark.parametrize("framework", [megatron_groups, deepspeed_groups])

@@ -4,10 +4,9 @@ The dispatcher type stays "alltoall", since Megatron's own checks know no other 
 """
 
 import inspect
-import weakref
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -18,7 +17,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange.channel import channel_for, connecting, transport_for
-from nimble_moe.exchange.traffic_class import with_traffic_class
+from nimble_moe.exchange.traffic_class import check_service_level_on_all_ranks, with_traffic_class
 from nimble_moe.group.notices import is_first
 from nimble_moe.megatron import reporting
 from nimble_moe.megatron.dedup import DedupDispatcher
@@ -52,8 +51,8 @@ def install(nimble: Config) -> None:
         if built != [layer.token_dispatcher]:
             raise _moved("MoELayer built another dispatcher")
         reporting.install()  # by now a training loop has been imported
-        own = weakref.ref(layer)
-        layer.token_dispatcher.layer_name = lambda: f"layer{getattr(own(), 'layer_number', '')}"
+        # A copy of the layer gets a copy of this partial, whereas it would share a closure.
+        layer.token_dispatcher.layer_name = partial(_layer_name, layer.router, layer.layer_number)
 
     _installed.enter_context(patch.object(moe_layer.MoELayer, "__init__", init))
     _installed.callback(reporting.uninstall)
@@ -65,6 +64,10 @@ def uninstall() -> None:
     _installed.close()
 
 
+def _layer_name(router: Any, number_when_built: int | None) -> str:
+    return f"layer{number_when_built if router.layer_number is None else router.layer_number}"
+
+
 def _classify_expert_groups(traffic_class: int) -> None:
     if parallel_state.model_parallel_is_initialized():
         raise NimbleError(
@@ -72,10 +75,14 @@ def _classify_expert_groups(traffic_class: int) -> None:
             "Call nimble_moe.megatron.enable before initialize_model_parallel."
         )
     stock = parallel_state.get_nccl_options
+    check = cache(check_service_level_on_all_ranks)  # once, and not for each expert group
 
     def get_nccl_options(name: str, *args: Any) -> Any:
         options = stock(name, *args)
-        return with_traffic_class(options, traffic_class) if name == "ep" else options
+        if name != "ep":
+            return options
+        check(traffic_class)
+        return with_traffic_class(options, traffic_class)
 
     _installed.enter_context(patch.object(parallel_state, stock.__name__, get_nccl_options))
 
