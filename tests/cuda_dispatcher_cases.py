@@ -100,7 +100,7 @@ def other_settings():
         train_once(Dispatcher(EXPERTS, config=config_for(mode="exact", **settings)), batch)
         train_once(Dispatcher(EXPERTS, config=config_for(fp8=True, **settings)), batch, tolerance=1)
         checking = Dispatcher(EXPERTS, config=config_for(debug=True, **settings))
-        train_once(checking, batch, syncs=4)  # every pass gathers
+        train_once(checking, batch, syncs=5)  # every pass gathers, and the combine twice
     with pinned(RAILS, 2) as settings:  # no room for overlap, so the rounds share their buffers
         train_once(Dispatcher(EXPERTS, config=config_for(relay_memory=8192, **settings)), batch)
 

@@ -19,8 +19,8 @@ import cuda_dispatcher_cases
 import cuda_drop_in_cases
 import cuda_megatron_cases
 import nimble_moe
+import test_host_work
 import test_tensor_forms
-import test_works
 from cuda_dispatcher_cases import RANKS
 from ranks import run_ranks
 from test_cuda_branches import under_the_model
@@ -49,7 +49,7 @@ DISPATCHER = RANKS, partial(under_the_model, cuda_dispatcher_cases.CASES)
 DROP_IN = RANKS, partial(under_the_model, cuda_drop_in_cases.CASES)
 MEGATRON = cuda_megatron_cases.RANKS, cuda_megatron_cases.run_cases
 GLOO = 2, test_tensor_forms.late_peer
-HOST_WORK = 1, test_works.test_its_result_waits_and_its_wait_raises_what_went_wrong
+HOST_WORK = 1, test_host_work.test_its_result_waits_and_its_wait_raises_what_went_wrong
 # The tests that can reach a file's guards, with the likeliest first. The first match counts.
 TESTS = {
     "dispatch/": [DISPATCHER],
@@ -158,7 +158,7 @@ def first_failure(guard):
     for ranks, test in tests:
         try:
             with redirect_stdout(None):
-                run_ranks(ranks, run_without, guard, test)
+                run_ranks(ranks, run_without, guard, test, timeout=60)
         except AssertionError as error:
             return str(error).strip().splitlines()[-1]
     return None
@@ -168,7 +168,13 @@ def main(*parts):
     guards = sorted(guard for guard in find_guards() if guard.file.startswith(parts or ""))
     for guard in guards:  # here, so that a fault of this script is not taken for a failed test
         assert new_codes(guard), f"no function holds {guard.file}:{guard.line}"
-    for ranks, test in (DISPATCHER, DROP_IN, MEGATRON, GLOO, HOST_WORK):  # with every guard in place
+    for ranks, test in (
+        DISPATCHER,
+        DROP_IN,
+        MEGATRON,
+        GLOO,
+        HOST_WORK,
+    ):  # with all guards
         with redirect_stdout(None):
             run_ranks(ranks, test)
     caught = 0
