@@ -83,7 +83,7 @@ class Steering:
         lap = self._laps[0] if self._laps else None
         if self.pilot is not None:
             notes[pilot.SIGNS] = self.sensors.signs()
-        if lap is not None and lap.began.has_passed() and (lap.ended or lap.began).has_passed():
+        if lap is not None and (lap.ended or lap.began).has_passed():
             left, entered, gathered = lap.arrival
             notes[pilot.READY] = left.has_passed()
         if lap is not None and notes[pilot.READY]:

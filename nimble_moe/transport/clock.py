@@ -36,7 +36,7 @@ _unread: deque[tuple[str, Stamp, Stamp]] = deque(maxlen=256)
 def note_time(name: str, began: Stamp, ended: Stamp) -> None:
     """It reaches the metrics in a later call, if the device is not there yet."""
     _unread.append((name, began, ended))
-    while _unread and _unread[0][1].has_passed() and _unread[0][2].has_passed():
+    while _unread and _unread[0][2].has_passed():
         name, began, ended = _unread.popleft()
         times.add(name, ended.since(began))
 

@@ -34,7 +34,7 @@ class CommWork(dist.Work):
     def get_future(self) -> torch.futures.Future:
         devices: list | None = [self._output.device] if self._output.is_cuda else None
         future: torch.futures.Future = torch.futures.Future(devices=devices)
-        with self._event.issue():  # a CUDA future follows the stream on which it is set
+        with self._event.resume():  # a CUDA future follows the stream on which it is set
             future.set_result(self.result())
         return future
 
