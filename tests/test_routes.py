@@ -242,14 +242,33 @@ def test_packing_delivery_and_shared_experts_overlap_the_rounds():
     )
 
 
+def bytes_at_each_round():
+    transport, seen = transport_for(None), []
+    with pinned(RAILS, 3) as settings:
+        dispatcher = Dispatcher(8, config=Config(topology=topology_file(2, 2), **settings))
+        ids, post = torch.arange(8).repeat(64, 1), transport.post
+        routed = dispatcher.dispatch(torch.ones(64, 8), ids, ids)
+    before = transport.bytes_moved().sum()
+    with patch.object(
+        transport, "post", lambda *a: seen.append(transport.bytes_moved()) or post(*a)
+    ):
+        dispatcher.combine(routed.tokens, routed)
+    assert len(seen) > 2 and seen[0].sum() == transport.bytes_moved().sum() > before
+
+
+def test_our_bytes_are_counted_before_the_nics_counters_can_see_them():
+    run_ranks(4, bytes_at_each_round)
+
+
 def while_it_tunes():
     """On loopback the topology's rates are far off, so every route gets its trial."""
     case, routes = "3 x 2, bf16", Counter()
-    dispatcher = released_bits.dispatcher_for(case)
+    dispatcher = released_bits.dispatcher_for(case, monitor=False)  # or a late probe resets it
     for _ in range(30):
         assert released_bits.digest(dispatcher, case) == RELEASED[case]
         routes[last_route()] += 1
-    return routes, last_route(), nimble_moe.metrics()
+    (tuning,) = dispatcher._channel.tuner._tunings.values()
+    return routes, tuning.winner, nimble_moe.metrics()
 
 
 def test_ranks_time_the_routes_agree_on_one_and_say_so_once(capsys):

@@ -177,6 +177,8 @@ class DispatchHandle:
         sends, receives, steps = schedule[:3]
         if reverse:
             sends, receives, steps = receives[::-1], sends[::-1], steps[::-1]
+        # Before they leave, or the NIC's counters would take these bytes for another job's.
+        transport.count_both(schedule.totals[::-1] if reverse else schedule.totals, wire.row_bytes)
         buffer, count = without_record_stream(rows.arena), len(sends)
         for t, (out, into) in enumerate(zip(sends, receives, strict=True)):
             if steps[2 * t].items:
@@ -197,7 +199,6 @@ class DispatchHandle:
                 transport.wait(posted)
         if steps[-1].items:
             launch(steps[-1])
-        transport.count_both(schedule.totals[::-1] if reverse else schedule.totals, wire.row_bytes)
         totals.exchanges += 1
         totals.relayed_exchanges += self.relays
         totals.bytes_relayed += schedule.relayed_rows[reverse] * wire.payload
