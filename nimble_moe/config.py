@@ -15,6 +15,7 @@ from typing import Any
 
 from nimble_moe.errors import NimbleError, quoted, unknown
 
+SPREADING = ("planned", "rails", "planner")  # the `routes` that follow the links' rates
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
 _BOOLEANS |= {"0": False, "false": False, "no": False, "off": False}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
@@ -87,8 +88,8 @@ class Config:
     routes: str = _setting(
         "routes",
         "planned",
-        "planned splits traffic anew each step; the others are fixed policies",
-        choices=("planned", "direct", "one_hop", "source_rail", "destination_rail"),
+        "planned takes the quickest route; the others fix one",
+        choices=(*SPREADING, "direct", "one_hop", "source_rail", "destination_rail"),
     )
     rounds: int = _setting("rounds", 0, "pipelined rounds; 0 lets the cost model choose", most=1024)
     min_bytes: int = _setting(

@@ -9,7 +9,7 @@ import pytest
 
 from commands import NIMBLE, TORCHRUN, need_testbed, run
 from nimble_moe.bench import headline, report
-from nimble_moe.bench.cases import CASES, Size, make_cases
+from nimble_moe.bench.cases import CASES, SIZES, Size, at_size, make_cases
 from nimble_moe.cli import main
 from nimble_moe.topology import Topology
 
@@ -60,6 +60,7 @@ def test_without_namespaces_the_demo_says_so_and_still_checks_results(tmp_path):
         (["hotspots"], "Did you mean 'hotspot'"),
         (["pair-across", "--topology", "testbed:1"], "needs two nodes"),
         (["--json", "/no/such/folder/[bold]x.json"], "[bold]x.json cannot be written"),
+        (["--sizes", "--sweep"], "--sizes takes named cases"),
         (["--steps", "0"], "must be above 0"),
     ],
 )
@@ -79,6 +80,13 @@ def test_the_headline_draws_only_what_was_measured_and_fails_on_a_missed_goal(mo
     assert main(["bench", "--headline"]) == 0
     cases[1]["over_direct"] = 1.9
     assert main(["bench", "--headline"]) == 1
+
+
+@pytest.mark.parametrize("name", ["hotspot", "pair-across", "granite"])
+def test_a_case_has_the_size_that_its_column_says(name):
+    for megabytes in SIZES:
+        call = at_size(name, Topology.load("testbed"), Size(), megabytes).call(0)
+        assert call.busiest_rank_bytes == pytest.approx(megabytes * 1e6, rel=0.03)
 
 
 def test_cases_are_what_their_titles_say():

@@ -3,6 +3,7 @@
 import gc
 import logging
 import weakref
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -110,6 +111,24 @@ def test_cases_that_broke_other_dispatchers(mode):
     run_ranks(4, notorious_cases, mode)
 
 
+def torchs_all_to_all(transport, input, received, sent):
+    output = input.new_empty(sum(received), *input.shape[1:])
+    dist.all_to_all_single(output, input.contiguous(), received, sent)
+    return output
+
+
+class TorchsGather:
+    def __init__(self, group):
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+
+    def gather(self, record):
+        records = [torch.empty_like(record) for _ in range(self.size)]
+        dist.all_gather(records, record)
+        return torch.stack(records)
+
+
+@patch("nimble_moe.bench.stock.direct_all_to_all", torchs_all_to_all)
+@patch("nimble_moe.bench.stock.transport_for", TorchsGather)
 def exact_against_stock():
     rank = dist.get_rank()
     for case, dtype in enumerate([torch.float32, torch.bfloat16, torch.float16, torch.float64] * 3):

@@ -17,6 +17,7 @@ from nimble_moe.cli import main, parse
 from nimble_moe.deepspeed.options import parse_options
 from nimble_moe.workloads.traffic import hotspot
 from ranks import run_ranks
+from test_measured_costs import costs_document
 from test_recording import write_recording
 from wandb_files import offline
 
@@ -94,6 +95,8 @@ def test_commands_run(tmp_path, monkeypatch, capsys):
         assert parse(arguments).main
         if "traffic.csv" in arguments:
             Path("cluster.json").write_text(json.dumps(nimble_moe.Topology.load("paper").to_dict()))
+        if "--costs" in arguments:
+            Path("nimble-moe-bench.json").write_text(json.dumps(costs_document()))
         if arguments[0] not in TESTED_ELSEWHERE and "headline.json" not in arguments:
             if arguments[0] == "simulate":
                 arguments += ["--tokens=64", "--steps=1"]

@@ -68,6 +68,20 @@ def test_every_route_gives_the_bits_of_the_last_release():
     assert run_ranks(6, on_every_route)[0] == {case: {bits} for case, bits in RELEASED.items()}
 
 
+def fixed_by_the_setting():
+    case, taken = next(iter(released_bits.CASES)), {}
+    for route in ROUTES:
+        dispatcher = released_bits.dispatcher_for(case, routes=route.replace(" ", "_"))
+        for _ in range(3):
+            assert released_bits.digest(dispatcher, case) == RELEASED[case]
+            taken.setdefault(route, set()).add(ROUTES[dispatcher._channel.accounts.ledger.route[0]])
+    return taken
+
+
+def test_the_routes_setting_fixes_each_route():
+    assert run_ranks(6, fixed_by_the_setting)[0] == {route: {route} for route in ROUTES}
+
+
 def on_every_fabric():
     rng, longest = np.random.default_rng(0), 0
     for shape in FABRICS.values():

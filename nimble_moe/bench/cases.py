@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ from nimble_moe.workloads.recording import is_recording, read_recording
 DIRECT, NIMBLE = "direct", "nimble-moe"
 Entrants = dict[str, Config | None]  # None is the stock path
 _ROW_BYTES = 512
+_MODEL_ROUTINGS = 4  # that a model's steps take in turn: a large group's takes seconds to make
+SIZES = (3, 12, 48, 192)  # megabytes on the busiest rank
 
 
 class Size(NamedTuple):
@@ -237,10 +240,11 @@ def _model(model: Model) -> Maker:
     def make(topology: Topology, size: Size) -> Case:
         ranks = topology.ranks
         _need(model.experts % ranks == 0, f"ranks that share {model.experts} experts equally")
+        routing_of = cache(lambda seed: model.routing(seed, ranks, size.tokens))
         return Case(
             f"{model.title}, balanced routing, {size.tokens} tokens a rank",
             2 * model.hidden,
-            lambda step: model.routing(step, ranks, size.tokens),
+            lambda step: routing_of(step % _MODEL_ROUTINGS),
         )
 
     return make
@@ -299,6 +303,16 @@ def sweep(topology: Topology, size: Size) -> dict[str, Case]:
     return cases | make_cases(changing, topology, size)
 
 
+def at_size(name: str, topology: Topology, size: Size, megabytes: float) -> Case:
+    """A named case with so much on its busiest rank. A dispatch gets there by its tokens."""
+    size = size._replace(megabytes=megabytes)
+    case = NAMED[name](topology, size)
+    if not case.call(0).routed:
+        return case
+    tokens = size.tokens * megabytes * 1e6 / case.call(0).busiest_rank_bytes
+    return NAMED[name](topology, size._replace(tokens=max(round(tokens), 1)))
+
+
 def entrants_for(case: Case, source: str) -> Entrants:
     """The middle two are routing policies on our executor. They are not NCCL or DeepEP."""
     routed = any(case.call(step).routed for step in range(case.steps or 1))
@@ -308,4 +322,12 @@ def entrants_for(case: Case, source: str) -> Entrants:
         "destination rail": Config("exact", source, "destination_rail", fp8=False),
         f"source rail{once}": Config("dedup", source, "source_rail", fp8=False),
         NIMBLE: Config(topology=source, fp8=False),
+    }
+
+
+def other_routes(source: str) -> Entrants:
+    """The routes of a dispatch that `entrants_for` leaves to nimble-moe's own choice."""
+    return {
+        route.replace("_", " "): Config(topology=source, routes=route, fp8=False)
+        for route in ("one_hop", "rails", "planner")
     }

@@ -6,6 +6,7 @@ import numpy as np
 from rich.console import Console
 
 from nimble_moe.bench.cases import DIRECT, NIMBLE, Call, Case, entrants_for, median_index
+from nimble_moe.bench.costs_file import MeasuredCosts
 from nimble_moe.bench.results import (
     describe_scene,
     describe_totals,
@@ -16,7 +17,7 @@ from nimble_moe.bench.results import (
 )
 from nimble_moe.errors import NimbleError
 from nimble_moe.monitor.scene import Scene
-from nimble_moe.planning.pipeline import CPU_COSTS, SLOWEST_MATES_RATE, Costs
+from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS, SLOWEST_MATES_RATE, Costs
 from nimble_moe.planning.planner import Planner
 from nimble_moe.planning.published import WORST_PEER_RATE, rival_for
 from nimble_moe.planning.simulator import (
@@ -36,17 +37,19 @@ from nimble_moe.workloads.routing import Routing
 _SLOWEST_REAL_LINK = 1e9  # a topology with none so fast is one for the testbed
 
 
-def forecast(name: str, case: Case, topology: Topology, steps: int) -> dict[str, Any]:
+def forecast(
+    name: str, case: Case, topology: Topology, steps: int, measured: MeasuredCosts | None = None
+) -> dict[str, Any]:
     """Each entrant's median time, and the link that limits it in that median step.
 
     Figures are for the best rate of one peer, unless their key names a range or a scenario.
     """
-    scenarios, calls = scenarios_for(topology), [case.call(step) for step in range(steps)]
+    scenarios, calls = scenarios_for(topology, measured), [*map(case.call, range(steps))]
     if not any(each.busiest_rank_bytes for each in calls):
         raise NimbleError(f"{case.title} has no traffic. Give a matrix of bytes that is not zero.")
     entrants: dict[str, dict[str, Any]] = {}
     for entrant, config in entrants_for(case, "").items():
-        simulator = Simulator(topology, scenarios[BEST_PEER], config)
+        simulator = Simulator(topology, assumed_costs(topology), config)
         runs = (simulator.estimates(*each, list(scenarios.values())) for each in calls)
         by_scenario = zip(*([*map(_figures, run)] for run in runs), strict=True)
         found = dict(zip(scenarios, by_scenario, strict=True))
@@ -70,7 +73,7 @@ def forecast(name: str, case: Case, topology: Topology, steps: int) -> dict[str,
         "best_static": best_static,
         "over_best_static": medians[best_static] / medians[NIMBLE],
         "over_best_static_range": sorted(
-            _over_best_static(entrants, key) for key in _ends(scenarios)
+            _over_best_static(entrants, key) for key in range_ends(scenarios)
         ),
         "published": _published(topology, typical),
         "entrants": entrants,
@@ -78,13 +81,20 @@ def forecast(name: str, case: Case, topology: Topology, steps: int) -> dict[str,
     }
 
 
-def scenarios_for(topology: Topology) -> dict[str, Costs]:
-    """NCCL's caps concern only real links, in a group that spans a network."""
+def assumed_costs(topology: Topology) -> Costs:
+    """The built-in costs for real links, or for the testbed's."""
     fastest = max(topology.nvlink_rate, topology.nic_rate, topology.usual_node.pcie_rate)
-    if fastest < _SLOWEST_REAL_LINK:
-        return {BEST_PEER: CPU_COSTS}
+    return CPU_COSTS if fastest < _SLOWEST_REAL_LINK else GPU_COSTS
+
+
+def scenarios_for(topology: Topology, measured: MeasuredCosts | None = None) -> dict[str, Costs]:
+    """NCCL's caps are in doubt on real links, in a group that spans a network, until measured."""
     domains = {topology.domain_of(rank) for rank in range(topology.ranks)}
-    return SCENARIOS if len(domains) > 1 else {BEST_PEER: SCENARIOS[BEST_PEER]}
+    scenarios = {BEST_PEER: assumed_costs(topology)}
+    in_doubt = len(domains) > 1 and not (measured and measured.peer_rate)
+    if in_doubt and scenarios[BEST_PEER] is GPU_COSTS:
+        scenarios = SCENARIOS
+    return {key: measured.over(each) if measured else each for key, each in scenarios.items()}
 
 
 def _figures(estimate: Estimate) -> dict[str, Any]:
@@ -111,13 +121,13 @@ def _compare(entrant: dict[str, Any], direct: dict[str, Any]) -> None:
     scenarios = entrant["scenarios"]
     for key, each in scenarios.items():
         each["over_direct"] = direct["scenarios"][key]["median_seconds"] / each["median_seconds"]
-    ends = [scenarios[key] for key in _ends(scenarios)]
+    ends = [scenarios[key] for key in range_ends(scenarios)]
     entrant |= scenarios[BEST_PEER]
     entrant["seconds_range"] = sorted(each["median_seconds"] for each in ends)
     entrant["over_direct_range"] = sorted(each["over_direct"] for each in ends)
 
 
-def _ends(scenarios: dict[str, Any]) -> tuple[str, str]:
+def range_ends(scenarios: dict[str, Any]) -> tuple[str, str]:
     """The two scenarios that a range spans."""
     return BEST_PEER, WORST_PEER if WORST_PEER in scenarios else BEST_PEER
 

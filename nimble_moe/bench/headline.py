@@ -22,9 +22,11 @@ class Heat(NamedTuple):
 
 
 HEATS = (
-    Heat("--megabytes 72", 3, {"pair-in-node": 2.8, "pair-across": 3.85}),
-    Heat("--megabytes 192", 3, {"hotspot": 3.7}),
-    Heat("--topology testbed-mesh8 --megabytes 96", 3, {"hotspot": 7.2}),
+    Heat("--megabytes 32", 5, {"pair-in-node": 2.8}),
+    Heat("--megabytes 48", 3, {"pair-across": 3.85}),
+    # Each rank sends 5 MB in these two.
+    Heat("--megabytes 31.5", 5, {"hotspot": 3.7}),
+    Heat("--topology testbed-mesh8 --megabytes 67.5", 3, {"hotspot": 6.5}),
     Heat("--scale 0.5", 5, {"granite": 4.6}),
     Heat("--megabytes 48", 5, {"uniform": 0.98}),
     Heat("--small", 8, {"small": 0.9}),

@@ -7,7 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nimble_moe.bench.cases import Case, Entrants, entrants_for, median_index
+from nimble_moe.bench.cases import (
+    NIMBLE,
+    SIZES,
+    Case,
+    Entrants,
+    Size,
+    at_size,
+    entrants_for,
+    median_index,
+)
 from nimble_moe.bench.job import Job, Lap
 from nimble_moe.bench.results import DIRECT, Links, Race
 from nimble_moe.bench.stock import StockDispatcher, direct_all_to_all
@@ -22,10 +31,20 @@ from nimble_moe.workloads.routing import Routing
 AnyDispatcher = Dispatcher | StockDispatcher
 Step = Callable[[], list[Tensor]]
 Prepare = Callable[[str, Workload], Step]  # an entrant's step, with its inputs made beforehand
+_STEPS_OF_SIZES = (9, 3, 1, 1)  # a large step lasts many seconds on the testbed
 
 
-def run_race(job: Job, name: str, case: Case, steps: int, progress: Callable[[str], None]) -> Race:
-    entrants = entrants_for(case, job.source)
+def run_race(
+    job: Job,
+    name: str,
+    case: Case,
+    steps: int,
+    progress: Callable[[str], None],
+    entrants: Entrants | None = None,
+    warm_up: Case | None = None,
+) -> Race:
+    """Collective. `entrants` replace the usual four, and `warm_up` the case's own first step."""
+    entrants = entrants or entrants_for(case, job.source)
     forget(job.transport)
     race = Race(name, case, job.topology, job.links, Config(fp8=False))
     race.seconds.update({entrant: [] for entrant in entrants})
@@ -36,7 +55,7 @@ def run_race(job: Job, name: str, case: Case, steps: int, progress: Callable[[st
     for step in range(steps):
         if (call := case.call(step)).shape not in prepared:  # each shape warms up first
             progress(f"{case.title}: warming up")
-            alike = Case(case.title, call.row_bytes, partial(_always, call.workload))
+            alike = warm_up or Case(case.title, call.row_bytes, partial(_always, call.workload))
             prepared[call.shape] = (round_trips if call.routed else transfers)(job, alike, entrants)
             _checked_turns(job, alike, entrants, prepared[call.shape], -1)
         progress(f"{case.title}: step {step + 1} of {steps}")
@@ -45,6 +64,18 @@ def run_race(job: Job, name: str, case: Case, steps: int, progress: Callable[[st
             if step == pictured:
                 race.sent[entrant] = lap.sent
     return race
+
+
+def race_sizes(
+    job: Job, name: str, size: Size, steps: int | None, progress: Callable[[str], None]
+) -> Iterator[Race]:
+    """A named case at each of SIZES, against direct alone. The smallest is the warm-up for all."""
+    cases = [at_size(name, job.topology, size, megabytes) for megabytes in SIZES]
+    usual = entrants_for(cases[0], job.source)
+    entrants = {each: usual[each] for each in (DIRECT, NIMBLE)}
+    for case, on_testbed in zip(cases, _STEPS_OF_SIZES, strict=True):
+        count = steps or (100 if job.links is Links.GPU else on_testbed)
+        yield run_race(job, name, case, count, progress, entrants, cases[0])
 
 
 def _always(workload: Workload, step: int) -> Workload:

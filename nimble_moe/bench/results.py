@@ -39,6 +39,7 @@ from nimble_moe.topology.rates import format_bytes
 from nimble_moe.workloads.routing import Routing
 
 FORMAT_VERSION = 1
+_MOST_BOUNDS = 16  # steps of a generated case for which the LP is solved
 _REAL_NIC = 50e9  # 400 Gb/s
 _REAL_NVLINK = {"mesh": 120e9, "switch": 450e9}  # for topologies with no NIC
 
@@ -69,7 +70,9 @@ class Race:
 
     def to_dict(self) -> dict[str, Any]:
         medians = {name: float(np.median(seconds)) for name, seconds in self.seconds.items()}
-        calls = [self.case.call(step) for step in range(len(self.seconds[NIMBLE]))]
+        steps = len(self.seconds[NIMBLE])
+        steps = steps if self.case.steps else min(steps, _MOST_BOUNDS)
+        calls = [self.case.call(step) for step in range(steps)]
         typical = calls[median_index([each.busiest_rank_bytes for each in calls])]
         on_testbed, on_gpus = self.links is Links.TESTBED, self.links is Links.GPU
         limit, direct_limit = (
@@ -77,7 +80,12 @@ class Race:
             for seconds in (bound, line_rate)
         )
         simulated = self._simulated(calls) if on_testbed else {}
-        best_static = min(medians.keys() - {NIMBLE}, key=medians.__getitem__)
+        static = medians.keys() & entrants_for(self.case, "").keys() - {NIMBLE}
+        best_static = min(static, key=medians.__getitem__)
+        over_static = {
+            "best_static": best_static,
+            "over_best_static": medians[best_static] / medians[NIMBLE],
+        }
         return {
             "name": self.name,
             "title": self.case.title,
@@ -86,8 +94,7 @@ class Race:
             "direct_share_of_line_rate": direct_limit / medians[DIRECT],
             "over_direct": medians[DIRECT] / medians[NIMBLE],
             "calls_of_file": [len(calls), self.case.steps] if self.case.steps else None,
-            "best_static": best_static,
-            "over_best_static": medians[best_static] / medians[NIMBLE],
+            **(over_static if len(static) > 1 else {}),
             "predicted_at_400_gbps": None if on_gpus else self._projection(typical),
             **self._scene(len(calls)),
             "entrants": {
@@ -223,10 +230,10 @@ def show(console: Console, race: dict[str, Any]) -> None:
     size = format_bytes(race["busiest_rank_bytes"])
     console.print(f"\n{race['title']}, {size} on the busiest rank", style="bold")
     console.print(table)
+    share, static = race["direct_share_of_line_rate"], race.get("over_best_static")
     console.print(
-        f" {race['over_direct']:.2f}x over direct (at {race['direct_share_of_line_rate']:.0%} of "
-        "line rate), "
-        f"{race['over_best_static']:.2f}x over the best static policy"
+        f" {race['over_direct']:.2f}x over direct (at {share:.0%} of line rate)"
+        + (f", {static:.2f}x over the best static policy" if static else "")
     )
     if totals := describe_totals(race):
         console.print(f" {totals}")

@@ -1,18 +1,22 @@
 """What the commands share: options for a topology, and starting themselves as ranks."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from nimble_moe.bench.cases import Size
 from nimble_moe.config import parse_setting
 from nimble_moe.errors import NimbleError, shorten
 from nimble_moe.topology import Topology
+from nimble_moe.workloads.limits import read_at_most
 
 MOST_COUNT = 1 << 20  # of tokens on a rank, of values in a token, or of steps
 MOST_FACTOR = 10**7  # of megabytes, or of a scale
+_MOST_JSON_BYTES = 64 << 20
 
 
 def positive(kind: type, most: float | None = None) -> Callable[[str], float]:
@@ -74,6 +78,16 @@ def unwritable(path: Path | None) -> bool:
 def check_writable(path: Path | None) -> None:
     if unwritable(path):
         raise NimbleError(f"{path} cannot be written. Name a file in a folder that exists.")
+
+
+def read_json(path: Path, remedy: str) -> Any:
+    """What an earlier command wrote. An error ends with `remedy`."""
+    try:
+        return json.loads(read_at_most(path, _MOST_JSON_BYTES))
+    except NimbleError as error:
+        raise NimbleError(f"{path}: {error}") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise NimbleError(f"{path} cannot be read ({error}). {remedy}") from None
 
 
 def is_rank() -> bool:

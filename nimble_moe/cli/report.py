@@ -1,19 +1,15 @@
 """nimble-moe report"""
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
 from nimble_moe.bench.cases import Size, make_cases
 from nimble_moe.bench.forecast import forecast
 from nimble_moe.bench.results import document_of
-from nimble_moe.cli.common import check_writable, positive
+from nimble_moe.cli.common import check_writable, positive, read_json
 from nimble_moe.errors import NimbleError
-from nimble_moe.workloads.limits import read_at_most
 from nimble_moe.workloads.recording import is_recording, read_recording
-
-_MOST_JSON_BYTES = 64 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +31,10 @@ def main(options: argparse.Namespace) -> int:
     check_writable(output)
     if output.resolve() == source.resolve():
         raise NimbleError(f"The page would replace {source}. Give --output another file.")
-    document = _replay(source, options.steps) if is_recording(source) else _read(source)
+    if is_recording(source):
+        document = _replay(source, options.steps)
+    else:
+        document = read_json(source, "Give a recording, or what --json wrote.")
     from nimble_moe.bench.report import chart, page  # seconds, which a refusal need not wait for
 
     text = page(document, source.resolve().name)  # which checks the document too
@@ -48,17 +47,6 @@ def main(options: argparse.Namespace) -> int:
         raise NimbleError(f"{output} cannot be written: {error}.") from None
     print(f"Wrote {output}")
     return 0
-
-
-def _read(path: Path) -> Any:
-    try:
-        return json.loads(read_at_most(path, _MOST_JSON_BYTES))
-    except NimbleError as error:
-        raise NimbleError(f"{path}: {error}") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise NimbleError(
-            f"{path} cannot be read ({error}). Give a recording, or what --json wrote."
-        ) from None
 
 
 def _replay(path: Path, steps: int) -> dict[str, Any]:

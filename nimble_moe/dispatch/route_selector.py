@@ -40,6 +40,8 @@ class RouteSelector:
     @property
     def wants_all_counts(self) -> bool:
         """For the next call. The first of a trial does, and one in each period for the metrics."""
+        if self.planner.config.routes == "planner":  # no other route may stand in
+            return True
         return self._calls % self._period == 0 or self._calls < self._wanted_until
 
     def select(self, traffic: TokenTraffic, has_all_counts: bool) -> Selection:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from nimble_kernels import Kernels, choose_kernels
 from nimble_moe import __version__
-from nimble_moe.config import Config, default_config
+from nimble_moe.config import SPREADING, Config, default_config
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange.accounts import Accounts, new_run_name
 from nimble_moe.exchange.agreement import Agreement, gather_reports
@@ -139,7 +139,7 @@ class Channel:
 
     def _start_monitoring(self, scheduler: Scheduler) -> None:
         transport, config, topology = self.transport, self.config, self.topology
-        steered = self.knows_links and config.monitor and config.routes == "planned"
+        steered = self.knows_links and config.monitor and config.routes in SPREADING
         sensors = Sensors(transport, config, scheduler.fabric if steered else None)
         self.steering = Steering(
             transport, config, sensors, self.accounts.ledger.health, self.tuner

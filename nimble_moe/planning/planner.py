@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nimble_moe.config import Config, default_config
+from nimble_moe.config import SPREADING, Config, default_config
 from nimble_moe.errors import NimbleError
 from nimble_moe.planning import routes as tables
 from nimble_moe.planning.cuts import Cuts, find_cuts
@@ -86,7 +86,7 @@ class _Choices:
         fine = needs_fine_routes(fabric) or policy == "destination_rail"
         self.routes = build_routes(fabric, per_node, fine)
         self.direct = self._on_rail(fabric, "direct")
-        self.fixed = self._on_rail(fabric, "source_rail" if policy == "planned" else policy)
+        self.fixed = self._on_rail(fabric, "source_rail" if policy in SPREADING else policy)
         self.simple = (self.direct, self.fixed, self.direct)
 
     def _on_rail(self, fabric: Fabric, policy: str) -> np.ndarray:
@@ -137,7 +137,7 @@ class Planner:
         """`plan`, for the traffic and the rates of what `direct` returned."""
         fabric, config, demand, rates = self.fabric, self.config, plain.demand, plain.live_rates
         choices, routes = self._choices[demand.shape[1] > fabric.size], plain.routes
-        if config.routes != "planned":
+        if config.routes not in SPREADING:
             direct = not _diverts(routes, choices.fixed, demand)
             return Plan(fabric, routes, demand, choices.fixed, direct, rates)
         winner, shares, bound = solve(

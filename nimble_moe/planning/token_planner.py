@@ -76,12 +76,14 @@ class TokenPlanner:
         if policy == "planned":
             spreading = [RAILS] * self.by_node + [PLANNER]
             return [ONE_HOP, *[SOURCE_RAIL] * self.by_node, *spreading * self._knows_links]
+        if policy == "planner" and self._knows_links:
+            return [PLANNER]
         once_per_node = self.config.mode == "dedup"
         if policy == "one_hop" or not self.by_node:
             return [ONE_HOP]
         if policy == "direct" or not self._knows_links:
             return [SOURCE_RAIL if once_per_node else ONE_HOP]
-        return [SOURCE_RAIL if policy == "source_rail" else DESTINATION_RAIL]
+        return [{"source_rail": SOURCE_RAIL, "rails": RAILS}.get(policy, DESTINATION_RAIL)]
 
     def hops(self, route: str) -> int:
         """The most that a row takes on a route."""
@@ -200,9 +202,11 @@ class TokenTraffic:
         return sorted(found, key=lambda each: self.predict(each).total)
 
     def _distinct(self, routes: list[str]) -> list[str]:
-        if RAILS in routes and np.array_equal(self.load(RAILS).sent, self.load(SOURCE_RAIL).sent):
+        if RAILS in routes[1:] and np.array_equal(
+            self.load(RAILS).sent, self.load(SOURCE_RAIL).sent
+        ):
             routes.remove(SOURCE_RAIL)  # the closed form stays on it while the sources are even
-        if PLANNER in routes:
+        if PLANNER in routes[1:]:
             closed = min(self._busiest_link(route) for route in routes[:-1])
             if closed <= _FAR_FROM_THE_BOUND * self._busiest_link(PLANNER):
                 routes.pop()

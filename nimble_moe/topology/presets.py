@@ -39,6 +39,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "testbed": _shaped(4, "mesh", "24 MB/s", "9 MB/s"),
     "testbed-mesh8": _shaped(8, "mesh", "6 MB/s", "2.25 MB/s"),
     "testbed-switch": _shaped(8, "switch", "20.25 MB/s", "2.25 MB/s"),
+    "testbed-switch4": _shaped(4, "switch", "81 MB/s", "9 MB/s"),
     "testbed-rail": _shaped(4, "mesh", "24 MB/s", "9 MB/s") | {"network": {"kind": "rail"}},
     "testbed-leaf-spine": _shaped(2, "mesh", "24 MB/s", "9 MB/s")
     | {"nodes": 4, "network": {"kind": "leaf_spine", "nodes_per_group": 2, "oversubscription": 4}},
