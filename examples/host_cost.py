@@ -140,7 +140,8 @@ class Ours:
             self.group = self.dispatcher._token_group(self.dispatcher._channel, torch.ones(1))
 
     def without_a_device(self, peers: Peers) -> object:
-        meter, done, ranked = self.meter, SimpleNamespace(wait=bool), TokenTraffic.candidates
+        meter, ranked = self.meter, TokenTraffic.candidates
+        done = SimpleNamespace(wait=bool, is_completed=lambda: True)
 
         def gather(received: Tensor, *args: object, **kwargs: object) -> None:
             peers.answer(received, self.group.counter._header, everything=True)

@@ -307,10 +307,10 @@ def at_size(name: str, topology: Topology, size: Size, megabytes: float) -> Case
     """A named case with so much on its busiest rank. A dispatch gets there by its tokens."""
     size = size._replace(megabytes=megabytes)
     case = NAMED[name](topology, size)
-    if not case.call(0).routed:
-        return case
-    tokens = size.tokens * megabytes * 1e6 / case.call(0).busiest_rank_bytes
-    return NAMED[name](topology, size._replace(tokens=max(round(tokens), 1)))
+    for _ in range(2 * case.call(0).routed):  # the skew depends a little on the tokens
+        tokens = size.tokens * megabytes * 1e6 / case.call(0).busiest_rank_bytes
+        case = NAMED[name](topology, size := size._replace(tokens=max(round(tokens), 1)))
+    return case
 
 
 def entrants_for(case: Case, source: str) -> Entrants:
