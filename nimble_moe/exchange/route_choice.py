@@ -4,6 +4,7 @@ import numpy as np
 
 from nimble_moe.exchange.channel import Channel
 from nimble_moe.group.route_tuner import Shape, Tuning, size_class
+from nimble_moe.planning.pipeline import MOST_ROUNDS
 from nimble_moe.planning.scheduler import Decision, Scheduler
 from nimble_moe.planning.token_costs import Prediction
 from nimble_moe.planning.token_planner import Candidate
@@ -36,7 +37,7 @@ def choose_route(channel: Channel, scheduler: Scheduler, units: np.ndarray, unit
 def _start_trial(
     tuning: Tuning, scheduler: Scheduler, decision: Decision, units: np.ndarray, unit: int
 ) -> None:
-    """The candidates are the cost model's rounds, which follow each call, half of them, and one."""
+    """The candidates are the cost model's rounds, half and twice as many, and one hop."""
     assert decision.schedule is not None
     plan, rounds, direct = decision.schedule.plan, decision.schedule.rounds, decision.direct
     last, own = tuning.winner, Candidate(PLANNER, rounds)
@@ -46,7 +47,8 @@ def _start_trial(
     }
     if last is not None and last == tuning.reference:
         last = tuning.winner = own
-    for count in {rounds // 2, last.chunks if last else 1} - {0, 1, rounds}:
+    others = {rounds // 2, min(2 * rounds, MOST_ROUNDS), last.chunks if last else 1}
+    for count in others - {0, 1, rounds}:
         other = scheduler.in_rounds(plan, direct, units, unit, count)
         seconds[Candidate(PLANNER, count)] = (other or decision).seconds
     tuning.reference, tuning.no_gain = own, "relayed routes were measured to be no quicker"
