@@ -45,7 +45,12 @@ def test_it_finds_one_hop_where_nvlink_is_slower_than_described():
 
 def test_it_finds_fewer_chunks_where_rounds_cost_more_than_assumed():
     taken = Machine().run(200, {RAILS_4: 1.5, RAILS_2: 1.3, RAILS_8: 1.9, ONE_HOP: 2.2})
-    assert set(taken[20:]) == {RAILS_2} and ONE_HOP not in taken
+    assert set(taken[6:]) == {RAILS_2} and not {ONE_HOP, RAILS_8} & set(taken)
+
+
+def test_it_finds_more_chunks_where_half_as_many_are_slower():
+    taken = Machine().run(200, {RAILS_4: 1.5, RAILS_2: 1.9, RAILS_8: 1.3, ONE_HOP: 2.2})
+    assert set(taken[20:]) == {RAILS_8}
 
 
 def test_it_follows_a_machine_that_changes():

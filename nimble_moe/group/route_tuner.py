@@ -148,8 +148,22 @@ class Tuning:
         for each in untimed:
             if each.route not in routes and (regardless or least[each] < _CLOSE * score):
                 return each
-        quicker = (c for c in untimed if c.route == leader.route and _MARGIN * least[c] < score)
-        return next(quicker, None)
+        quicker = [
+            each
+            for each in untimed
+            if each.route == leader.route
+            and _MARGIN * least[each] < score
+            and not self._is_past_a_slower_count(each)
+        ]
+        if ratio > 1:  # what the model leaves out is mostly paid for each round
+            quicker.sort(key=lambda each: each.chunks)
+        return next(iter(quicker), None)
+
+    def _is_past_a_slower_count(self, rival: Candidate) -> bool:
+        """A route's time falls with its chunks and then rises, so such a rival cannot win."""
+        timed = [each for each in self._ratios if each.route == rival.route]
+        low, high = sorted((min(timed, key=self._score).chunks, rival.chunks))
+        return any(low < each.chunks < high for each in timed)
 
     def _conclude(self) -> None:
         self.winner = self._leader()
