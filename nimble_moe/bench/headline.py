@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from rich.console import Console
 
-from nimble_moe.bench.cases import DIRECT, NIMBLE
-from nimble_moe.bench.results import format_seconds, new_table
+from nimble_moe.bench.results import new_table
 from nimble_moe.errors import NimbleError
 from nimble_moe.topology.rates import format_bytes
 
@@ -58,14 +57,13 @@ def all_are_met(documents: list[dict[str, Any]]) -> bool:
 
 
 def show(console: Console, documents: list[dict[str, Any]]) -> None:
-    table = new_table("", "size", DIRECT, NIMBLE, "ratio", "over static", "goal", "")
+    table = new_table("", "size", "over direct", "over static", "goal", "")
     for document in documents:
         shape = "{nodes} × {gpus_per_node}".format_map(document["topology"])
         for case in document["cases"]:
             table.add_row(
                 f"{case['name']}, {shape}",
                 format_bytes(case["busiest_rank_bytes"]),
-                *(format_seconds(case["entrants"][n]["median_seconds"]) for n in (DIRECT, NIMBLE)),
                 f"{case['over_direct']:.2f}x",
                 f"{case['over_best_static']:.2f}x" if "over_best_static" in case else "",
                 f"{case['goal']:g}x",
