@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test compiled lint gpu-check test-newest-megatron test-oldest test-installs
+.PHONY: demo test compiled lint gpu-check test-windows test-newest-megatron test-oldest test-installs
 
 demo: .venv/.core
 	@$(BIN)/nimble-moe demo
@@ -24,6 +24,11 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# What CI has no time for: windows on every shape of group, and under Megatron and DeepSpeed.
+test-windows: .venv/.dev
+	NIMBLE_TESTS_ALL_SHAPES=1 $(BIN)/pytest tests/test_windows.py
+	NIMBLE_NVLINK=window $(BIN)/pytest --numprocesses 2 tests/test_megatron.py tests/test_deepspeed.py
 
 # The newest megatron-core needs Python 3.12: make test-newest-megatron PYTHON=python3.12
 test-newest-megatron:

@@ -1,4 +1,4 @@
-"""Prints the table of predicted ranges in docs/simulate.md. All but its last column is simulated.
+"""Prints the predictions in docs/simulate.md and docs/windows.md. Only HybridEP's are measured.
 
     python benchmarks/predictions.py
 
@@ -6,10 +6,13 @@ Each row is `nimble-moe simulate MODEL --topology h100:NODES --steps 1`.
 """
 
 import argparse
+import os
+from unittest.mock import patch
 
 from nimble_moe.bench.cases import DIRECT, NIMBLE, Size, make_cases
 from nimble_moe.bench.forecast import forecast
 from nimble_moe.bench.results import format_range, format_ratio, format_seconds
+from nimble_moe.planning.pipeline import GPU_COSTS
 from nimble_moe.planning.simulator import SLOW_NVLINK
 from nimble_moe.topology import Topology
 from nimble_moe.workloads.models import MODELS
@@ -25,15 +28,30 @@ HEADER = """\
 | model | GPUs | stock, ms | nimble-moe, ms | ratio | with slow NVLink | chunks | not on links, ms | HybridEP, ms |
 |---|--:|--:|--:|--:|--:|--:|--:|--:|"""  # noqa: E501
 
+WINDOW_SIZES = {
+    "mixtral-8x7b": [8],
+    "qwen3-30b": [8],
+    "qwen3-235b": [8, 64],
+    "deepseek-v3": [8, 16, 32, 64],
+}
+WINDOW_HEADER = """\
+| model | GPUs | windows, ms | over stock | with slow NVLink | chunks | time over HybridEP's | without the host's part |
+|---|--:|--:|--:|--:|--:|--:|--:|"""  # noqa: E501
+
 
 def milliseconds(seconds: float) -> str:
     return format_seconds(seconds).removesuffix(" ms")
 
 
-def table_row(model: str, ranks: int, tokens: int) -> str:
+def simulate(model: str, ranks: int, tokens: int, nvlink: str) -> dict:
     topology = Topology.load("h100", ranks)
     (case,) = make_cases([model], topology, Size(tokens=tokens)).values()
-    figures = forecast(model, case, topology, steps=1)
+    with patch.dict(os.environ, NIMBLE_NVLINK=nvlink):
+        return forecast(model, case, topology, steps=1)
+
+
+def table_row(model: str, ranks: int, tokens: int) -> str:
+    figures = simulate(model, ranks, tokens, "collective")
     both = stock, ours = figures["entrants"][DIRECT], figures["entrants"][NIMBLE]
     slow, rival = ours["scenarios"].get(SLOW_NVLINK), figures["published"]
     overheads = (each["median_seconds"] - each["waits_for"]["links"] for each in both)
@@ -48,6 +66,27 @@ def table_row(model: str, ranks: int, tokens: int) -> str:
         ", ".join(f"{1e3 * each:.1f}" for each in overheads),
         milliseconds(rival["seconds"]) if rival else "",
     )
+    return as_row(cells)
+
+
+def window_row(model: str, ranks: int, tokens: int) -> str:
+    figures = simulate(model, ranks, tokens, "window")
+    ours, rival = figures["entrants"][NIMBLE], figures["published"]
+    slow, seconds = ours["scenarios"].get(SLOW_NVLINK), ours["median_seconds"]
+    on_the_gpu = seconds - ours["waits_for"]["host"] - GPU_COSTS.gather_seconds
+    cells = (
+        MODELS[model].title,
+        ranks,
+        format_range(ours["seconds_range"], milliseconds),
+        format_range(ours["over_direct_range"], format_ratio),
+        format_ratio(slow["over_direct"]) if slow else "",
+        ours["chunks"],
+        *(format_ratio(each / rival["seconds"]) if rival else "" for each in (seconds, on_the_gpu)),
+    )
+    return as_row(cells)
+
+
+def as_row(cells: tuple) -> str:
     return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
 
 
@@ -55,10 +94,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--tokens", type=int, default=4096, help="on each rank (default: 4096)")
     tokens = parser.parse_args().tokens
-    print(HEADER)
-    for model, sizes in GROUP_SIZES.items():
-        for ranks in sizes:
-            print(table_row(model, ranks, tokens), flush=True)
+    tables = (HEADER, GROUP_SIZES, table_row), (WINDOW_HEADER, WINDOW_SIZES, window_row)
+    for header, groups, row in tables:
+        print(f"\n{header}")
+        for model, sizes in groups.items():
+            for ranks in sizes:
+                print(row(model, ranks, tokens), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nimble_moe.config import Config
     from nimble_moe.dispatch.dispatcher import Dispatcher, Pending, Routed
+    from nimble_moe.dispatch.static_dispatcher import StaticDispatcher, StaticRouted
     from nimble_moe.errors import ExchangeFailed, NimbleError
     from nimble_moe.exchange.all_to_all import all_to_all, all_to_all_single, install, uninstall
     from nimble_moe.exchange.sensors import force_direct
@@ -27,6 +28,8 @@ _HOMES = {
     "Plan": "planning.planner",
     "Planner": "planning.planner",
     "Routed": "dispatch.dispatcher",
+    "StaticDispatcher": "dispatch.static_dispatcher",
+    "StaticRouted": "dispatch.static_dispatcher",
     "Topology": "topology",
     "all_to_all": "exchange.all_to_all",
     "all_to_all_single": "exchange.all_to_all",
@@ -45,6 +48,8 @@ __all__ = [
     "Plan",
     "Planner",
     "Routed",
+    "StaticDispatcher",
+    "StaticRouted",
     "Topology",
     "all_to_all",
     "all_to_all_single",

@@ -16,6 +16,8 @@ from typing import Any
 from nimble_moe.errors import NimbleError, quoted, unknown
 
 SPREADING = ("planned", "rails", "planner")  # the `routes` that follow the links' rates
+# Whether nvlink="auto" tries windows on GPUs. Set it once `make gpu-check` has passed on one.
+AUTO_TAKES_WINDOWS = False
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
 _BOOLEANS |= {"0": False, "false": False, "no": False, "off": False}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
@@ -110,7 +112,10 @@ class Config:
     )
     debug: bool = _setting("debug", False, "check every call across ranks, at a host sync each")
     startup_seconds: float = _setting(
-        "startup_seconds", 60.0, "how long a DeepSpeed engine waits to hear from all ranks", least=1
+        "startup_seconds",
+        60.0,
+        "how long a DeepSpeed engine, or the set-up of windows, waits to hear from all ranks",
+        least=1,
     )
     monitor: bool = _setting("monitor", True, "steer round slow links, and name them")
     counters: bool = _setting("counters", True, "read link counters; without, timings alone steer")
@@ -137,6 +142,12 @@ class Config:
     )
     record_bytes: int = _setting(
         "record_bytes", 256 << 20, "the most that one group's recording takes", least=1
+    )
+    nvlink: str = _setting(
+        "nvlink",
+        "auto",
+        "how tokens cross NVLink: in collectives, or by kernels that use their mates' windows",
+        choices=("auto", "collective", "window"),
     )
 
     def __post_init__(self) -> None:

@@ -18,10 +18,10 @@ from torch.utils import checkpoint
 
 import cuda_model
 import nimble_moe
-from nimble_moe import Config, Dispatcher, NimbleError
+from nimble_moe import Config, Dispatcher, NimbleError, StaticDispatcher
 from nimble_moe.exchange import recorder
 from nimble_moe.monitor.pilot import Pilot
-from nimble_moe.planning.token_split import ONE_HOP, RAILS, ROUTES
+from nimble_moe.planning.token_split import ONE_HOP, RAILS, ROUTES, WINDOWS
 from nimble_moe.transport.streams import CommEvent
 from nimble_moe.workloads.recording import read_recording
 from nimble_moe.workloads.routing import balanced
@@ -105,9 +105,9 @@ def other_settings():
         train_once(Dispatcher(EXPERTS, config=config_for(relay_memory=8192, **settings)), batch)
 
 
-def dispatches_in_flight():
+def dispatches_in_flight(route=RAILS):
     batches = [batch_on_device(seed=seed) for seed in range(3)]
-    with pinned(RAILS, 2) as settings:
+    with pinned(route, 2) as settings:
         dispatcher = Dispatcher(EXPERTS, config=config_for(**settings))
         with cuda_model.host_syncs(allowed=len(batches)):
             pending = [dispatcher.start_dispatch(*temporaries(each)) for each in batches]
@@ -116,6 +116,31 @@ def dispatches_in_flight():
             results = [with_gradients(a.wait(), b) for a, b in zip(pending, batches, strict=True)]
     for each, batch in zip(results, batches, strict=True):
         check(each, batch)
+
+
+def windows_in_flight_and_growing():
+    dispatches_in_flight(WINDOWS)
+    batch = batch_on_device()
+    dispatcher = Dispatcher(EXPERTS, config=config_for(nvlink="window", relay_memory=1 << 16))
+    routed = dispatcher.dispatch(*temporaries(batch))
+    pending = dispatcher.start_combine(routed.tokens * 1, routed)
+    wide = dispatcher.combine(routed.tokens.repeat(1, 512), routed)
+    assert dispatcher._channel.window.size > 1 << 15
+    assert torch.equal(wide[:, :HIDDEN].cpu(), pending.wait().cpu())
+
+
+def a_static_dispatcher_in_a_graph():
+    batch, config = batch_on_device(), config_for(topology=topology_file(1, RANKS), rounds=3)
+    shape = {"max_tokens": max(RAGGED), "top_k": 3, "hidden": HIDDEN, "dtype": torch.float32}
+    dispatcher = StaticDispatcher(EXPERTS, **shape, capacity=100, config=config)
+    for context in (cuda_model.host_syncs(allowed=0), cuda_model.graph_capture()):
+        with context, no_wait_in_destructors():
+            routed = dispatcher.dispatch(*temporaries(batch))
+            rows = routed.tokens_per_expert.sum() + routed.overflow
+            results = with_gradients(dispatcher.combine(routed.tokens.sin(), routed, True), batch)
+        check(results, batch)
+        assert rows.is_cuda and rows.item() > 0
+        dispatcher.check()
 
 
 def results_that_the_callers_stream_never_waits_for():
@@ -228,6 +253,8 @@ CASES = (
     every_route,
     other_settings,
     dispatches_in_flight,
+    windows_in_flight_and_growing,
+    a_static_dispatcher_in_a_graph,
     results_that_the_callers_stream_never_waits_for,
     selective_checkpointing,
     errors_leave_the_group_usable,

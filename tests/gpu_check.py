@@ -33,9 +33,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 SHARING = 'NCCL_HOSTID=rank$RANK NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 LOCAL_RANK=0 exec "$@"'
 
 
-def host_syncs():
+def host_syncs(nvlink):
     """How often a dispatch, a combine and their backward passes make the host wait."""
-    dispatcher = Dispatcher(16, config=Config(topology=topology_file(2, 2), min_bytes=0))
+    config = Config(topology=topology_file(2, 2), min_bytes=0, nvlink=nvlink)
+    dispatcher = Dispatcher(16, config=config)
     tokens = torch.randn(512 * (1 + dist.get_rank()), 256, device="cuda", requires_grad=True)
     weights, ids = torch.rand(len(tokens), 16, device="cuda", requires_grad=True).topk(4)
     for mode in ("default", "warn"):  # the first pass warms up
@@ -52,7 +53,11 @@ def host_syncs():
 def over_nccl():
     with ThreadPoolExecutor() as thread:
         assert thread.submit(allow_queries_during_capture).result()
-    return exchange_cases.run_cases("cuda", scale=50), host_syncs()
+    return exchange_cases.run_cases("cuda", scale=50), host_syncs("collective")
+
+
+def through_windows():
+    return exchange_cases.run_cases("cuda", 50, exchange_cases.WINDOW_CASES), host_syncs("window")
 
 
 def report_speeds(device, size, hiddens, tokens, experts, repeats):
@@ -78,9 +83,14 @@ def kernel(case):
     torch.cuda.empty_cache()
 
 
-def exchanges():
+def on_four_ranks(*call):
     warm_up()
-    relayed, syncs = zip(*run_ranks(4, over_nccl, fresh=True, backend="nccl"), strict=True)
+    env = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}  # they may share a GPU
+    return run_ranks(4, *call, env=env, fresh=True, backend="nccl")
+
+
+def exchanges(cases):
+    relayed, syncs = zip(*on_four_ranks(cases), strict=True)
     assert np.sum(relayed, axis=0).all(), "a case relayed nothing"
     assert set(syncs) == {1}, f"host syncs on each rank: {syncs}"
 
@@ -150,7 +160,14 @@ def main():
     gpus, versions = torch.cuda.device_count(), (torch.__version__, triton.__version__)
     print("{} x {}, torch {}, Triton {}".format(gpus, torch.cuda.get_device_name(), *versions))
     checks = {f"kernel {case.__name__}": partial(kernel, case) for case in kernel_cases.CASES}
-    checks |= {"kernel speeds": speeds, "relayed exchanges over NCCL, with one sync": exchanges}
+    checks |= {
+        "kernel speeds": speeds,
+        "relayed exchanges over NCCL, with one sync": partial(exchanges, over_nccl),
+        "relayed exchanges through windows, with one sync": partial(exchanges, through_windows),
+        "a StaticDispatcher in a CUDA graph": partial(
+            on_four_ranks, exchange_cases.static_layer, "cuda", 100
+        ),
+    }
     for check in (megatron, deepspeed):
         if find_spec(check.__name__):
             checks[f"training with {check.__name__}"] = partial(check, gpus)

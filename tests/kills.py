@@ -1,7 +1,8 @@
 """A rank is killed at a random point, so many times: `nimble-moe testbed python kills.py TIMES`.
 
 Each time is a job of its own, forked from these processes. Survivors stay alive after their error,
-so that none is freed by another's exit.
+so that none is freed by another's exit. The jobs take turns at the values of `nvlink` that follow
+TIMES, or else at both routes.
 """
 
 import datetime
@@ -24,10 +25,11 @@ RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 PATIENCE = 30  # seconds, and far less than the group's timeout
 
 
-def job(trial, victim, delay, failed):
+def job(trial, routes, victim, delay, failed):
     os.environ["MASTER_PORT"] = str(29600 + trial)
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=600))
-    rng, config = np.random.default_rng(trial), nimble_moe.Config(min_bytes=0, rounds=4)
+    rng, nvlink = np.random.default_rng(trial), routes[trial % len(routes)]
+    config = nimble_moe.Config(min_bytes=0, rounds=4 + (nvlink == "window"), nvlink=nvlink)
     dispatcher, gains = (
         nimble_moe.Dispatcher(SIZE, config=config),
         make_gains(SIZE, 128, torch.float32),
@@ -35,9 +37,10 @@ def job(trial, victim, delay, failed):
     ids = [rng.integers(SIZE, size=(200 if rank == 0 else 20, 2)) for rank in range(SIZE)]
     batches = make_batches(trial, ids, 128, torch.float32)
     want = oracle(batches, gains, RANK, SIZE)
-    if victim == RANK:
-        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
     try:
+        run_layer(dispatcher, batches[RANK], gains)  # or most kills would land in its imports
+        if victim == RANK:
+            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
         while True:  # whatever is returned is whole
             got = [each.double() for each in run_layer(dispatcher, batches[RANK], gains)[0]]
             torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
@@ -46,7 +49,8 @@ def job(trial, victim, delay, failed):
         time.sleep(600)
 
 
-def main(times):
+def main(times, routes):
+    torch.testing.assert_close(torch.ones(1), torch.ones(1))  # it imports much, so do that once
     warm_up()
     warm_host_kernels()
     store, rng = (
@@ -58,7 +62,7 @@ def main(times):
         if not (child := os.fork()):
             try:
                 signal.alarm(PATIENCE)
-                job(trial, victim, delay, failed)
+                job(trial, routes, victim, delay, failed)
             finally:
                 os._exit(1)
         os.close(failed)
@@ -76,4 +80,4 @@ def main(times):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:] or ["collective", "window"])

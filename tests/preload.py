@@ -1,5 +1,6 @@
 """Imported once by the server from which test ranks fork."""
 
+import gc
 from contextlib import suppress
 
 import pytest  # noqa: F401
@@ -13,6 +14,12 @@ with suppress(ImportError):  # `make test-oldest` has no frameworks
 
 from nimble_kernels.warm import warm_host_kernels
 from nimble_moe.dispatch.warm import warm_up
+from nimble_moe.planning import token_planner
 
 warm_up()
 warm_host_kernels()
+
+# The tests' links are so slow that the cost model would cut every dispatch into 32 chunks. Tests
+# that want many fix their number, or the memory.
+token_planner._CHUNKS = 1, 2, 3
+gc.freeze()  # or each rank's first full collection would copy all of these pages

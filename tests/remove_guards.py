@@ -37,7 +37,7 @@ LISTED = (
     ("transport/clock.py", "pin_memory=tensor.is_cuda", "pin_memory=False"),
     ("dispatch/handle.py", "event.resume()", "torch.no_grad()"),
     ("dispatch/handle.py", "else (scales,)", "else ()"),
-    ("dispatch/token_group.py", "FirstPass(table, links, own,", "FirstPass(table, links, (),"),
+    ("dispatch/token_group.py", "FirstPass(links, own,", "FirstPass(links, (),"),
     ("megatron/dedup.py", "tokens.clone() if", "tokens if"),
     ("megatron/dedup.py", "rows.clone() if", "rows if"),
     ("nimble_kernels/tables.py", "host.pin_memory()", "host"),

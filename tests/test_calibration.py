@@ -55,6 +55,12 @@ def test_the_docs_table_is_what_the_script_prints(model, ranks):
     assert script("predictions").table_row(model, ranks, 4096) in DOCS
 
 
+@pytest.mark.parametrize(("model", "ranks"), [("qwen3-235b", 8), ("deepseek-v3", 16)])
+def test_so_is_the_table_for_windows(model, ranks):
+    page = Path(__file__).parents[1] / "docs/windows.md"
+    assert script("predictions").window_row(model, ranks, 4096) in page.read_text()
+
+
 def seconds(preset, scenario, sent):
     return Pricing(Fabric(Topology.load(preset)), SCENARIOS[scenario]).all_to_all(sent).links
 

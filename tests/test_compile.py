@@ -45,51 +45,67 @@ def compile_only(architecture):
     return compiled
 
 
-def warm(dispatcher, hidden, top_k, dtype=torch.bfloat16):
+def warm(dispatcher, hidden, top_k, dtype=torch.bfloat16, windows=False):
     assert backend.try_triton(CPU, strict=True) is TRITON
     group = dispatcher._token_group(dispatcher._channel, torch.ones(1))
+    group.planner.window_bytes |= windows
     group.warm(TRITON, Signature(hidden, top_k, dtype, torch.float32, True, True))
 
 
 def compiled_for(architecture):
     compiled = compile_only(architecture)
     for fp8 in (False, True):
-        warm(Dispatcher(256, config=Config(fp8=fp8)), hidden=7168, top_k=8)
+        warm(Dispatcher(256, config=Config(fp8=fp8)), hidden=7168, top_k=8, windows=True)
     kernels = [kernel for kernel in compiled.values() if kernel.asm["cubin"]]
+    assert not any(map(stack_bytes, kernels))
+    # Mates' rows take the same instructions as a rank's own, so as many of them must be wide.
+    plain, windows = (
+        [
+            wide_accesses(each.asm["ptx"])
+            for each in kernels
+            if each.src.signature.get("pointers") == kind
+        ]
+        for kind in ("constexpr", "*i64")
+    )
+    assert windows == plain and len(windows) == 6
     return [(kernel.name.lstrip("_"), kernel.asm["ptx"]) for kernel in kernels]
 
 
-def is_wide(ptx, access):
-    return re.search(rf"{access}\.global\S*\.(v4\.[bfu]32|v2\.[bfu]64)", ptx)
+def wide_accesses(ptx):
+    """The loads of 128 bits, and the stores."""
+    wide = r"\.global\S*\.(v4\.[bfu]32|v2\.[bfu]64)"
+    return [len(re.findall(access + wide, ptx)) for access in ("ld", "st")]
+
+
+def stack_bytes(kernel):
+    """A kernel that runs out of registers spills them to its stack."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = run(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 100])
-def test_every_kernel_compiles_with_wide_access_and_no_atomics(architecture):
+def test_every_kernel_compiles_with_wide_access_and_no_spills_or_atomics(architecture):
     (kernels,) = run_ranks(1, compiled_for, architecture)
     assert {name for name, _ in kernels} == set(Kernels._fields)
     assert all(f".target sm_{architecture}" in ptx for _, ptx in kernels)
     assert not any(re.search(r"\b(atom|red)\.", ptx) for _, ptx in kernels)
     assert not any("fma." in ptx for name, ptx in kernels if name == "reduce_rows")
-    wide = [(name, bool(is_wide(ptx, "ld") and is_wide(ptx, "st"))) for name, ptx in kernels]
+    wide = [(name, all(wide_accesses(ptx))) for name, ptx in kernels]
     assert ("copy_segments", True) in wide
     assert all(is_so for name, is_so in wide if name.endswith(("_rows", "_grads")))
 
 
-def stack_bytes(top_k):
-    """A kernel that runs out of registers spills them to its stack."""
-    compiled, found = compile_only(90), []
+def spills(top_k):
+    compiled = compile_only(90)
     warm(Dispatcher(512), hidden=4096, top_k=top_k)
-    for kernel in compiled.values():
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(kernel.asm["cubin"])
-            file.flush()
-            usage = run(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name)
-        found.append((kernel.name.lstrip("_"), int(re.search(r"STACK:(\d+)", usage)[1])))
-    return found
+    return [(kernel.name.lstrip("_"), stack_bytes(kernel)) for kernel in compiled.values()]
 
 
 def test_no_kernel_spills_at_top_22():
-    assert set(run_ranks(1, stack_bytes, 22)[0]) == {(name, 0) for name in Kernels._fields}
+    assert set(run_ranks(1, spills, 22)[0]) == {(name, 0) for name in Kernels._fields}
 
 
 def odd_shapes():

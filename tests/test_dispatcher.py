@@ -66,18 +66,21 @@ def random_cases(gpus, cases, stride=1, point_to_point=True):
     return nimble_moe.metrics()
 
 
-@pytest.mark.parametrize(
-    ("nodes", "gpus", "cases"),
-    [(1, 1, 16), (1, 2, 16), (1, 5, 16), (1, 8, 16), (2, 1, 16), (4, 1, 16), (2, 2, 16), (3, 3, 16),
-     (2, 4, 32), (4, 2, 16), (2, 6, 4), (2, 7, 4), (4, 4, 4), (4, 8, 4)],
-)  # fmt: skip
+SHAPES = [
+    (1, 1, 16), (1, 2, 16), (1, 5, 16), (1, 8, 16), (2, 1, 16), (4, 1, 16), (2, 2, 16), (3, 3, 16),
+    (2, 4, 32), (4, 2, 16), (2, 6, 4), (2, 7, 4), (4, 4, 4), (4, 8, 4),
+]  # fmt: skip
+STRIDED = [(8, 4, 2), (12, 4, 3), (12, 3, 2)]
+
+
+@pytest.mark.parametrize(("nodes", "gpus", "cases"), SHAPES)
 def test_outputs_and_gradients_match_the_oracle(nodes, gpus, cases):
     metrics = run_ranks(nodes * gpus, random_cases, gpus, cases)
     if nodes > 1 and gpus > 1:
         assert metrics[0]["nimble/relayed_exchanges"] > 0
 
 
-@pytest.mark.parametrize(("world", "gpus", "stride"), [(8, 4, 2), (12, 4, 3), (12, 3, 2)])
+@pytest.mark.parametrize(("world", "gpus", "stride"), STRIDED)
 def test_strided_groups(world, gpus, stride):
     assert run_ranks(world, random_cases, gpus, 8, stride)[0]["nimble/relayed_exchanges"] > 0
 
@@ -297,6 +300,7 @@ def in_flight():
         (layers[i % 2], make_batches(i, random_ids(rng, 4, 8, 3), 6, torch.float32)[rank])
         for i in range(6)
     ]
+    before = nimble_moe.metrics()["nimble/count_gathers"]
     want = [run_layer(layer, batch, gains)[0] for layer, batch in jobs]
     started = [
         layer.start_dispatch(
@@ -314,7 +318,7 @@ def in_flight():
         output.backward(batch.grad)
         for a, b in zip((output, batch.tokens.grad, batch.weights.grad), want[i], strict=False):
             assert_same_bits(a, b)
-    assert nimble_moe.metrics()["nimble/count_gathers"] == gathers == 2 + 6 + 6
+    assert nimble_moe.metrics()["nimble/count_gathers"] == gathers == before + 6 + 6
 
 
 def test_many_in_flight_with_one_gather_for_each_dispatch():

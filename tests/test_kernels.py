@@ -1,5 +1,7 @@
 """The kernels at work on CPU tensors: Triton's, through its interpreter, and numba's."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -28,8 +30,15 @@ def test_each_host_kernel_equals_its_reference(case):
     kernel_cases.run_case(case, "cpu", HOST)
 
 
+@patch("nimble_moe.planning.token_planner.block_count", lambda ranks: 8)  # each takes a program
+@patch("nimble_moe.dispatch.window_setup._TEST_TOKENS", 4)
+def through_triton():
+    exchange_cases.static_layer("cpu", scale=1)
+    return exchange_cases.run_cases("cpu", 1, exchange_cases.CASES + exchange_cases.WINDOW_CASES)
+
+
 def test_relayed_exchanges_run_wholly_through_triton():
-    relayed = run_ranks(4, exchange_cases.run_cases, "cpu", 1, timeout=250, **INTERPRETED)
+    relayed = run_ranks(4, through_triton, timeout=250, **INTERPRETED)
     assert np.sum(relayed, axis=0).all()
 
 

@@ -9,9 +9,15 @@ import torch
 import torch.distributed as dist
 
 from nimble_moe import Config, Dispatcher, Topology
+from nimble_moe.dispatch.schedule import Share
+from nimble_moe.dispatch.window_schedule import build_window_schedule
 from nimble_moe.planning.pipeline import GPU_COSTS
-from nimble_moe.planning.scheduler import Scheduler
-from nimble_moe.workloads.routing import balanced, granite
+from nimble_moe.planning.routing_counts import token_traffic
+from nimble_moe.planning.scheduler import Scheduler, window_size
+from nimble_moe.planning.token_planner import TokenPlanner
+from nimble_moe.planning.token_split import WINDOWS, chunk_edges
+from nimble_moe.transport.windows import header_bytes
+from nimble_moe.workloads.routing import balanced, granite, skewed, zipf
 from nimble_moe.workloads.traffic import hotspot, one_pair
 from ranks import run_ranks, topology_file
 
@@ -48,6 +54,33 @@ def test_working_memory_is_under_half_of_stocks_buffers(mode, topology):
 def test_so_are_the_buffers_of_a_plain_transfer_at_real_rates(units):
     schedule = Scheduler(Topology.load("paper"), None, Config(), GPU_COSTS).for_bytes(units, 512)
     assert schedule.buffer_rows <= (units.sum(0) + units.sum(1)).max() / 2
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 4, 8])
+def test_deepseek_v3_fits_one_window_that_is_smaller_than_stocks_send_buffer(nodes):
+    """Stock holds its send buffer and its receive buffer beside the experts' rows."""
+    config, size, row_bytes = Config(nvlink="window"), 8 * nodes, 2 * 7168
+    planner = TokenPlanner(Topology.load("h100", size), None, config, GPU_COSTS)
+    planner.window_bytes = window_size(config)
+    assert planner.window_bytes <= 256e6
+    for tokens, skew in (
+        ([4096] * size, 0.0),
+        ([4096] * size, 1.0),
+        ([4096, 512] * (size // 2), 0.5),
+    ):
+        routing = skewed(0, tokens, zipf(0, 256, skew), 8)
+        traffic = token_traffic(planner, routing, row_bytes)
+        chunks = traffic.fewest_chunks(WINDOWS)
+        for rank in range(0, size, 8):
+            edges = chunk_edges(size, planner.blocks, chunks)[rank]
+            share = Share(rank, tokens[rank], edges, chunks + planner.hops(WINDOWS) - 1, 0)
+            split = traffic.pieces(WINDOWS, chunks, rank), traffic.counts, planner.rails
+            (schedule, *_), table = build_window_schedule(*split, np.zeros(256, np.int32), share)
+            assert (
+                header_bytes(1) + schedule.arena_rows * traffic.row_bytes[0] <= planner.window_bytes
+            )
+            tables = table.nbytes + 4 * 9 * schedule.items + 4 * 4 * 8 * 4096
+            assert planner.window_bytes + tables < 8 * 4096 * row_bytes
 
 
 def many_steps():

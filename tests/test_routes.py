@@ -16,7 +16,14 @@ from nimble_moe import Config, Dispatcher
 from nimble_moe.dispatch import handle
 from nimble_moe.exchange.channel import transport_for
 from nimble_moe.planning.token_planner import Candidate, TokenPlanner, TokenTraffic
-from nimble_moe.planning.token_split import DESTINATION_RAIL, ONE_HOP, PLANNER, RAILS, ROUTES
+from nimble_moe.planning.token_split import (
+    DESTINATION_RAIL,
+    ONE_HOP,
+    PLANNER,
+    RAILS,
+    ROUTES,
+    WINDOWS,
+)
 from nimble_moe.transport import collectives
 from nimble_moe.workloads.routing import balanced
 from ranks import run_ranks, topology_file
@@ -43,6 +50,7 @@ def pinned(route, chunks):
         yield {
             "guard": False,
             "routes": "destination_rail" if route == DESTINATION_RAIL else "planned",
+            "nvlink": "window" if route == WINDOWS else "auto",
         }
 
 
@@ -54,7 +62,7 @@ def last_route():
 def on_every_route():
     found = {}
     for i, (case, (shape, *_)) in enumerate(released_bits.CASES.items()):
-        for route in ROUTES if shape["nodes"] > 1 else (ONE_HOP, PLANNER):
+        for route in ROUTES if shape["nodes"] > 1 else (ONE_HOP, PLANNER, WINDOWS):
             for chunks in [(1, 3), (2,), (4,), (3,), (2,)][i]:
                 with pinned(route, chunks) as settings:
                     dispatcher = released_bits.dispatcher_for(case, **settings)
@@ -71,14 +79,15 @@ def test_every_route_gives_the_bits_of_the_last_release():
 def fixed_by_the_setting():
     case, taken = next(iter(released_bits.CASES)), {}
     for route in ROUTES:
-        dispatcher = released_bits.dispatcher_for(case, routes=route.replace(" ", "_"))
+        setting = {"nvlink": "window"} if route == WINDOWS else {"routes": route.replace(" ", "_")}
+        dispatcher = released_bits.dispatcher_for(case, rounds=6, **setting)
         for _ in range(3):
             assert released_bits.digest(dispatcher, case) == RELEASED[case]
             taken.setdefault(route, set()).add(ROUTES[dispatcher._channel.accounts.ledger.route[0]])
     return taken
 
 
-def test_the_routes_setting_fixes_each_route():
+def test_a_setting_fixes_each_route():
     assert run_ranks(6, fixed_by_the_setting)[0] == {route: {route} for route in ROUTES}
 
 

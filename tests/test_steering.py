@@ -97,24 +97,27 @@ def test_a_late_rank_is_named_and_no_link(capsys):
     assert capsys.readouterr().out.count("is always late") == 1
 
 
-def stalled():
-    group = dist.new_group(timeout=datetime.timedelta(seconds=5))
-    config = Config(topology=topology_file(2, 2), min_bytes=0, rounds=3, stall_seconds=0.5)
+def stalled(nodes, nvlink, part):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=4))
+    settings = {"min_bytes": 0, "rounds": 3, "stall_seconds": 0.5, "nvlink": nvlink}
+    config = Config(topology=topology_file(nodes, 4 // nodes), **settings)
     dispatcher = nimble_moe.Dispatcher(4, group, config)
     routed = dispatcher.dispatch(torch.ones(8, 4), torch.arange(4).repeat(8, 1), torch.ones(8, 4))
     if dist.get_rank() != 3:
-        with pytest.raises(ExchangeFailed, match=r"waiting in combine_forward, round \d of"):
+        with pytest.raises(ExchangeFailed, match=f"waiting in combine_forward, {part}"):
             dispatcher.combine(routed.tokens, routed)
         with pytest.raises(ExchangeFailed, match="failed earlier"):
             dispatcher.combine(routed.tokens, routed)
 
 
-def test_survivors_say_whom_they_wait_for_and_then_raise(capsys):
-    run_ranks(4, stalled)
+@pytest.mark.parametrize("route", [(2, "collective", "round "), (1, "window", "the fence ")])
+def test_survivors_say_whom_they_wait_for_and_then_raise(route, capsys):
+    run_ranks(4, stalled, *route)
     lines = capsys.readouterr().out.splitlines()
     for rank in range(3):
         assert any(
-            f"rank {rank} has waited" in line and "combine_forward, round" in line for line in lines
+            f"rank {rank} has waited" in line and f"combine_forward, {route[2]}" in line
+            for line in lines
         )
         assert (
             f"nimble-moe: rank {rank}: not among those waiting, so dead or stuck: rank 3." in lines

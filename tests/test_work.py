@@ -17,7 +17,7 @@ from nimble_moe.exchange.channel import transport_for
 from nimble_moe.planning.pipeline import CPU_COSTS
 from nimble_moe.planning.routing_counts import token_traffic
 from nimble_moe.planning.token_planner import TokenPlanner
-from nimble_moe.planning.token_split import ONE_HOP, RAILS, SOURCE_RAIL
+from nimble_moe.planning.token_split import ONE_HOP, RAILS, SOURCE_RAIL, WINDOWS
 from nimble_moe.planning.work import route_work, stock_work
 from nimble_moe.workloads.routing import balanced
 from ranks import run_ranks, topology_file
@@ -25,11 +25,11 @@ from test_routes import pinned
 
 HIDDEN, CHUNKS = 12, [1, 2, 5]
 EVEN, RAGGED = [256] * 4, [1000, 40] * 2
-ROUTES = {ONE_HOP: EVEN, SOURCE_RAIL: EVEN, RAILS: RAGGED}  # of one, two and three hops
+ROUTES = {ONE_HOP: EVEN, SOURCE_RAIL: EVEN, RAILS: RAGGED, WINDOWS: RAGGED}  # of one to four hops
 
 
 def on_our_routes(topology):
-    """Collectives, launches, and rows read or written, in each dispatch and each combine."""
+    """Collectives and fences, launches, and rows read or written, in dispatches and combines."""
     found, transport, counted = {}, transport_for(None), Counter()
     issue_rounds = DispatchHandle._rounds
 
@@ -39,6 +39,7 @@ def on_our_routes(topology):
             slots = handle.row_map.slots[step.first_item :][: step.items, :-1]
             counted.update(launches=1, touched=step.items + int((slots >= 0).sum()))
 
+        counted.update(launches=2 * (rows.windows is not None and rows.windows.stamps is not None))
         return issue_rounds(handle, rows, counting, reverse)
 
     def count(call, *arguments):
@@ -64,22 +65,20 @@ def test_our_routes_do_the_work_that_they_are_charged():
     planner = TokenPlanner(Topology.load(topology), None, Config(), CPU_COSTS)
     for hops, (route, tokens) in enumerate(ROUTES.items(), 1):
         routing = balanced(0, tokens, 8, 4)
-        traffic, ends = (
-            token_traffic(planner, routing, 4 * HIDDEN),
-            routing.copies().sum(0) + tokens,
-        )
-        for chunks, trip in zip(CHUNKS, route_work(traffic, route, CHUNKS, ends), strict=True):
+        traffic = token_traffic(planner, routing, 4 * HIDDEN)
+        ends, is_spread = (np.array(tokens), routing.copies().sum(0)), tokens is RAGGED
+        for chunks, trip in zip(CHUNKS, route_work(traffic, route, CHUNKS, *ends), strict=True):
             for way, work in enumerate(trip):
                 collectives, launches, touched = np.transpose(
                     [r[route, chunks][way] for r in found]
                 )
                 assert len(work.sent) == hops
                 # A dispatch has the count exchange besides.
-                assert collectives.max() == work.collectives + (way == 0)
-                # With three hops, no rank need have work in every step.
-                assert 0 <= work.launches - launches.max() <= (route == RAILS)
+                assert collectives.max() == work.collectives + work.fences + (way == 0)
+                # When rows are spread, no rank need have work in every step.
+                assert 0 <= work.launches - launches.max() <= is_spread
                 # The simulator cuts other blocks of tokens, so it spreads slightly other rows.
-                assert touched == pytest.approx(work.touched, rel=0.02 * (route == RAILS))
+                assert touched == pytest.approx(work.touched, rel=0.02 * is_spread)
 
 
 class RowOperations(TorchDispatchMode):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -313,14 +313,19 @@ def at_size(name: str, topology: Topology, size: Size, megabytes: float) -> Case
     return case
 
 
+def fixed_route(source: str, route: str, **settings: Any) -> Config:
+    """The settings for one of the collective routes, whatever the environment asks for."""
+    return Config(topology=source, routes=route, fp8=False, nvlink="collective", **settings)
+
+
 def entrants_for(case: Case, source: str) -> Entrants:
     """The middle two are routing policies on our executor. They are not NCCL or DeepEP."""
     routed = any(case.call(step).routed for step in range(case.steps or 1))
     once = ", once per node" if routed else ""
     return {
         DIRECT: None,
-        "destination rail": Config("exact", source, "destination_rail", fp8=False),
-        f"source rail{once}": Config("dedup", source, "source_rail", fp8=False),
+        "destination rail": fixed_route(source, "destination_rail", mode="exact"),
+        f"source rail{once}": fixed_route(source, "source_rail", mode="dedup"),
         NIMBLE: Config(topology=source, fp8=False),
     }
 
@@ -328,6 +333,6 @@ def entrants_for(case: Case, source: str) -> Entrants:
 def other_routes(source: str) -> Entrants:
     """The routes of a dispatch that `entrants_for` leaves to nimble-moe's own choice."""
     return {
-        route.replace("_", " "): Config(topology=source, routes=route, fp8=False)
+        route.replace("_", " "): fixed_route(source, route)
         for route in ("one_hop", "rails", "planner")
     }

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nimble_moe.bench.cases import DIRECT, NIMBLE, Case, Entrants
+from nimble_moe.bench.cases import DIRECT, NIMBLE, Case, Entrants, fixed_route
 from nimble_moe.bench.costs_file import MeasuredCosts
 from nimble_moe.bench.doctor.rates import measure_rates
 from nimble_moe.bench.forecast import assumed_costs
 from nimble_moe.bench.job import Job
 from nimble_moe.bench.race import round_trips
-from nimble_moe.config import Config
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.simulator import Simulator
 from nimble_moe.workloads.routing import balanced
@@ -75,7 +74,7 @@ def _host_factors(job: Job, costs: MeasuredCosts) -> dict[str, float]:
     case = Case("", 64, lambda step: routing)
     entrants: Entrants = {
         DIRECT: None,
-        NIMBLE: Config(topology=job.source, routes="one_hop", rounds=1, fp8=False),
+        NIMBLE: fixed_route(job.source, "one_hop", rounds=1),
     }
     prepare, found = round_trips(job, case, entrants), {}
     machines = [

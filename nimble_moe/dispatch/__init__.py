@@ -10,4 +10,12 @@ handle           runs a schedule, forwards as copies or backwards as sums
 autograd         dispatch and combine as each other's backward pass
 scene            what the metrics say of a dispatch
 warm             compiles the host's code before the first step
+
+window_setup      opens the windows in which a node's GPUs load and store, and tests them
+window_schedule   the schedule on the window route
+window_handle     its executor, which adds the fences
+
+static_dispatcher   the public class for fixed shapes and no host sync
+static_ops          its passes as custom ops, with their gradients
+static_exchange     its window, its one schedule, and its counts on the device
 """

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +30,14 @@ class Signature(NamedTuple):
         names = "the hidden size", "top-k", "the dtype of tokens", "the dtype of weights"
         grads = "whether tokens need a gradient", "whether weights need a gradient"
         return dict(zip(names + grads, map(str, self), strict=True))
+
+
+def check_num_experts(num_experts: object, ranks: int) -> None:
+    if not isinstance(num_experts, int | np.integer) or num_experts < 1 or num_experts % ranks:
+        raise NimbleError(
+            f"num_experts is {num_experts!r}, which {ranks} ranks cannot share equally. "
+            f"Use a positive multiple of {ranks}."
+        )
 
 
 def check_dispatch(

@@ -58,7 +58,7 @@ class Combine(torch.autograd.Function):
             ctx.save_for_backward(rows, scales)
 
         def sums() -> tuple[list[Tensor], None]:
-            widened = None if scales is None else _widened(scales, rows)
+            widened = None if scales is None else widened_scales(scales, rows)
             return handle.reduce(call, rows, weights, widened), None
 
         return tuple(run_as_op("combine", (rows, weights, scales), sums)[0])
@@ -75,18 +75,22 @@ class Combine(torch.autograd.Function):
         call.wait()
         of_rows, of_weights, of_scales = copies[0], None if weights is None else copies[1], None
         if ctx.scaled and torch.is_grad_enabled():  # these gradients are to be differentiated too
-            rows, scales = saved
-            wide = of_rows.to(accumulator(rows.dtype))
-            of_scales = (wide * rows.to(wide.dtype)).sum(1).to(scales.dtype)
-            of_rows = (wide * scales.to(wide.dtype)[:, None]).to(rows.dtype)
+            of_rows, of_scales = weighted_grads(of_rows, *saved)
         elif ctx.scaled:
             rows, scales = saved
             dots = handle.kernels.weight_grads(
-                of_rows, aligned(materialized(rows)), _widened(scales, rows)
+                of_rows, aligned(materialized(rows)), widened_scales(scales, rows)
             )
             of_scales = dots.to(scales.dtype)
         return of_rows, of_weights, of_scales, None, None
 
 
-def _widened(scales: Tensor, rows: Tensor) -> Tensor:
+def weighted_grads(grads: Tensor, rows: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Given the gradient of `rows * scales`, those of the two, in ops that autograd can follow."""
+    wide = grads.to(accumulator(rows.dtype))
+    of_scales = (wide * rows.to(wide.dtype)).sum(1).to(scales.dtype)
+    return (wide * scales.to(wide.dtype)[:, None]).to(rows.dtype), of_scales
+
+
+def widened_scales(scales: Tensor, rows: Tensor) -> Tensor:
     return aligned(materialized(scales).to(accumulator(rows.dtype)))

@@ -5,23 +5,24 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Generic, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from nimble_moe.config import Config
-from nimble_moe.dispatch.arguments import check_combine
+from nimble_moe.dispatch.arguments import check_combine, check_num_experts
 from nimble_moe.dispatch.autograd import Combine, Dispatch
 from nimble_moe.dispatch.handle import DispatchHandle, Pass
 from nimble_moe.dispatch.token_group import TokenGroup
 from nimble_moe.dispatch.warm import warm_up
+from nimble_moe.dispatch.window_setup import set_up_windows
 from nimble_moe.errors import NimbleError
 from nimble_moe.exchange.accounts import next_layer_name, recomputing
 from nimble_moe.exchange.agreement import Agreement
 from nimble_moe.exchange.binding import GroupBinding
 from nimble_moe.exchange.channel import Channel, channel_for, connecting, transport_for
 from nimble_moe.exchange.tensor_forms import refuse_func_transforms
+from nimble_moe.planning.scheduler import window_size
 from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
 
 Result = TypeVar("Result")
@@ -76,17 +77,13 @@ class Dispatcher:
     ) -> None:
         transport = transport_for(group)
         with connecting(transport, config, "building a Dispatcher") as facts:
-            whole = isinstance(num_experts, int | np.integer)
-            if not whole or num_experts < 1 or num_experts % transport.size:
-                raise NimbleError(
-                    f"num_experts is {num_experts!r}, which {transport.size} ranks cannot share "
-                    f"equally. Use a positive multiple of {transport.size}."
-                )
+            check_num_experts(num_experts, transport.size)
             facts["num_experts"] = str(num_experts)
         self._binding = GroupBinding(group, config)
         self.num_experts, self.config = int(num_experts), self._channel.config
         self.name = str(name) or next_layer_name()
-        warm_up()
+        warm_up(windows=window_size(self.config) > 0)
+        set_up_windows(self._channel)
 
     @graph_break
     def dispatch(
@@ -167,7 +164,9 @@ class Dispatcher:
 
     @cached_property
     def _stock_config(self) -> Config:
-        return replace(self.config, mode="exact", routes="direct", fp8=False, record="")
+        return replace(
+            self.config, mode="exact", routes="direct", fp8=False, record="", nvlink="collective"
+        )
 
     def _carrier(self) -> Channel:
         """The channel that tokens take. While we only observe, it does what stock would."""
@@ -180,6 +179,7 @@ class Dispatcher:
     def _token_group(self, channel: Channel, tokens: object) -> TokenGroup:
         key = self.num_experts, channel.transport.device_for(tokens)
         if key not in channel.token_groups:
+            set_up_windows(channel)  # a layer that was unpickled has not done so
             channel.token_groups[key] = TokenGroup(channel, *key)
         return channel.token_groups[key]
 

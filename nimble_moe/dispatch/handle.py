@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nimble_kernels import Kernels
 from nimble_kernels.fp8 import fp8_row_bytes
 from nimble_kernels.link_rows import Links
-from nimble_kernels.row_map import RowMap, Rows, WireFormat, wire_format
+from nimble_kernels.row_map import RowMap, Rows, Step, WireFormat, wire_format
 from nimble_kernels.scatter_rows import Launch
-from nimble_kernels.tables import aligned, upload
+from nimble_kernels.tables import aligned
+from nimble_kernels.windows import Windows
 from nimble_moe.dispatch.schedule import TokenSchedule
 from nimble_moe.exchange.agreement import check_same_call
 from nimble_moe.exchange.phases import phase
@@ -59,8 +59,7 @@ class Pass:
 class FirstPass:
     """What a forward dispatch needs to fill the handle's slots."""
 
-    table: np.ndarray  # from build_schedule
-    links: Callable[[Tensor], Links]  # from that table, once it is on the device
+    links: Callable[[], Links]  # it is called on the communication stream
     crossing: tuple[Tensor, ...]  # the caller's tensors among them
     fp8: bool
 
@@ -85,16 +84,16 @@ class DispatchHandle:
     ) -> list[Tensor]:
         """Copy tokens [T, H] to the experts' rows [R, H], and `weights` [T, K] to theirs [R]."""
         tokens, hidden = aligned(materialized(tokens)), tokens.shape[1]
-        inputs, outputs = [tokens], [tokens.new_empty((self.rows, hidden))]
+        inputs, outputs = [tokens], [self._new_rows(tokens, self.rows, hidden)]
         if weights is not None:
             inputs.append(aligned(materialized(weights)))
-            outputs.append(weights.new_empty(self.rows))
+            outputs.append(self._new_rows(weights, self.rows))
         fp8 = first is not None and first.fp8
         payload = fp8_row_bytes(hidden) if fp8 else hidden * tokens.element_size()
         wire = wire_format(payload, self.choices, _size_of(weights), first is not None)
         crossing = () if first is None else first.crossing
         if first is None:
-            self._take_tag(call, tokens)
+            self._take_tag(call, tokens, weights)
         self._run(call, (inputs, outputs), wire, partial(self._copies, first), crossing, False)
         return outputs
 
@@ -111,7 +110,7 @@ class DispatchHandle:
             inputs.append(aligned(materialized(weights)))
             outputs.append(weights.new_empty(self.shape))
         wire = wire_format(hidden * rows.element_size(), self.choices, _size_of(weights), False)
-        self._take_tag(call, rows)
+        self._take_tag(call, rows, weights)
         sums = partial(self.kernels.reduce_rows, row_map=self.row_map, scales=scales)
         self._run(call, (outputs, inputs), wire, sums, () if scales is None else (scales,), True)
         return outputs
@@ -121,7 +120,10 @@ class DispatchHandle:
         if self.debug:
             check_same_call(self.transport, f"{call.name} of dispatch {self.number}", self.device)
 
-    def _take_tag(self, call: Pass, rows: Tensor) -> None:
+    def _new_rows(self, like: Tensor, *shape: int) -> Tensor:
+        return like.new_empty(shape)
+
+    def _take_tag(self, call: Pass, rows: Tensor, weights: Tensor | None) -> None:
         exchange = (
             f"{call.name} of dispatch {self.number} with rows of {rows.shape[1]} {rows.dtype}"
         )
@@ -130,10 +132,11 @@ class DispatchHandle:
     def _copies(self, first: FirstPass | None, rows: Rows) -> Launch:
         if first is None:
             return self.kernels.scatter_rows(rows, self.row_map, None, False)
-        table = upload(first.table, self.device)
-        slots = table.new_empty((self.schedule.items, self.shape[1] + 1))
-        self.row_map = RowMap(slots, table.new_empty(self.shape))
-        return self.kernels.scatter_rows(rows, self.row_map, first.links(table), first.fp8)
+        links = first.links()
+        if self.row_map is None:
+            slots = links.table.new_empty((self.schedule.items, self.shape[1] + 1))
+            self.row_map = RowMap(slots, slots.new_empty(self.shape))
+        return self.kernels.scatter_rows(rows, self.row_map, links, first.fp8)
 
     def _run(
         self,
@@ -148,15 +151,14 @@ class DispatchHandle:
         if call.pause:  # what is written after the pause must not count as a change in place
             ends = [each.data for each in ends[0]], [each.data for each in ends[1]]
         tokens, expert_rows = ends[0][0], ends[1][0]
-        weights, expert_weights = (ends[0][1], ends[1][1]) if len(ends[0]) > 1 else (None, None)
+        ours, theirs = (ends[0][1], ends[1][1]) if len(ends[0]) > 1 else (None, None)
         call.event = event = CommEvent(self.device)
 
         def issue_all() -> Iterator[None]:
             with phase(self.transport, call.name, event, call.lap):
                 with event.issue(*ends[0], *ends[1], *crossing):
-                    shape = max(self.schedule.arena_rows, 1), wire.row_bytes
-                    arena = tokens.new_empty(shape, dtype=torch.uint8)
-                    rows = Rows(tokens, arena, expert_rows, wire, weights, expert_weights, call.tag)
+                    arena, windows = self._buffers(call, wire, reverse)
+                    rows = Rows(tokens, arena, expert_rows, wire, ours, theirs, call.tag, windows)
                     rounds = self._rounds(rows, prepare(rows), reverse)
                     for _ in rounds:
                         if call.pause:
@@ -171,6 +173,18 @@ class DispatchHandle:
         next(rest, None)
         call.rest = rest if call.pause else None
 
+    def _buffers(
+        self, call: Pass, wire: WireFormat, reverse: bool
+    ) -> tuple[Tensor, Windows | None]:
+        shape = max(self.schedule.arena_rows, 1), wire.row_bytes
+        return torch.empty(shape, dtype=torch.uint8, device=self.device), None
+
+    def _step(
+        self, launch: Launch, step: Step, number: int, wire: WireFormat, reverse: bool
+    ) -> None:
+        if step.items:
+            launch(step)
+
     def _rounds(self, rows: Rows, launch: Launch, reverse: bool) -> Iterator[None]:
         """Issue all steps and rounds. It yields when a round has been issued."""
         transport, schedule, wire = self.transport, self.schedule, rows.wire
@@ -181,8 +195,7 @@ class DispatchHandle:
         transport.count_both(schedule.totals[::-1] if reverse else schedule.totals, wire.row_bytes)
         buffer, count = without_record_stream(rows.arena), len(sends)
         for t, (out, into) in enumerate(zip(sends, receives, strict=True)):
-            if steps[2 * t].items:
-                launch(steps[2 * t])
+            self._step(launch, steps[2 * t], 2 * t, wire, reverse)
             posted = None
             if out.start < out.end or into.start < into.end or not self.sparse:
                 sent, received = buffer[out.start : out.end], buffer[into.start : into.end]
@@ -193,12 +206,10 @@ class DispatchHandle:
                 yield
             else:
                 transport.issued += 1  # so that the watchdog's numbers are the same on all ranks
-            if steps[2 * t + 1].items:
-                launch(steps[2 * t + 1])
+            self._step(launch, steps[2 * t + 1], 2 * t + 1, wire, reverse)
             if posted is not None:
                 transport.wait(posted)
-        if steps[-1].items:
-            launch(steps[-1])
+        self._step(launch, steps[-1], 2 * count, wire, reverse)
         totals.exchanges += 1
         totals.relayed_exchanges += self.relays
         totals.bytes_relayed += schedule.relayed_rows[reverse] * wire.payload

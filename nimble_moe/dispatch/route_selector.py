@@ -9,7 +9,7 @@ from nimble_moe.group.route_tuner import RouteTuner, Shape, Tuning, size_class
 from nimble_moe.planning.token_costs import Prediction
 from nimble_moe.planning.token_memory import Volume
 from nimble_moe.planning.token_planner import Candidate, TokenPlanner, TokenTraffic
-from nimble_moe.planning.token_split import ONE_HOP, PLANNER, RAILS, SOURCE_RAIL
+from nimble_moe.planning.token_split import ONE_HOP, PLANNER, RAILS, SOURCE_RAIL, WINDOWS
 
 # Calls between two that gather all counts. It is odd, so that a model's layers take turns.
 FEWEST_CALLS_APART = 127
@@ -120,6 +120,6 @@ class RouteSelector:
 
 def _work(volume: Volume, route: str) -> int:
     """Rows to which the time of a route is about proportional."""
-    if route in (RAILS, SOURCE_RAIL, PLANNER) and volume.to_node:
+    if route in (RAILS, SOURCE_RAIL, PLANNER, WINDOWS) and volume.to_node:
         return max(volume.from_node, volume.to_node)
     return max(volume.from_gpu, volume.to_gpu, 1)

@@ -28,9 +28,10 @@ from nimble_moe.planning.token_split import (
     VIA,
     BlockCounts,
     rows_before,
+    rows_in,
 )
 
-_SEND, _RECEIVE = range(2)
+SEND, RECEIVE = range(2)
 _PACK, _FORWARD, _DELIVER = range(3)  # the work that belongs to a round
 _SEGMENTS, _ITEMS = range(2)
 
@@ -68,17 +69,21 @@ def build_schedule(
     pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: Share
 ) -> tuple[TokenSchedule, np.ndarray]:
     """This rank's schedule, and the table for `Links`, which begins with `first_rows`."""
-    table, splits, bounds, steps, totals, numbers = _build(pieces, counts, rails, first_rows, share)
+    table, *rest = _build(pieces, counts, rails, first_rows, share)
+    return as_schedule(*rest), table
+
+
+def as_schedule(
+    splits: np.ndarray, bounds: np.ndarray, steps: np.ndarray, totals: np.ndarray, numbers: tuple
+) -> TokenSchedule:
+    """The arrays of compiled code, as the lists that the executor reads quickest."""
     sends, receives = (
         [Messages(start, end, each) for (start, end), each in zip(*side, strict=True)]
         for side in zip(bounds.tolist(), splits.tolist(), strict=True)
     )
     arena_rows, items, out, back, spread = numbers
     launches = list(map(Step._make, steps.tolist()))
-    schedule = TokenSchedule(
-        sends, receives, launches, arena_rows, items, totals, (out, back), spread
-    )
-    return schedule, table
+    return TokenSchedule(sends, receives, launches, arena_rows, items, totals, (out, back), spread)
 
 
 @compiled
@@ -86,34 +91,42 @@ def _build(
     pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: Share
 ) -> tuple:
     """One walk over the pieces finds all sizes, and a second one hands out the places."""
-    size, targets = counts.at.shape
+    size = len(rails.node_of)
     rows, work = (
         np.zeros((2, share.rounds, size), np.int64),
         np.zeros((share.rounds, 3, 2), np.int64),
     )
-    width, nothing = SEGMENT_HEAD + rails.members.shape[1], np.empty((0, 0), np.int32)
+    nothing = np.empty((0, 0), np.int32)
     out, back, spread = _walk(pieces, counts, rails, share, (rows, work, nothing, nothing))
     splits, bounds = rows.copy(), np.empty((2, share.rounds, 2), np.int64)
     totals = np.zeros((2, size), np.int64)
-    arena_rows, overlap = _place_messages(rows, bounds, totals, share.room)
+    arena_rows, overlap = place_messages(rows, bounds, totals, 0, share.room)
     steps = np.zeros((2 * share.rounds + 1, 4), np.int64)
     segment_count, items = _place_work(work, steps, overlap)
-
-    first, second = len(first_rows), len(first_rows) + targets * counts.blocks
-    table = np.empty(second + segment_count * width, np.int32)  # what is not set is not used
-    for i in range(first):
-        table[i] = first_rows[i]
-    block_rows = table[first:second].reshape(targets, counts.blocks)
-    segments = table[second:].reshape(segment_count, width)
+    table, block_rows, segments = make_table(first_rows, counts, rails, segment_count)
     _walk(pieces, counts, rails, share, (rows, work, block_rows, segments))
     return table, splits, bounds, steps, totals, (arena_rows, items, out, back, spread)
 
 
 @compiled
-def _place_messages(
-    rows: np.ndarray, bounds: np.ndarray, totals: np.ndarray, room: int
+def make_table(
+    first_rows: np.ndarray, counts: BlockCounts, rails: Rails, segment_count: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`Links.table`, and views of the two parts that are still to fill."""
+    targets, width = counts.at.shape[1], SEGMENT_HEAD + rails.members.shape[1]
+    first, second = len(first_rows), len(first_rows) + targets * counts.blocks
+    table = np.empty(second + segment_count * width, np.int32)  # what is not set is not used
+    for i in range(first):
+        table[i] = first_rows[i]
+    block_rows = table[first:second].reshape(targets, counts.blocks)
+    return table, block_rows, table[second:].reshape(segment_count, width)
+
+
+@compiled
+def place_messages(
+    rows: np.ndarray, bounds: np.ndarray, totals: np.ndarray, start: int, room: int
 ) -> tuple[int, bool]:
-    """Turn each message's rows into its address. Returns the arena's rows, and if work overlaps."""
+    """Turn each message's rows into its address. Returns where they end, and if work overlaps."""
     _, rounds, size = rows.shape
     longest = np.zeros((2, 2), np.int64)  # for each side, of the even and of the odd rounds
     for side in range(2):
@@ -123,7 +136,7 @@ def _place_messages(
                 length += rows[side, t, peer]
                 totals[side, peer] += rows[side, t, peer]
             longest[side, t % 2] = max(longest[side, t % 2], length)
-    overlap, start = longest[0, 0] + longest[0, 1] + longest[1, 0] + longest[1, 1] <= room, 0
+    overlap = longest[0, 0] + longest[0, 1] + longest[1, 0] + longest[1, 1] <= room
     for side in range(2):
         even, odd = longest[side, 0], longest[side, 1]
         for t in range(rounds):
@@ -155,9 +168,20 @@ def _place_work(work: np.ndarray, steps: np.ndarray, overlap: bool) -> tuple[int
 
 
 @inlined
-def _reserve(rows: np.ndarray, side: int, t: int, peer: int, count: int) -> int:
-    rows[side, t, peer] += count
-    return rows[side, t, peer] - count
+def reserve(rows: np.ndarray, i: int, j: int, k: int, count: int) -> int:
+    """Add `count` to one entry, and return what it was."""
+    rows[i, j, k] += count
+    return rows[i, j, k] - count
+
+
+@inlined
+def place_blocks(
+    block_rows: np.ndarray, piece: np.ndarray, counts: BlockCounts, address: int
+) -> None:
+    """Note the arena row of each block of one of our own pieces, which begins at `address`."""
+    source, target, first = piece[SOURCE], piece[TARGET], piece[FIRST_BLOCK]
+    for block in range(first, piece[END_BLOCK]):
+        block_rows[target, block] = address + rows_in(counts, source, target, first, block)
 
 
 @inlined
@@ -199,24 +223,21 @@ def _follow(
     rows, _, block_rows, segments = state
     source, target, first, end = piece[SOURCE], piece[TARGET], piece[FIRST_BLOCK], piece[END_BLOCK]
     size, holder, t, segment, out, back = len(rails.node_of), source, piece[CHUNK], 0, 0, 0
-    start = rows_before(counts, source, target, first)
-    count = rows_before(counts, source, target, end) - start
+    count = rows_in(counts, source, target, first, end)
     for column in range(LEAVE, ENTER + 1 + (target < size)):
         stop = piece[column] if column <= ENTER else target
         if stop == holder:
             continue
         if holder == rank:
-            address, out = _reserve(rows, _SEND, t, stop, count), count * (source != rank)
+            address, out = reserve(rows, SEND, t, stop, count), count * (source != rank)
             if len(segments) and source != rank:
                 segments[segment, SEGMENT_HEAD] = address
-            for block in range(first, end if len(segments) and source == rank else first):
-                block_rows[target, block] = (
-                    address + rows_before(counts, source, target, block) - start
-                )
+            elif len(segments):
+                place_blocks(block_rows, piece, counts, address)
         elif stop == rank:
             is_gateway = target >= size and stop == piece[ENTER]
             kind = LAND if target == rank else FAN_OUT if is_gateway else RELAY
-            address, back = _reserve(rows, _RECEIVE, t, holder, count), count * (kind != LAND)
+            address, back = reserve(rows, RECEIVE, t, holder, count), count * (kind != LAND)
             segment = _add_segment(state, t, count, address, source, kind)
         holder, t = stop, t + 1
     if target < size or target - size != rails.node_of[rank]:
@@ -226,11 +247,11 @@ def _follow(
             start = rows_before(counts, source, gpu, first)
             count = rows_before(counts, source, gpu, end) - start
             if holder == rank:
-                address, out = _reserve(rows, _SEND, t, gpu, count), out + count
+                address, out = reserve(rows, SEND, t, gpu, count), out + count
                 if len(segments):
                     segments[segment, SEGMENT_HEAD + place] = address - start
             elif count:
                 _add_segment(
-                    state, t, count, _reserve(rows, _RECEIVE, t, holder, count), source, LAND
+                    state, t, count, reserve(rows, RECEIVE, t, holder, count), source, LAND
                 )
     return out, back

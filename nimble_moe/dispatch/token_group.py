@@ -1,6 +1,7 @@
 """A forward dispatch from its first count to its last round, and what its group keeps for it."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from nimble_kernels import HOST, TORCH, Kernels
 from nimble_kernels.fp8 import fp8_row_bytes
+from nimble_kernels.link_rows import Links
 from nimble_kernels.row_map import MOST_ROWS, wire_format
-from nimble_kernels.tables import aligned
+from nimble_kernels.tables import aligned, upload
 from nimble_kernels.warm import warm_row_kernels
 from nimble_moe.dispatch.arguments import Signature, check_dispatch
 from nimble_moe.dispatch.counts import TokenCounter, TokenCounts
@@ -19,18 +21,22 @@ from nimble_moe.dispatch.handle import DispatchHandle, FirstPass, Pass
 from nimble_moe.dispatch.route_selector import RouteSelector, Selection
 from nimble_moe.dispatch.scene import dispatch_scene
 from nimble_moe.dispatch.schedule import Share, build_schedule
+from nimble_moe.dispatch.window_handle import WindowHandle
+from nimble_moe.dispatch.window_schedule import build_window_schedule
 from nimble_moe.errors import ExpertOutOfRange, NimbleError, name_ranks
 from nimble_moe.exchange.accounts import recomputing
 from nimble_moe.exchange.agreement import HEADER, Agreement, check_same_call, checksum_of
 from nimble_moe.exchange.channel import Channel
+from nimble_moe.exchange.steering import Steering
 from nimble_moe.exchange.tensor_forms import materialized
 from nimble_moe.planning.token_memory import arena_rows, volume_of
-from nimble_moe.planning.token_planner import TokenTraffic
+from nimble_moe.planning.token_planner import Candidate, TokenTraffic
 from nimble_moe.planning.token_split import (
     DESTINATION_RAIL,
     ONE_HOP,
     OUT_OF_RANGE,
     ROWS,
+    WINDOWS,
     chunk_edges,
 )
 from nimble_moe.transport.streams import capturing
@@ -74,10 +80,10 @@ class TokenGroup:
     ) -> tuple[list[Tensor], DispatchHandle]:
         """Returns the experts' rows, weights and counts. Without a `layer`, nothing is recorded."""
         everything = self.selector.wants_all_counts
-        counted = self._count(channel, inputs, grad_enabled, everything)
+        counted = self._count(channel, inputs, grad_enabled, everything, channel.steering)
         began = time.perf_counter()
         selection = self.selector.select(counted.traffic, everything)
-        handle, first = self._plan(channel, counted, selection)
+        handle, first = self._plan(channel, counted, selection.candidate.route, selection.chunks)
         channel.accounts.planned_in(time.perf_counter() - began)
         call.lap = channel.lap
         outputs = handle.scatter(call, inputs[0], inputs[2], first)
@@ -94,13 +100,34 @@ class TokenGroup:
 
     def observe(self, channel: Channel, layer: str, tokens: Tensor, expert_ids: Tensor) -> None:
         """Count and rank a dispatch's routes, and send nothing."""
-        counted = self._count(channel, (tokens, expert_ids, expert_ids), False, everything=True)
+        counted = self._count(
+            channel, (tokens, expert_ids, expert_ids), False, True, channel.steering
+        )
         began, selection = time.perf_counter(), self.selector.preview(counted.traffic)
         channel.accounts.planned_in(time.perf_counter() - began)
         self._account(channel, layer, counted, selection)
 
+    def rehearse(
+        self, channel: Channel, inputs: Inputs, routes: list[Candidate]
+    ) -> list[list[Tensor]]:
+        """The results of a dispatch and its combine on each route. Nothing is timed or recorded."""
+        counted, results = self._count(channel, inputs, False, False, None), []
+        for route, chunks in routes:
+            chunks = max(chunks, counted.traffic.fewest_chunks(route))
+            handle, first = self._plan(channel, counted, route, chunks)
+            rows = handle.scatter(there := Pass("self_test"), inputs[0], inputs[2], first)
+            there.wait()
+            results.append(rows + handle.reduce(back := Pass("self_test"), rows[0], rows[1]))
+            back.wait()
+        return results
+
     def _count(
-        self, channel: Channel, inputs: Inputs, grad_enabled: bool, everything: bool
+        self,
+        channel: Channel,
+        inputs: Inputs,
+        grad_enabled: bool,
+        everything: bool,
+        steering: Steering | None,
     ) -> _Counted:
         """Check the call, count its ids, and exchange the counts."""
         if capturing(inputs[0]):
@@ -110,7 +137,7 @@ class TokenGroup:
             )
         if channel.config.debug:  # its count exchange has another length than other calls' checks
             check_same_call(channel.transport, "a dispatch", self._device)
-        agreement = Agreement(channel.transport, "a dispatch", self._device, channel.steering)
+        agreement = Agreement(channel.transport, "a dispatch", self._device, steering)
         try:
             signature = check_dispatch(*inputs, channel.config.fp8, grad_enabled)
             if inputs[0].device != self._device:
@@ -142,23 +169,26 @@ class TokenGroup:
         return _Counted(prepared, ids, counts, traffic)
 
     def _plan(
-        self, channel: Channel, counted: _Counted, selection: Selection
+        self, channel: Channel, counted: _Counted, route: str, chunks: int
     ) -> tuple[DispatchHandle, FirstPass]:
         """Split the rows over the selected route, and lay out this rank's part."""
         (prepared, ids, counts, traffic), planner, rank = counted, self.planner, self._rank
-        route, chunks, size = selection.candidate.route, selection.chunks, channel.transport.size
+        size = channel.transport.size
         (tokens, top_k), edges = ids.shape, chunk_edges(size, planner.blocks, chunks)[rank]
         share = Share(rank, tokens, edges, chunks + planner.hops(route) - 1, traffic.room)
-        schedule, table = build_schedule(
-            traffic.pieces(route, chunks, rank),
-            counts.blocks,
-            planner.rails,
-            counts.first_rows,
-            share,
-        )
+        split = traffic.pieces(route, chunks, rank), counts.blocks, planner.rails, counts.first_rows
+        make_handle: Callable[..., DispatchHandle] = DispatchHandle
+        if route == WINDOWS and channel.window is not None:
+            (schedule, _, mate_rows), table = build_window_schedule(*split, share)
+            most = channel.config.relay_memory
+            make_handle = partial(
+                WindowHandle, window=channel.window, mate_rows=mate_rows, relay_memory=most
+            )
+        else:
+            schedule, table = build_schedule(*split, share)
         dense = route == ONE_HOP and 2 * traffic.volume.pairs > size * (size - 1)
         channel.transport.order.dispatches += 1
-        handle = DispatchHandle(
+        handle = make_handle(
             channel.transport,
             prepared.kernels,
             schedule,
@@ -172,8 +202,11 @@ class TokenGroup:
             debug=channel.config.debug,
         )
         own, by_node = (ids, counts.places, counts.before), route not in (ONE_HOP, DESTINATION_RAIL)
-        links = partial(self.counter.links, *own, by_node=by_node)
-        return handle, FirstPass(table, links, own, planner.config.fp8)
+
+        def links() -> Links:
+            return self.counter.links(*own, upload(table, self._device), by_node)
+
+        return handle, FirstPass(links, own, planner.config.fp8)
 
     def _prepare(self, channel: Channel, signature: Signature, agreement: Agreement) -> _Prepared:
         """Choose the kernels, and compile all that these shapes need, backward passes included."""
@@ -201,7 +234,11 @@ class TokenGroup:
             ids.new_zeros(1, hidden, dtype=dtype),
             torch.zeros_like(ids, dtype=weight_dtype),
         )
-        warm_row_kernels(kernels, links, tokens, weights, config.mode == "dedup", config.fp8)
+        arguments = kernels, links, tokens, weights, config.mode == "dedup", config.fp8
+        warm_row_kernels(*arguments)
+        if self.planner.window_bytes:
+            fabric = self.planner.fabric
+            warm_row_kernels(*arguments, len(fabric.members[fabric.node_of[self._rank]]))
 
     def _check_memory(
         self, channel: Channel, traffic: TokenTraffic, selection: Selection, rows: int
@@ -209,9 +246,11 @@ class TokenGroup:
         """Warn if the group cannot keep to `relay_memory`, or if this rank's `rows` did not."""
         cap, row_bytes = channel.config.relay_memory, traffic.row_bytes[0]
         expected = 0.0
-        if selection.chunks > self.planner.blocks:  # one buffer of each kind is the least
-            sizes = traffic.buffer_rows(selection.candidate.route), channel.transport.size
-            expected = arena_rows(*sizes, self.planner.blocks, selection.chunks) / 2 * row_bytes
+        if selection.chunks > self.planner.blocks:
+            route = selection.candidate.route
+            sizes = traffic.buffer_rows(route), channel.transport.size, self.planner.blocks
+            # Collectives can make do with one buffer of each kind.
+            expected = arena_rows(*sizes, selection.chunks) * row_bytes / (1 + (route != WINDOWS))
         if (needed := int(max(expected, rows * row_bytes))) > cap:
             notices = channel.notices
             warn = notices.warn_once if expected > cap else notices.warn_from_any_rank

@@ -29,17 +29,26 @@ from nimble_moe.group.route_tuner import RouteTuner
 from nimble_moe.monitor.pilot import Member
 from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS, Costs
 from nimble_moe.planning.planner import Plan
-from nimble_moe.planning.scheduler import AS_BUILT, Conditions, Decision, Scheduler, warm_up
+from nimble_moe.planning.scheduler import (
+    AS_BUILT,
+    Conditions,
+    Decision,
+    Scheduler,
+    warm_up,
+    window_size,
+)
 from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.topology import Topology, discovery
 from nimble_moe.topology.assumed import assumed_topology
 from nimble_moe.transport.collectives import Transport
+from nimble_moe.transport.windows import Window
 
 PATIENCE = 32  # direct calls in a row, after which a group stops gathering counts
 QUIET_CALLS = 100  # the most calls that it then leaves unplanned
 TINY_QUIET_CALLS = 1000  # or so many, if none was above min_bytes
 PROBE_CALLS = 4  # several, since a layer's calls differ: tokens, probabilities, combine
 _GATHER_SHARE = 0.01  # of the exchanges' time
+_TRY_WINDOWS = "; to try NVLink windows, which are untested on GPUs, set NIMBLE_NVLINK=window"
 _MAY_DIFFER = ("topology", "kernels", "startup_seconds", "counters", "direct_file", "stall_seconds")
 
 
@@ -98,6 +107,9 @@ class Channel:
         self._schedulers: dict[tuple[str, bool], Scheduler] = {}
         self._token_planners: dict[str, TokenPlanner] = {}
         self.token_groups: dict[tuple[int, torch.device], Any] = {}  # the Dispatchers keep these
+        self.static_exchanges: dict[tuple, Any] = {}  # and the StaticDispatchers these
+        self.window: Window | None = None  # on `device`
+        self.has_tried_windows = False
         self.notices = Notices(transport.rank == 0)
         self.steering: Steering | None = None  # until it has settled
         transport.watchdog.patience = min(config.stall_seconds, transport.watchdog.timeout / 2)
@@ -123,14 +135,20 @@ class Channel:
     def knows_links(self) -> bool:
         return self.origin != "assumed topology"
 
+    @property
+    def device(self) -> torch.device:
+        """This rank's GPU if the group uses NCCL, and otherwise the CPU."""
+        if _is_nccl(self.transport):
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
+
     def settle(self) -> None:
         """Find the topology if none is named, and build its routes. First agree on `facts`."""
         if self.is_settled:
             return
         if not self.config.topology and self.transport.size > 1:
             self._discover()
-        device = torch.device("cuda" if _is_nccl(self.transport) else "cpu")
-        one_way, _ = (self.scheduler(device, round_trip) for round_trip in (False, True))
+        one_way, _ = (self.scheduler(self.device, round_trip) for round_trip in (False, True))
         if self.transport.size > 1:
             self._start_monitoring(one_way)
             group, traffic_class = self.transport.group, self.config.traffic_class
@@ -243,11 +261,16 @@ class Channel:
         """The mode, the topology, and where the group lies in it."""
         counts = Counter(map(self.topology.node_of, self.ranks))
         fewest, most = min(counts.values()), max(counts.values())
+        could_try = _is_nccl(self.transport) and most > 1 and self.config.mode == "dedup"
+        could_try &= self.config.nvlink == "auto" and not window_size(self.config)
+        hint = _TRY_WINDOWS * could_try
+        if self.config.nvlink == "window":
+            hint = "; NVLink windows" + " are for dedup mode only" * (self.config.mode == "exact")
         each = str(most) if fewest == most else f"{fewest} to {most}"
         return (
             f"{'only observing, for ' * self.config.observe}{self.config.mode} mode{because}; "
             f"{len(self.ranks)} ranks in an expert group, {each} on each of {len(counts)} node(s); "
-            f"{self.origin}: {self.topology}"
+            f"{self.origin}: {self.topology}{hint}"
         )
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy.optimize import linprog
 from scipy.sparse import coo_array
 
 from nimble_moe.planning.jit import compiled
@@ -43,6 +42,8 @@ class Program:
         }
 
     def solve(self) -> Plan:
+        from scipy.optimize import linprog  # it is slow to import, and few processes solve
+
         result = linprog(**self.arguments, method="highs")
         if not result.success:
             raise ArithmeticError(f"The LP did not solve: {result.message}")

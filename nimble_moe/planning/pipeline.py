@@ -63,7 +63,8 @@ _STOCK_HOST = HostCosts(160e-6, 0.63e-6, 0.0, 10e-6, 1.2e-6)
 class Costs:
     """What an exchange costs besides the time on its links at their full rate.
 
-    A running job ranks its routes by the first three, and then measures. The simulator uses all.
+    A running job ranks its routes by the first three and the last, and then measures. The
+    simulator uses all.
     """
 
     round_seconds: float  # one collective
@@ -77,6 +78,7 @@ class Costs:
     mates_rate: float = math.inf  # the other GPUs of its own node together
     host: HostCosts = _OUR_HOST
     stock_host: HostCosts = _STOCK_HOST
+    fence_seconds: float = 10e-6  # between two steps of the window route. It is assumed.
 
     def plan_seconds(self, flows: int) -> float:
         """The host's time to plan so many flows."""
@@ -102,7 +104,7 @@ GPU_COSTS = Costs(
 )
 SLOWEST_MATES_RATE = 37e9  # that the published all-to-alls allow
 # Eight gloo ranks that share two cores.
-CPU_COSTS = Costs(round_seconds=2e-3, copy_rate=1e9, gather_seconds=2e-3)
+CPU_COSTS = Costs(round_seconds=2e-3, copy_rate=1e9, gather_seconds=2e-3, fence_seconds=1e-3)
 
 
 @dataclass(frozen=True, eq=False)

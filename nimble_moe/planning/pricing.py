@@ -10,7 +10,7 @@ import numpy as np
 
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.pipeline import Costs, HostCosts
-from nimble_moe.planning.token_costs import longest_rounds
+from nimble_moe.planning.token_costs import longest_rounds, window_links
 from nimble_moe.planning.token_split import chunk_shares
 from nimble_moe.planning.work import RoundTrip, Work
 
@@ -19,7 +19,7 @@ class Breakdown(NamedTuple):
     """The seconds of a step, by what it waits for. Work that is hidden counts nowhere."""
 
     links: float
-    latency: float  # of the collectives, the count exchange among them
+    latency: float  # of the collectives, the count exchange among them, and of fences
     memory: float = 0.0
     host: float = 0.0
 
@@ -47,15 +47,17 @@ class Pricing:
         near = domain_of[:, None] == domain_of[self._on_host.argmax(axis=0)]
         self._channel_rates = np.where(near, costs.mates_rate, costs.peer_rate)
 
-    def busy(self, sent: np.ndarray) -> np.ndarray:
+    def busy(self, sent: np.ndarray, windows: bool = False) -> np.ndarray:
         """[links and channels] seconds, for `sent[senders, receivers]` bytes.
 
         In a group that spans nodes, NCCL gives a rank the same few channels for all GPUs of one
-        node. So what it sends to a node, or receives from one, has a cap of its own.
+        node. So what it sends to a node, or receives from one, has a cap of its own. Rows that
+        pass through `windows` are free of it.
         """
         busy = [self._fabric.loads(sent) / self._rates]
         if self.spans_network:
-            others = sent - np.diag(sent.diagonal())
+            apart = self._fabric.node_of if windows else np.arange(len(sent))
+            others = sent * (apart[:, None] != apart)
             busy += [
                 (way @ self._on_host / self._channel_rates).ravel() for way in (others, others.T)
             ]
@@ -76,13 +78,16 @@ class Pricing:
         return Breakdown(*np.sum(parts, axis=0).tolist())
 
     def _one_way(self, work: Work, host: HostCosts) -> Breakdown:
-        busy, shares = np.stack([self.busy(hop) for hop in work.sent]), chunk_shares(work.chunks)
-        links = float(longest_rounds(busy[None], shares).sum()) * work.row_bytes
-        latency = work.collectives * self.latency
+        windows, shares = work.fences > 0, chunk_shares(work.chunks)
+        busy = np.stack([self.busy(hop, windows) for hop in work.sent])[None]
+        links = float((window_links if windows else longest_rounds)(busy, shares).sum())
+        links *= work.row_bytes
+        latency = work.collectives * self.latency + work.fences * self.costs.fence_seconds
         per_touch = work.row_bytes / self.costs.copy_rate / 2  # a copy reads and writes
         beside = (work.touched - work.forwarded).max() * per_touch
-        # The first chunk's packing and the last one's delivery overlap nothing.
-        hidden = min((1 - shares[0]) * beside, links + latency)
+        # The first chunk's packing and the last one's delivery overlap nothing, unless it is fused.
+        exposed = shares[0] * (work.touched - work.forwarded - work.fused).max() * per_touch
+        hidden = min(beside - exposed, links + work.collectives * self.latency)
         memory = beside - hidden + work.forwarded.max() * per_touch
-        issuing = host.issuing(work.launches, work.collectives, work.slices)
+        issuing = host.issuing(work.launches + work.fences, work.collectives, work.slices)
         return Breakdown(links, latency, memory, max(issuing - links - latency - memory, 0.0))

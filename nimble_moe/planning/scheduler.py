@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nimble_moe.config import Config
+from nimble_moe.config import AUTO_TAKES_WINDOWS, Config
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.layout import lay_out
 from nimble_moe.planning.pipeline import MOST_ROUNDS, Costs, choose_pipeline
@@ -15,6 +15,7 @@ from nimble_moe.planning.planner import Plan, Planner
 from nimble_moe.planning.schedule import EVERYONE, Schedule, cut
 from nimble_moe.topology import Topology
 
+_LARGEST_WINDOW = 244 << 20  # under 256 MB, in the 2 MiB pages that CUDA maps
 _NEGLIGIBLE_BUFFERS = 16 << 20  # bytes that are not worth another round
 _NEXT_TO_NOTHING = 1e-6  # of a link's rate: less than a row's share
 
@@ -130,9 +131,16 @@ class Scheduler:
             largest = max(min(largest, pipeline.largest_chunk) * 0.97 * budget / needed, finest)
 
 
+def window_size(config: Config) -> int:
+    """The bytes of `relay_memory` that are set aside for a window, if the settings ask for one."""
+    wanted = config.nvlink == "window" or (config.nvlink == "auto" and AUTO_TAKES_WINDOWS)
+    return min(_LARGEST_WINDOW, -(-config.relay_memory // 2)) if wanted else 0
+
+
 def buffer_budget(config: Config, stock_bytes: float) -> int:
     """Round buffers stay well under half of the stock path's send and receive buffers."""
-    return min(config.relay_memory, max(_NEGLIGIBLE_BUFFERS, int(0.4 * stock_bytes)))
+    left = max(config.relay_memory - window_size(config), 1)
+    return min(left, max(_NEGLIGIBLE_BUFFERS, int(0.4 * stock_bytes)))
 
 
 def improve(planner: Planner, direct: Plan, conditions: Conditions) -> Plan:

@@ -20,7 +20,7 @@ from nimble_moe.planning.pricing import Breakdown, Pricing
 from nimble_moe.planning.published import WORST_PEER_RATE
 from nimble_moe.planning.routing_counts import count_routing, token_traffic
 from nimble_moe.planning.schedule import cut
-from nimble_moe.planning.scheduler import Decision, Scheduler
+from nimble_moe.planning.scheduler import Decision, Scheduler, window_size
 from nimble_moe.planning.token_planner import Candidate, TokenPlanner
 from nimble_moe.planning.token_split import ONE_HOP, PLANNER
 from nimble_moe.planning.work import route_work, stock_work
@@ -62,6 +62,8 @@ class Simulator:
         self.costs, self.config = costs, config
         self._scheduler = Scheduler(topology, None, config or Config(), costs, rank=0)
         self._tokens = TokenPlanner(topology, None, config or Config(), costs)
+        if not self._tokens.why_no_windows():
+            self._tokens.window_bytes = window_size(self._tokens.config)
 
     def step(self, workload: Workload, row_bytes: int) -> Forecast:
         (found,) = self.estimates(workload, row_bytes, [self.costs])
@@ -137,13 +139,13 @@ class Simulator:
         planner, options = self._tokens, []
         traffic = token_traffic(planner, routing, row_bytes)
         candidates = traffic.candidates(traffic.routes())[: None if planner.config.guard else 1]
-        ends = _tokens(routing) + routing.copies().sum(axis=0)
+        ends = _tokens(routing), routing.copies().sum(axis=0)
         for route in dict.fromkeys(each.route for each in candidates):
             fewest = traffic.fewest_chunks(route)
             chunks = [max(each.chunks, fewest) for each in candidates if each.route == route]
             plan = planner.planner.direct(traffic.load(route).sent * row_bytes)
             planning = self.costs.plan_seconds(traffic.counts.at.size) * (route == PLANNER)
-            for trip in route_work(traffic, route, chunks, ends):
+            for trip in route_work(traffic, route, chunks, *ends):
                 times = (each.round_trip(trip, each.costs.host, planning) for each in machines)
                 candidate = Candidate(route, trip[0].chunks)
                 options.append([Estimate(each, candidate, plan) for each in times])

@@ -4,7 +4,7 @@ It needs all ranks' pieces, so it runs only in calls that gather every count.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from nimble_moe.planning.token_split import (
 )
 
 MOST_HOPS = 4
+# On the window route, hops are numbered by the round in which a chunk takes them. The hop to the
+# rail is kept apart, since it overlaps nothing.
+_FROM_THE_GATEWAY, TO_THE_RAIL = 2, 3
 
 
 class Prediction(NamedTuple):
@@ -48,6 +51,7 @@ class RouteLoad:
     relayed: int  # rows that are sent by another rank than their source
     forwarded: float  # rows that the busiest rank copies between two rounds
     overlapped: float  # rows that it packs and delivers, beside the rounds
+    windows: ClassVar[bool] = False
 
     @classmethod
     def of(
@@ -57,10 +61,10 @@ class RouteLoad:
         rails: Rails,
         fabric: Fabric,
         rates: np.ndarray,
-    ) -> "RouteLoad":
-        (sent,), (own, forwarded, _), loads = _totals(pieces, counts, rails, fabric, 1)
+    ) -> Self:
+        (sent,), (own, forwarded, _), loads = _totals(pieces, counts, rails, fabric, 1, cls.windows)
         loads[:, :, :-1] /= rates
-        hops = max(np.count_nonzero(loads.any(axis=(0, 2))), 1)
+        hops = MOST_HOPS if cls.windows else max(np.count_nonzero(loads.any(axis=(0, 2))), 1)
         # A kernel reads or writes each row that is sent or received, each token and each copy.
         overlapped = own + sent.sum(0) + counts.summary[:, 0, 0].mean()
         return cls(
@@ -79,6 +83,31 @@ class RouteLoad:
         return Prediction(*seconds)
 
 
+class WindowLoad(RouteLoad):
+    """The window route's. Kernels deliver rows as they read them, and forward beside a round."""
+
+    windows = True
+
+    def predict(self, chunks: int, row_bytes: tuple[int, int], costs: Costs) -> Prediction:
+        shares, crosses = chunk_shares(chunks), bool(self.busy[:, 1:].any())
+        copying = (self.overlapped + self.forwarded) / costs.copy_rate
+        exposed = float(shares[0]) * copying / 2  # the first packing, and the last forwarding
+        moving = np.maximum(window_links(self.busy, shares), copying - exposed) + exposed
+        fixed = window_fences(chunks, crosses) * costs.fence_seconds
+        fixed += chunks * crosses * costs.round_seconds
+        return Prediction(*(moving * row_bytes + fixed).tolist())
+
+
+def window_fences(chunks: int, crosses: bool) -> int:
+    """In one pass. `crosses` says whether the group spans nodes."""
+    return 1 + chunks + _FROM_THE_GATEWAY * crosses
+
+
+def window_links(busy: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """[ways]: the time on the links, for `busy[ways, MOST_HOPS, links]` cut into chunks."""
+    return longest_rounds(busy[:, :TO_THE_RAIL], shares).sum(1) + busy[:, TO_THE_RAIL].max(1)
+
+
 def longest_rounds(busy: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """[ways, rounds]: the busiest link's time, for `busy[ways, hops, links]` cut into chunks."""
     hops, chunks = busy.shape[1], len(shares)
@@ -93,15 +122,16 @@ def longest_rounds(busy: np.ndarray, shares: np.ndarray) -> np.ndarray:
 
 
 def rows_by_hop(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, fabric: Fabric
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, fabric: Fabric, windows: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """[hops, senders, receivers] rows, and [ranks] the rows that each reads or writes to relay."""
-    sent, copied, _ = _totals(pieces, counts, rails, fabric, MOST_HOPS)
-    return sent[: max(np.count_nonzero(sent.any(axis=(1, 2))), 1)], copied[1:].sum(axis=0)
+    sent, copied, _ = _totals(pieces, counts, rails, fabric, MOST_HOPS, windows)
+    hops = MOST_HOPS if windows else max(np.count_nonzero(sent.any(axis=(1, 2))), 1)
+    return sent[:hops], copied[1:].sum(axis=0)
 
 
 def _totals(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, fabric: Fabric, hops: int
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, fabric: Fabric, hops: int, windows: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows `sent`, with so many hops kept apart, rows `copied`, and the links' `loads`.
 
@@ -111,7 +141,7 @@ def _totals(
     size = fabric.size
     sent, copied = np.zeros((hops, size, size), np.int64), np.zeros((3, size), np.int64)
     totals = sent, copied, np.zeros((2, MOST_HOPS, len(fabric.rates) + 1))
-    _add_up(pieces, counts, rails, fabric.crossed, totals)
+    _add_up(pieces, counts, rails, fabric.crossed, totals, windows)
     return totals
 
 
@@ -132,9 +162,8 @@ def stock_round_trip(
 
 @inner
 def _add_hop(crossed: np.ndarray, totals: tuple, hop: int, a: int, b: int, rows: int) -> None:
-    sent, copied, loads = totals
+    sent, _, loads = totals
     sent[min(hop, len(sent) - 1), a, b] += rows
-    copied[min(hop, 1), a] += rows
     for k in range(crossed.shape[2]):
         if crossed[a, b, k] >= 0:
             loads[0, hop, crossed[a, b, k]] += rows
@@ -144,9 +173,14 @@ def _add_hop(crossed: np.ndarray, totals: tuple, hop: int, a: int, b: int, rows:
 
 @compiled
 def _add_up(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, crossed: np.ndarray, totals: tuple
+    pieces: np.ndarray,
+    counts: BlockCounts,
+    rails: Rails,
+    crossed: np.ndarray,
+    totals: tuple,
+    windows: bool,
 ) -> None:
-    size = len(crossed)
+    size, copied = len(crossed), totals[1]
     for piece in pieces:
         source, target, first, end = (
             piece[SOURCE],
@@ -158,12 +192,16 @@ def _add_up(
         for column in range(LEAVE, ENTER + 1 + (target < size)):
             stop = piece[column] if column <= ENTER else target
             if stop != holder:
-                _add_hop(crossed, totals, hop, holder, stop, rows)
+                number = TO_THE_RAIL * (column == LEAVE) if windows else hop
+                _add_hop(crossed, totals, number, holder, stop, rows)
+                copied[min(hop, 1), holder] += rows
                 holder, hop = stop, hop + 1
                 if stop != target:
-                    totals[1][2, stop] += rows
+                    copied[2, stop] += rows
         if target >= size:
             for gpu in rails.members[target - size]:
                 if gpu >= 0 and gpu != holder:
                     rows = rows_in(counts, source, gpu, first, end)
-                    _add_hop(crossed, totals, hop, holder, gpu, rows)
+                    number = _FROM_THE_GATEWAY if windows else hop
+                    _add_hop(crossed, totals, number, holder, gpu, rows)
+                    copied[1, holder] += rows

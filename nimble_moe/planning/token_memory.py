@@ -22,6 +22,7 @@ from nimble_moe.planning.token_split import (
     OUT_OF_RANGE,
     ROWS,
     SOURCE_RAIL,
+    WINDOWS,
     chunk_edges,
 )
 
@@ -106,9 +107,8 @@ def buffer_rows(volume: Volume, route: str, shape: tuple[int, int], widest: floa
         relayed = max(volume.from_node * widest - volume.least_leaving, 0)
         through = volume.to_node * widest
     delivered = through * volume.fan_out * (gpus - 1) / gpus
-    return BufferRows(
-        volume.from_gpu_by_node + relayed + delivered, volume.to_gpu + relayed + through
-    )
+    from_mates = 0.0 if route == WINDOWS else volume.to_gpu + relayed  # read where they lie
+    return BufferRows(volume.from_gpu_by_node + relayed + delivered, from_mates + through)
 
 
 def arena_rows(rows: BufferRows, ranks: int, blocks: int, chunks: int) -> float:

@@ -14,7 +14,7 @@ from nimble_moe.planning.rails import find_rails, lane_shares, widest_share
 from nimble_moe.planning.routes import sends_per_node
 from nimble_moe.planning.schedule import EVERYONE
 from nimble_moe.planning.scheduler import AS_BUILT, Conditions, buffer_budget, improve
-from nimble_moe.planning.token_costs import Prediction, RouteLoad
+from nimble_moe.planning.token_costs import Prediction, RouteLoad, WindowLoad
 from nimble_moe.planning.token_memory import BufferRows, Volume, buffer_rows, fewest_chunks
 from nimble_moe.planning.token_split import (
     DESTINATION_RAIL,
@@ -28,6 +28,7 @@ from nimble_moe.planning.token_split import (
     RAILS,
     ROUTES,
     SOURCE_RAIL,
+    WINDOWS,
     BlockCounts,
     block_count,
     chunk_edges,
@@ -39,6 +40,9 @@ from nimble_moe.topology import Topology
 _CHUNKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _FAR_FROM_THE_BOUND = 1.05  # the closed form's busiest link over the planner's
 _HOPS = {ONE_HOP: 1, SOURCE_RAIL: 2, DESTINATION_RAIL: 2, RAILS: 3, PLANNER: 3}
+_WINDOW_FILL = 0.9  # that chunks aim at, since their sizes are estimates
+_MOST_WINDOW_ROWS = 1 << 22  # half of what the kernels can address
+_NO_SPREADING = 1e9  # a slack that no source exceeds
 
 
 class Candidate(NamedTuple):
@@ -69,10 +73,25 @@ class TokenPlanner:
         # Says what a Fabric's links deliver now. A running job replaces it.
         self.conditions: Callable[[Fabric], Conditions] = lambda fabric: AS_BUILT
         self._shares_for = AS_BUILT, *self._lane_shares(self.fabric.rates)
+        self.slack = float(config.hysteresis) if knows_links else _NO_SPREADING  # as in `split`
+        self.window_bytes = 0  # of each rank's window, once the group has them
+
+    def why_no_windows(self) -> str:
+        """What keeps this group's tokens off the window route, or "" if nothing does."""
+        if self.config.routes not in ("planned", "rails"):
+            return f"routes={self.config.routes!r} fixes another route"
+        return "no two of its ranks share a node" * (self.rails.members.shape[1] == 1)
 
     def routes(self) -> list[str]:
-        """Those that the settings and the operator allow now."""
-        policy = "direct" if self.conditions(self.fabric).direct else self.config.routes
+        """Those that the settings and the operator allow now. The planner's is last."""
+        if self.conditions(self.fabric).direct:
+            return self._collective_routes("direct")
+        if self.window_bytes and self.config.nvlink == "window":
+            return [WINDOWS]
+        routes = self._collective_routes(self.config.routes) + [WINDOWS] * bool(self.window_bytes)
+        return sorted(routes, key=PLANNER.__eq__)
+
+    def _collective_routes(self, policy: str) -> list[str]:
         if policy == "planned":
             spreading = [RAILS] * self.by_node + [PLANNER]
             return [ONE_HOP, *[SOURCE_RAIL] * self.by_node, *spreading * self._knows_links]
@@ -86,7 +105,9 @@ class TokenPlanner:
         return [{"source_rail": SOURCE_RAIL, "rails": RAILS}.get(policy, DESTINATION_RAIL)]
 
     def hops(self, route: str) -> int:
-        """The most that a row takes on a route."""
+        """The most rounds that a row takes on a route."""
+        if route == WINDOWS:
+            return 4 if self.by_node else 2
         return _HOPS[route] + (
             route == PLANNER and self.fabric.topology.network.kind == "dragonfly"
         )
@@ -108,6 +129,8 @@ class TokenPlanner:
         if home != away:
             return np.unique([*self.fabric.members[away], rails.target_of[away]])
         needed = [rank, *np.delete(rails.target_of, home)] if self.by_node else [rank]
+        if self.window_bytes:
+            needed += list(self.fabric.members[home])
         if self.config.routes == "destination_rail":
             near, far = np.delete(rails.lanes[home], home, axis=0).reshape(-1, 2).T
             needed += far[near == rank].tolist()
@@ -152,20 +175,23 @@ class TokenTraffic:
 
     def buffer_rows(self, route: str) -> BufferRows:
         planner = self.planner
-        widest = planner.lane_shares()[1] if route in (RAILS, PLANNER) else 1.0
+        widest = planner.lane_shares()[1] if route in (RAILS, PLANNER, WINDOWS) else 1.0
         return buffer_rows(self.volume, route, planner.rails.members.shape, widest)
 
     def fewest_chunks(self, route: str) -> int:
         """That keep the buffers within their budget."""
-        ranks, blocks = self.planner.fabric.size, self.counts.blocks
-        return fewest_chunks(self.buffer_rows(route), ranks, blocks, self.room)
+        ranks, blocks, room = self.planner.fabric.size, self.counts.blocks, float(self.room)
+        if route == WINDOWS:
+            room = _WINDOW_FILL * self.planner.window_bytes / max(self.row_bytes)
+            room = min(room, _MOST_WINDOW_ROWS)
+        return fewest_chunks(self.buffer_rows(route), ranks, blocks, room)
 
     def pieces(self, route: str, chunks: int, rank: int) -> np.ndarray:
         planner, counts = self.planner, self.counts
         edges = chunk_edges(planner.fabric.size, counts.blocks, chunks)
         if route == PLANNER:
             return split_by_plan(self.plan.routes, self.plan.shares, counts, edges)
-        shares, slack = planner.lane_shares()[0], float(planner.config.hysteresis)
+        shares, slack = planner.lane_shares()[0], planner.slack
         return split(planner.rails, counts, edges, ROUTES.index(route), shares, slack, rank)
 
     @cached_property
@@ -183,9 +209,8 @@ class TokenTraffic:
             fabric, pieces = self.planner.fabric, self.pieces(route, 1, EVERYONE)
             rates = self.planner.conditions(fabric).rates
             rates = fabric.rates if rates is None else rates
-            self._loads[route] = RouteLoad.of(
-                pieces, self.counts, self.planner.rails, fabric, rates
-            )
+            kind = WindowLoad if route == WINDOWS else RouteLoad
+            self._loads[route] = kind.of(pieces, self.counts, self.planner.rails, fabric, rates)
         return self._loads[route]
 
     def predict(self, candidate: Candidate) -> Prediction:
@@ -202,7 +227,7 @@ class TokenTraffic:
         return sorted(found, key=lambda each: self.predict(each).total)
 
     def _distinct(self, routes: list[str]) -> list[str]:
-        if RAILS in routes[1:] and np.array_equal(
+        if {RAILS, SOURCE_RAIL} <= {*routes} and np.array_equal(
             self.load(RAILS).sent, self.load(SOURCE_RAIL).sent
         ):
             routes.remove(SOURCE_RAIL)  # the closed form stays on it while the sources are even

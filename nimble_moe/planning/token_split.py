@@ -21,9 +21,9 @@ from nimble_moe.planning.rails import Rails
 from nimble_moe.planning.routes import Routes, stops
 from nimble_moe.planning.schedule import EVERYONE
 
-ROUTES = ("one hop", "source rail", "destination rail", "rails", "planner")
-ONE_HOP, SOURCE_RAIL, DESTINATION_RAIL, RAILS, PLANNER = ROUTES
-_ONE_HOP, _SOURCE_RAIL, _DESTINATION_RAIL, _RAILS = range(4)
+ROUTES = ("one hop", "source rail", "destination rail", "rails", "planner", "windows")
+ONE_HOP, SOURCE_RAIL, DESTINATION_RAIL, RAILS, PLANNER, WINDOWS = ROUTES
+_ONE_HOP, _SOURCE_RAIL, _DESTINATION_RAIL, _RAILS, _PLANNER, _WINDOWS = range(len(ROUTES))
 CHUNK, SOURCE, TARGET, FIRST_BLOCK, END_BLOCK, LEAVE, VIA, ENTER = range(8)  # a piece's columns
 
 # The sets of a source's lists that its summary describes, and what it says of each set.
@@ -257,19 +257,20 @@ def _split(
     rank: int,
     room: tuple[np.ndarray, np.ndarray],
 ) -> int:
-    n, nodes = 0, len(rails.members)
+    n, nodes, spreads = 0, len(rails.members), route in (_RAILS, _WINDOWS)
+    passing = EVERYONE if route == _WINDOWS else rank  # a rank lays out its mates' windows too
     for home in range(nodes):
         ours = rank == EVERYONE or rails.node_of[rank] == home
         for away in range(nodes) if ours else range(rails.node_of[rank], rails.node_of[rank] + 1):
             pair, of_line = (home, away), shares[home, away]
             if home == away or route in (_ONE_HOP, _DESTINATION_RAIL):
                 by_far_rail = home != away and route == _DESTINATION_RAIL
-                n = _add_gpu_lists(pieces, n, rails, counts, edges, pair, by_far_rail, rank)
-            elif route == _RAILS and not _is_even(rails, counts, home, away, of_line, slack):
+                n = _add_gpu_lists(pieces, n, rails, counts, edges, pair, by_far_rail, passing)
+            elif spreads and not _is_even(rails, counts, home, away, of_line, slack):
                 n = _spread_line(pieces, n, rails, counts, edges, pair, of_line, room)
             else:
                 for source in rails.members[home]:
-                    if source >= 0 and (rank in (EVERYONE, source) or not ours):
+                    if source >= 0 and (passing in (EVERYONE, source) or not ours):
                         path = _lane_path(rails, source, away, rails.own_lane[source, away])
                         target = rails.target_of[away]
                         n = _add_whole(pieces, n, counts, edges, source, target, path)
@@ -296,6 +297,7 @@ def split(
         shares: from `lane_shares`.
         slack: how far over its share a source may be before its rows are spread.
         rank: whose pieces are wanted, or EVERYONE. A few that do not pass it may be among them.
+            On the window route, they are all that pass its node.
 
     Returns:
         [pieces, 8] int64.

@@ -8,9 +8,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nimble_moe.planning.rails import Rails
 from nimble_moe.planning.schedule import EVERYONE
-from nimble_moe.planning.token_costs import rows_by_hop
+from nimble_moe.planning.token_costs import TO_THE_RAIL, rows_by_hop, window_fences
 from nimble_moe.planning.token_planner import TokenTraffic
+from nimble_moe.planning.token_split import WINDOWS
+
+_STAMP_LAUNCHES = 2  # a rank writes its own stamp, and collects its mates'
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +25,12 @@ class Work:
     row_bytes: int
     chunks: int
     collectives: int
-    launches: int  # of kernels that move rows
+    launches: int  # of kernels that move rows or stamp windows
     slices: int  # of a tensor, which the host lists: one for each expert, or each peer and round
     touched: np.ndarray  # [ranks]: the rows that those kernels read, plus those that they write
     forwarded: np.ndarray  # [ranks]: the part of them that the next round must wait for
+    fences: int = 0  # only the window route has any
+    fused: np.ndarray | int = 0  # [ranks]: the part of `touched` that is done as rows cross NVLink
 
 
 RoundTrip = tuple[Work, Work]  # a dispatch, and its combine
@@ -59,19 +65,38 @@ def stock_work(rows: np.ndarray, tokens: np.ndarray, experts: int, row_bytes: in
 
 
 def route_work(
-    traffic: TokenTraffic, route: str, chunks: list[int], ends: np.ndarray
+    traffic: TokenTraffic, route: str, chunks: list[int], tokens: np.ndarray, copies: np.ndarray
 ) -> list[RoundTrip]:
     """A route of ours, in each of those numbers of chunks.
 
-    `ends` [ranks] are each rank's tokens, plus the rows of its experts.
+    `tokens` [ranks] are those that each rank holds, and `copies` [ranks] the rows of its experts.
     """
     planner, (widest, plain) = traffic.planner, traffic.row_bytes
-    pieces = traffic.pieces(route, 1, EVERYONE)
-    sent, forwarded = rows_by_hop(pieces, traffic.counts, planner.rails, planner.fabric)
-    touched, hops = ends + sent.sum(axis=(0, 1)) + sent.sum(axis=(0, 2)), len(sent)
+    pieces, rails = traffic.pieces(route, 1, EVERYONE), planner.rails
+    sent, forwarded = rows_by_hop(pieces, traffic.counts, rails, planner.fabric, route == WINDOWS)
+    touched, hops = tokens + copies + sent.sum(axis=(0, 1)) + sent.sum(axis=(0, 2)), len(sent)
     trips, back = [], sent.transpose(0, 2, 1)
     for each in chunks:
-        counts = each + hops - 1, *route_counts(len(ends), hops, each)
-        there = Work(sent, widest, each, *counts, touched, forwarded)
-        trips.append((there, replace(there, sent=back, row_bytes=plain)))
+        counts = each + hops - 1, *route_counts(len(tokens), hops, each)
+        there, stamping = Work(sent, widest, each, *counts, touched, forwarded), 0
+        if route == WINDOWS:
+            there, stamping = _through_windows(there, rails, copies), _STAMP_LAUNCHES
+        launches = there.launches + stamping
+        trips.append((there, replace(there, sent=back, row_bytes=plain, launches=launches)))
     return trips
+
+
+def _through_windows(work: Work, rails: Rails, copies: np.ndarray) -> Work:
+    """The same rows on the schedule of dispatch/window_schedule.py."""
+    nodes, gpus = rails.members.shape
+    fences, collectives = window_fences(work.chunks, nodes > 1), work.chunks * (nodes > 1)
+    from_mates = (work.sent.sum(0) * (rails.node_of[:, None] == rails.node_of)).sum(0)
+    return replace(
+        work,
+        collectives=collectives,
+        launches=fences + work.chunks * bool(work.sent[TO_THE_RAIL].any()),
+        slices=collectives * nodes * gpus,
+        forwarded=0 * work.forwarded,
+        fences=fences,
+        fused=from_mates + copies * (gpus - 1) // gpus,
+    )

@@ -8,6 +8,7 @@ sends and receives, to the peers that have rows. All ranks must agree on whether
 import logging
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -250,6 +251,17 @@ class Transport:
         except BaseException as error:
             self._raise(posted.wait, error)
         self._issued_on(posted.device, posted.wait, None)
+
+    def launch_watched(
+        self, launch: Callable[[], object], tensor: Tensor, peers: list[int], part: str
+    ) -> None:
+        """Enqueue a wait on `tensor`'s GPU, for the `peers` that are not 0, under the watchdog."""
+        wait = self._watch(tensor, peers, peers, part)
+        try:
+            launch()
+        except BaseException as error:
+            self._raise(wait, error)
+        self._issued_on(tensor.device, wait, None)
 
     def _send_and_receive(
         self,

@@ -13,11 +13,12 @@ tensors    makes tensors say that they are on CUDA, and moves them
 autograd   the streams of the backward pass
 kernels    nimble_kernels' operations, and the rows that each launch touches
 nccl       ProcessGroupNCCL
+symmetric  torch's symmetric memory
 """
 
 import gc
 
-from cuda_model import autograd, kernels, nccl, operators, streams, tensors
+from cuda_model import autograd, kernels, nccl, operators, streams, symmetric, tensors
 from cuda_model.faults import Fault, collect_faults, no_faults
 from cuda_model.memory import recorded_streams
 from cuda_model.nccl import torch_before_2_8
@@ -38,5 +39,5 @@ __all__ = [
 def install() -> None:
     """Patch torch for good. Call it on every rank of a gloo job, before nimble-moe sees a group."""
     gc.freeze()  # so that collecting what the tests let go is quick
-    for part in (streams, tensors, autograd, kernels, nccl, operators):
+    for part in (streams, tensors, autograd, kernels, nccl, symmetric, operators):
         part.install()

@@ -17,6 +17,7 @@ from nimble_kernels import HOST, Kernels, backend
 from nimble_kernels.copy_segments import Segments
 from nimble_kernels.row_map import TO_EXPERT, RowMap, Rows, Step
 from nimble_kernels.scatter_rows import Launch
+from nimble_kernels.windows import WINDOW_ROWS
 
 
 def _launch(name: str, reads: list, writes: list) -> None:
@@ -62,9 +63,8 @@ def _arena_rows(rows: Rows, row_map: RowMap, step: Step) -> tuple[Part, Part]:
         items = row_map.slots.numpy()[step.first_item : step.first_item + step.items]
     own, slots, width = items[:, -1], items[:, :-1], rows.wire.row_bytes
     onward = slots[(slots >= 0) & (slots & TO_EXPERT == 0)] >> 2
-    return _bytes(rows.arena, own[own >= 0] * width, width), _bytes(
-        rows.arena, onward * width, width
-    )
+    own = own[(own >= 0) & (own < WINDOW_ROWS)]  # tests/test_fences.py checks mates' windows
+    return _bytes(rows.arena, own * width, width), _bytes(rows.arena, onward * width, width)
 
 
 def _moving_rows(prepare: Callable[..., Launch], rows: Rows, row_map: RowMap, *more: Any) -> Launch:
@@ -78,11 +78,12 @@ def _moving_rows(prepare: Callable[..., Launch], rows: Rows, row_map: RowMap, *m
         own, onward = _arena_rows(rows, row_map, step)
         items = [own, rows.tokens, rows.weights]
         copies = [onward, rows.expert_rows, rows.expert_weights]
+        tables = [row_map, more, rows.windows and rows.windows[1:]]
         if prepare is HOST.reduce_rows:
-            _launch("reduce_rows", [*copies, row_map, more], items)
+            _launch("reduce_rows", [*copies, tables], items)
         else:
             filled = [] if more[0] is None else [row_map]
-            _launch("scatter_rows", [*items, row_map, more], copies + filled)
+            _launch("scatter_rows", [*items, tables], copies + filled)
 
     return launch
 

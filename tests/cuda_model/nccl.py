@@ -116,6 +116,11 @@ def _match(group: ProcessGroup, name: str, amounts: Amounts) -> None:
             _out_of_order(f"rank {ranks[peer]} meets {name} with another call, group or size")
 
 
+def meet(name: str, ranks: list[int]) -> None:
+    """Wait for those ranks to reach an operation that moves no bytes."""
+    _match(dist.group.WORLD, name, {rank: [0, 0] for rank in ranks})
+
+
 def _amounts(group: ProcessGroup, output: Any, input: Any, *splits: list[int]) -> Amounts:
     """Only an all-to-all has `splits`, for its output and its input."""
     size, sides = group.size(), []

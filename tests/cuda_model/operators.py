@@ -31,8 +31,9 @@ class _Operators(_python_dispatch.TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if op.namespace == "nimble_moe":  # torch would run its body with this mode turned off
+            defined = torch._library.custom_ops.OPDEFS.get(op.name())
             with self:
-                return custom_ops._run_body(*args, **kwargs)
+                return (defined._init_fn if defined else custom_ops._run_body)(*args, **kwargs)
         if op.is_view and op._can_decompose():  # such as `to` inside that body, which may copy
             with self:
                 return op.decompose(*args, **kwargs)

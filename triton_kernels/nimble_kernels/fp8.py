@@ -48,6 +48,7 @@ def _restore(codes: tl.tensor, exponents: tl.tensor, LARGEST: tl.constexpr) -> t
 @triton.jit
 def copy_as_fp8(
     tokens: tl.tensor,
+    held: tl.tensor,
     arena: tl.tensor,
     expert_rows: tl.tensor,
     mine: tl.tensor,
@@ -56,7 +57,7 @@ def copy_as_fp8(
     ROW_BYTES: tl.constexpr,
     LARGEST: tl.constexpr,
 ) -> None:
-    """Copy the item whose slots are `mine`. A token for its own GPU is quantised too."""
+    """Copy the item with slots `mine` and the row `held`. Tokens that stay are quantised too."""
     own = tl.load(mine + K).to(tl.int64)
     for first in range(0, (H + 127) // 128, 16):
         blocks = first + tl.arange(0, 16)
@@ -66,8 +67,8 @@ def copy_as_fp8(
             token = tl.load(tokens + (-1 - own) * H + columns, mask=inside, other=0.0)
             codes, exponents = _quantise(token.to(tl.float32))
         else:
-            codes = tl.load(arena + own * ROW_BYTES + columns, mask=inside, other=0)
-            exponents = tl.load(arena + own * ROW_BYTES + H + blocks, mask=has_block, other=8)
+            codes = tl.load(held + columns, mask=inside, other=0)
+            exponents = tl.load(held + H + blocks, mask=has_block, other=8)
         row = _restore(codes, exponents, LARGEST).to(expert_rows.dtype.element_ty)
         for k in range(K):
             slot = tl.load(mine + k).to(tl.int64)

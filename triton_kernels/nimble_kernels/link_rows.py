@@ -6,7 +6,7 @@ The host knows only counts, so it describes the items in *segments*: stretches o
 that are treated alike. A segment is a row of int32 with these columns:
 
     its first item
-    its first arena row or, for TOKENS, its first turn in the order of the target lists
+    its first row's address or, for TOKENS, its first turn in the order of the target lists
     its source
     its kind
     for RELAY, the arena row to which its first row is copied
@@ -22,6 +22,7 @@ from nimble_kernels.compiler import tl, triton
 from nimble_kernels.count_routes import EXPERT, GPU, NODE, block_of, keys_of, load_keys
 from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, RowMap, Rows, Step
 from nimble_kernels.tables import find_stretch, only_if
+from nimble_kernels.windows import load_rows, own_row
 
 TOKENS, RELAY, FAN_OUT, LAND = range(4)
 SEGMENT_HEAD = 4  # the columns that every kind has
@@ -58,6 +59,7 @@ def link_item(
     count: tl.tensor,
     stride: tl.tensor,
     arena: tl.tensor,
+    pointers: tl.tensor,
     slots: tl.tensor,
     order: tl.tensor,
     K: tl.constexpr,
@@ -89,7 +91,7 @@ def link_item(
         row += tl.load(table + EXPERTS + target * BLOCKS + block, mask=onward, other=0)
         own = (-1 - token).to(tl.int32)
     else:
-        routes = (arena + at * ROW_BYTES + ROUTES_AT).to(tl.pointer_type(tl.int32))
+        routes = (own_row(arena, pointers, at, ROW_BYTES) + ROUTES_AT).to(tl.pointer_type(tl.int32))
         expert = tl.load(routes + k, mask=k < CHOICES, other=-1)
         in_expert = tl.load(routes + CHOICES + k, mask=k < CHOICES, other=0)
         in_gpu = tl.load(routes + 2 * CHOICES + k, mask=k < CHOICES, other=0)
@@ -160,7 +162,8 @@ def link_rows_reference(rows: Rows, row_map: RowMap, links: Links, step: Step) -
     item = torch.arange(step.first_item, step.first_item + step.items, device=segments.device)
     segment = segments[torch.searchsorted(segments[:, 0].contiguous(), item, right=True) - 1]
     wire, top_k, local = rows.wire, row_map.order.shape[1], len(links.keys) // len(links.gpus)
-    routes = rows.arena[:, wire.routes_at : wire.routes_at + 12 * wire.choices].view(torch.int32)
+    columns = slice(wire.routes_at, wire.routes_at + 12 * wire.choices)
+    routes = rows.arena[:, columns].view(torch.int32)
     for of_tokens in (True, False):
         chosen = (segment[:, 3] == TOKENS) == of_tokens
         items, its = item[chosen], segment[chosen]
@@ -172,7 +175,8 @@ def link_rows_reference(rows: Rows, row_map: RowMap, links: Links, step: Step) -
             choices = _of_tokens(links, at, token, order)
         else:
             row_map.slots[items, top_k] = at.int()
-            carried = routes[at].view(len(at), 3, wire.choices).long()
+            arrived = load_rows(rows.arena, rows.windows, at, columns).view(-1).view(torch.int32)
+            carried = arrived.view(len(at), 3, wire.choices).long()
             padded = torch.nn.functional.pad(carried, (0, top_k - wire.choices), value=-1)
             choices = _of_arrivals(links, padded.unbind(1), its, items - its[:, 0])
         (expert, in_expert, _), here, onward, row, group = choices

@@ -4,13 +4,25 @@ One program owns each sum. It adds from left to right in fp32 (fp64 for fp64), a
 partial sum and the total. There are no atomics and no fused multiply-adds, so the bits never vary.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from nimble_kernels.compiler import cdiv, next_power_of_2, tl, triton
+from nimble_kernels.count_routes import token_stride
 from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, RowMap, Rows, Step
 from nimble_kernels.scatter_rows import Launch, tag_of, tags_of, weights_as_bytes
 from nimble_kernels.tables import as_bytes, as_integers, only_if, rows_in_cache
+from nimble_kernels.windows import (
+    check_stamps,
+    interleaved,
+    is_unused,
+    own_row,
+    stamps_differ,
+    store_rows,
+    window_arguments,
+)
 
 SUM_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # torch cannot add these. Signed integers have the same sums, bit for bit.
@@ -44,13 +56,14 @@ def _check_tags(
     k = tl.arange(0, WIDE_K)
     slot = tl.load(mine + k, mask=k < K, other=-1).to(tl.int64)
     arrived = (slot >= 0) & ((slot & 1) == 0)
-    found = tl.load(tag_of(arena, slot >> 2, TAG_AT, ROW_BYTES), mask=arrived, other=tag)
+    found = tl.load(tag_of(arena + (slot >> 2) * ROW_BYTES, TAG_AT), mask=arrived, other=tag)
     return tl.min(tl.where(found == tag, 0, -1))
 
 
 @triton.jit
 def _return_weights(
     weights: tl.tensor,
+    held: tl.tensor,
     arena: tl.tensor,
     expert_weights: tl.tensor,
     mine: tl.tensor,
@@ -72,14 +85,18 @@ def _return_weights(
         first = (-1 - own) * K
         tl.store(weights + first + tl.load(order + first + k, mask=k < K), weight, mask=k < K)
     else:
-        out = (arena + own * ROW_BYTES + WEIGHTS_AT).to(weights.dtype)
+        out = (held + WEIGHTS_AT).to(weights.dtype)
         tl.store(out + k, weight, mask=k < CHOICES)
 
 
-@triton.jit(do_not_specialize=["first_item", "tag"])
+@triton.jit(do_not_specialize=["first_item", "spread", "tag"])
 def _reduce_rows(
     first_item: tl.tensor,
+    spread: tl.tensor,
     tag: tl.tensor,
+    pointers: tl.tensor,
+    stamps: tl.tensor,
+    STAMPS: tl.constexpr,
     tokens: tl.tensor,
     arena: tl.tensor,
     expert_rows: tl.tensor,
@@ -101,7 +118,13 @@ def _reduce_rows(
     narrow: tl.constexpr = tokens.dtype.element_ty
     wide: tl.constexpr = tl.float64 if narrow == tl.float64 else tl.float32
     pitch: tl.constexpr = ROW_BYTES * 8 // narrow.primitive_bitwidth
-    mine = slots + (first_item + tl.program_id(0) // tiles).to(tl.int64) * (K + 1)
+    turn = tl.program_id(0) // tiles
+    if pointers is not None:
+        turn = interleaved(turn, spread, tl.num_programs(0) // tiles)
+    mine = slots + (first_item + turn).to(tl.int64) * (K + 1)
+    if pointers is not None:  # noqa: SIM102 (this is decided while compiling, and the next is not)
+        if is_unused(mine, K, WIDE_K):
+            return
     tile, numbers = tl.program_id(0) % tiles, arena.to(tokens.dtype)
     columns = tile * TILE + tl.arange(0, TILE)
     total, part = tl.zeros([TILE], wide), tl.zeros([TILE], wide)
@@ -116,15 +139,19 @@ def _reduce_rows(
         total += tl.where(new_sum, part.to(narrow).to(wide), 0.0)
         part = tl.where(new_sum, 0.0, part) + term
     spoilt = _check_tags(tag, arena, mine, K, WIDE_K, TAG_AT, ROW_BYTES)
+    if stamps is not None:
+        spoilt |= check_stamps(stamps, tag, STAMPS)
     total = tl.where(spoilt == 0, total + part.to(narrow).to(wide), float("nan"))
     own = tl.load(mine + K).to(tl.int64)
-    target = tl.where(own < 0, tokens + (-1 - own) * H, numbers + own * pitch)
+    held = own_row(arena, pointers, own, ROW_BYTES)
+    target = tl.where(own < 0, tokens + (-1 - own) * H, held.to(tokens.dtype))
     tl.store(target + columns, total.to(narrow), mask=columns < H)
     if tile == 0:
-        tl.store(tag_of(arena, own, TAG_AT, ROW_BYTES), tag ^ spoilt, mask=own >= 0)
+        tl.store(tag_of(held, TAG_AT), tag ^ spoilt, mask=own >= 0)
         if weights is not None:
             _return_weights(
                 weights,
+                held,
                 arena,
                 expert_weights,
                 mine,
@@ -150,7 +177,7 @@ def reduce_rows(rows: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
     Returns:
         A function that sums the items of one step, of which there is at least one.
     """
-    tokens, arena, expert_rows, wire, weights, expert_weights, tag = rows
+    tokens, arena, expert_rows, wire, weights, expert_weights, tag, windows = rows
     if tokens.dtype not in SUM_DTYPES or (weights is not None and weights.element_size() > 8):
         return reduce_rows_reference(rows, row_map, scales)
     if weights is not None and expert_weights is not None:
@@ -158,10 +185,12 @@ def reduce_rows(rows: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
     top_k, hidden = row_map.order.shape[1], tokens.shape[1]
     tile = min(next_power_of_2(hidden), 1024)
     shapes = *wire[1:], top_k, next_power_of_2(top_k), hidden, tile
-    fixed = tag, tokens, arena, expert_rows, weights, expert_weights, *row_map, scales, *shapes
+    tensors = tokens, arena, expert_rows, weights, expert_weights, *row_map, scales
+    fixed = tag, *window_arguments(windows), *tensors, *shapes
 
     def launch(step: Step) -> None:
-        _reduce_rows[step[1] * cdiv(hidden, tile),](step[0], *fixed, enable_fp_fusion=False)
+        spread = 1 if windows is None else token_stride(step[1])
+        _reduce_rows[step[1] * cdiv(hidden, tile),](step[0], spread, *fixed, enable_fp_fusion=False)
 
     return launch
 
@@ -193,7 +222,8 @@ def reduce_rows_reference(rows: Rows, row_map: RowMap, scales: Tensor | None) ->
         items = row_map.slots[step.first_item : step.first_item + step.items].long()
         for some in items.split(rows_in_cache(hidden * wide.itemsize)):
             own, total = some[:, -1], sums(some[:, :-1])
-            tokens[-1 - own[own < 0]], payload[own[own >= 0]] = total[own < 0], total[own >= 0]
+            tokens[-1 - own[own < 0]] = total[own < 0]
+            store_rows(rows.arena, rows.windows, own[own >= 0], 0, total[own >= 0])
         if rows.weights is not None:
             _return_weights_reference(rows, row_map.order, items)
         _check_tags_reference(rows, items)
@@ -205,13 +235,18 @@ def _check_tags_reference(rows: Rows, items: Tensor) -> None:
     own, slots, tags = items[:, -1], items[:, :-1], tags_of(rows)
     arrived = (slots >= 0) & (slots & TO_EXPERT == 0)
     spoilt = (arrived & (tags[(slots >> 2) * arrived] != rows.tag)).any(1)
-    tags[own[own >= 0]] = torch.where(spoilt[own >= 0], ~rows.tag, rows.tag).int()
+    spoilt |= stamps_differ(rows.windows, rows.tag)
+    store, wire = partial(store_rows, rows.arena, rows.windows), rows.wire
+    store(own[own >= 0], wire.routes_at, torch.where(spoilt[own >= 0], ~rows.tag, rows.tag).int())
     token, forwarded = -1 - own[spoilt & (own < 0)], own[spoilt & (own >= 0)]
-    as_bytes(rows.tokens).view(-1, rows.wire.payload)[token] = 0xFF
-    rows.arena[forwarded, : rows.wire.payload] = 0xFF
+    as_bytes(rows.tokens).view(-1, wire.payload)[token] = 0xFF
+    store(forwarded, 0, rows.arena.new_full((len(forwarded), wire.payload), 0xFF))
     if rows.weights is not None:
         weights, carried, _ = weights_as_bytes(rows)
-        weights[token], carried[forwarded] = 0xFF, 0xFF
+        weights[token] = 0xFF
+        store(
+            forwarded, wire.weights_at, carried.new_full((len(forwarded), *carried.shape[1:]), 0xFF)
+        )
 
 
 def _return_weights_reference(rows: Rows, order: Tensor, items: Tensor) -> None:
@@ -223,4 +258,5 @@ def _return_weights_reference(rows: Rows, order: Tensor, items: Tensor) -> None:
     held[onward] = carried[at[onward], onward.nonzero()[:, 1] % rows.wire.choices]
     token = -1 - own[own < 0]
     weights[token[:, None], order[token]] = held[own < 0]
-    carried[own[own >= 0]] = held[own >= 0, : rows.wire.choices]
+    returned = held[own >= 0, : rows.wire.choices]
+    store_rows(rows.arena, rows.windows, own[own >= 0], rows.wire.weights_at, returned)

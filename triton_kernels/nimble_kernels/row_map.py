@@ -18,6 +18,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from nimble_kernels.windows import Windows
+
 TO_EXPERT, NEW_SUM = 1, 2
 MOST_ROWS = 1 << 29  # what a slot can address
 
@@ -66,6 +68,7 @@ class Rows(NamedTuple):
     weights: Tensor | None = None  # [T, K]. If given, they travel inside the rows.
     expert_weights: Tensor | None = None  # [R]
     tag: int = 0  # as in a WireFormat: under 2**31
+    windows: Windows | None = None  # if given, the arena is the start of the first of them
 
 
 class Step(NamedTuple):

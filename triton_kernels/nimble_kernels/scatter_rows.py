@@ -5,11 +5,13 @@ of the exchange costs one launch.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from nimble_kernels.compiler import next_power_of_2, tl, triton
+from nimble_kernels.count_routes import token_stride
 from nimble_kernels.fp8 import copy_as_fp8, quantise, restore
 from nimble_kernels.link_rows import (
     Links,
@@ -27,21 +29,32 @@ from nimble_kernels.tables import (
     only_if,
     rows_in_cache,
 )
+from nimble_kernels.windows import (
+    check_stamps,
+    interleaved,
+    is_unused,
+    load_rows,
+    own_row,
+    stamps_differ,
+    window_arguments,
+)
 
 Launch = Callable[[Step], None]
 _NO_LINKS = (None,) * 6 + (0,) * 7
 
 
 @triton.jit
-def tag_of(arena: tl.tensor, row: tl.tensor, AT: tl.constexpr, PITCH: tl.constexpr) -> tl.tensor:
-    return (arena + row * PITCH + AT).to(tl.pointer_type(tl.int32))
+def tag_of(row: tl.tensor, AT: tl.constexpr) -> tl.tensor:
+    return (row + AT).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
 def _copy_tag(
     tag: tl.tensor,
+    held: tl.tensor,
     arena: tl.tensor,
     mine: tl.tensor,
+    spoilt: tl.tensor,
     K: tl.constexpr,
     WIDE_K: tl.constexpr,
     TAG_AT: tl.constexpr,
@@ -50,15 +63,16 @@ def _copy_tag(
     """Returns the bits to set in the item's copies: all of them if it has another tag."""
     k, own = tl.arange(0, WIDE_K), tl.load(mine + K).to(tl.int64)
     slot = tl.load(mine + k, mask=k < K, other=-1).to(tl.int64)
-    found = tl.load(tag_of(arena, own, TAG_AT, ROW_BYTES), mask=own >= 0, other=tag)
-    spoilt, onward = tl.where(found == tag, 0, -1), (slot >= 0) & ((slot & 1) == 0)
-    tl.store(tag_of(arena, slot >> 2, TAG_AT, ROW_BYTES), tag ^ spoilt, mask=onward)
+    found = tl.load(tag_of(held, TAG_AT), mask=own >= 0, other=tag)
+    spoilt, onward = tl.where(found == tag, spoilt, -1), (slot >= 0) & ((slot & 1) == 0)
+    tl.store(tag_of(arena + (slot >> 2) * ROW_BYTES, TAG_AT), tag ^ spoilt, mask=onward)
     return spoilt
 
 
 @triton.jit
 def _copy_words(
     tokens: tl.tensor,
+    held: tl.tensor,
     arena: tl.tensor,
     expert_rows: tl.tensor,
     mine: tl.tensor,
@@ -71,7 +85,7 @@ def _copy_words(
     arena = arena.to(tokens.dtype)
     pitch: tl.constexpr = ROW_BYTES * 8 // tokens.dtype.element_ty.primitive_bitwidth
     own = tl.load(mine + K).to(tl.int64)
-    source = tl.where(own < 0, tokens + (-1 - own) * WIDTH, arena + own * pitch)
+    source = tl.where(own < 0, tokens + (-1 - own) * WIDTH, held.to(tokens.dtype))
     for first in range(0, WIDTH, TILE):
         columns = first + tl.arange(0, TILE)
         row = tl.load(source + columns, mask=columns < WIDTH)
@@ -86,6 +100,7 @@ def _copy_words(
 @triton.jit
 def _copy_weights(
     weights: tl.tensor,
+    held: tl.tensor,
     arena: tl.tensor,
     expert_weights: tl.tensor,
     mine: tl.tensor,
@@ -104,7 +119,7 @@ def _copy_weights(
         chosen = tl.load(order + first + k, mask=k < K, other=0)
         weight = tl.load(weights + first + chosen)
     else:
-        carried = (arena + own * ROW_BYTES + WEIGHTS_AT).to(weights.dtype)
+        carried = (held + WEIGHTS_AT).to(weights.dtype)
         weight = tl.load(carried + k, mask=k < CHOICES, other=0)
     weight |= spoilt.to(weight.dtype)
     onward = (slot >= 0) & ((slot & 1) == 0)
@@ -118,13 +133,25 @@ def _copy_weights(
 
 
 @triton.jit(
-    do_not_specialize=["first_item", "first_segment", "end_segment", "tag", "count", "stride"]
+    do_not_specialize=[
+        "first_item",
+        "first_segment",
+        "end_segment",
+        "spread",
+        "tag",
+        "count",
+        "stride",
+    ]
 )
 def _scatter_rows(
     first_item: tl.tensor,
     first_segment: tl.tensor,
     end_segment: tl.tensor,
+    spread: tl.tensor,
     tag: tl.tensor,
+    pointers: tl.tensor,
+    stamps: tl.tensor,
+    STAMPS: tl.constexpr,
     tokens: tl.tensor,
     arena: tl.tensor,
     expert_rows: tl.tensor,
@@ -156,6 +183,8 @@ def _scatter_rows(
     FP8_LARGEST: tl.constexpr,
 ) -> None:
     item = first_item + tl.program_id(0)
+    if pointers is not None:
+        item = first_item + interleaved(tl.program_id(0), spread, tl.num_programs(0))
     if table is not None:
         link_item(
             item,
@@ -169,6 +198,7 @@ def _scatter_rows(
             count,
             stride,
             arena,
+            pointers,
             slots,
             order,
             K,
@@ -182,12 +212,18 @@ def _scatter_rows(
         )
         tl.debug_barrier()  # every thread reads the slots that some have written
     mine = slots + item.to(tl.int64) * (K + 1)
-    spoilt = tag * 0
+    if pointers is not None:  # noqa: SIM102 (this is decided while compiling, and the next is not)
+        if is_unused(mine, K, WIDE_K):
+            return
+    held, spoilt = own_row(arena, pointers, tl.load(mine + K).to(tl.int64), ROW_BYTES), tag * 0
+    if stamps is not None:
+        spoilt = check_stamps(stamps, tag, STAMPS)
     if table is None:
-        spoilt = _copy_tag(tag, arena, mine, K, WIDE_K, ROUTES_AT, ROW_BYTES)
+        spoilt = _copy_tag(tag, held, arena, mine, spoilt, K, WIDE_K, ROUTES_AT, ROW_BYTES)
     if weights is not None:
         _copy_weights(
             weights,
+            held,
             arena,
             expert_weights,
             mine,
@@ -200,9 +236,9 @@ def _scatter_rows(
             ROW_BYTES,
         )
     if FP8_LARGEST > 0:
-        copy_as_fp8(tokens, arena, expert_rows, mine, K, WIDTH, ROW_BYTES, FP8_LARGEST)
+        copy_as_fp8(tokens, held, arena, expert_rows, mine, K, WIDTH, ROW_BYTES, FP8_LARGEST)
     else:
-        _copy_words(tokens, arena, expert_rows, mine, spoilt, K, WIDTH, ROW_BYTES, TILE)
+        _copy_words(tokens, held, arena, expert_rows, mine, spoilt, K, WIDTH, ROW_BYTES, TILE)
 
 
 def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) -> Launch:
@@ -217,7 +253,7 @@ def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) ->
     Returns:
         A function that copies the items of one step, of which there is at least one.
     """
-    tokens, arena, expert_rows, wire, weights, expert_weights, tag = rows
+    tokens, arena, expert_rows, wire, weights, expert_weights, tag, windows = rows
     if weights is not None and expert_weights is not None:
         if weights.element_size() > 8:
             return scatter_rows_reference(rows, row_map, links, fp8)
@@ -233,6 +269,7 @@ def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) ->
     shapes = top_k, next_power_of_2(top_k), width, min(next_power_of_2(width), 2048), largest
     fixed = (
         tag,
+        *window_arguments(windows),
         tokens,
         arena,
         expert_rows,
@@ -245,7 +282,8 @@ def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) ->
     )
 
     def launch(step: Step) -> None:
-        _scatter_rows[step[1],](step[0], step[2], step[3], *fixed)
+        spread = 1 if windows is None else token_stride(step[1])
+        _scatter_rows[step[1],](step[0], step[2], step[3], spread, *fixed)
 
     return launch
 
@@ -263,8 +301,10 @@ def scatter_rows_reference(rows: Rows, row_map: RowMap, links: Links | None, fp8
 
 def _copy_tags_reference(rows: Rows, row_map: RowMap, step: Step) -> None:
     items = row_map.slots[step.first_item : step.first_item + step.items].long()
-    own, slots, tags = items[:, -1:], items[:, :-1], tags_of(rows)
-    spoilt = (slots >= 0) & (own >= 0) & (tags[own.clamp(min=0)] != rows.tag)
+    own, slots, tags, at = items[:, -1:], items[:, :-1], tags_of(rows), rows.wire.routes_at
+    found = load_rows(rows.arena, rows.windows, own[:, 0].clamp(min=0), slice(at, at + 4))
+    foreign = (own >= 0) & (found.view(torch.int32) != rows.tag)
+    spoilt = (slots >= 0) & (foreign | stamps_differ(rows.windows, rows.tag))
     here, onward = (slots >= 0) & (slots & TO_EXPERT != 0), (slots >= 0) & (slots & TO_EXPERT == 0)
     tags[slots[onward] >> 2] = torch.where(spoilt[onward], ~rows.tag, rows.tag).int()
     landed, forwarded = slots[spoilt & here] >> 2, slots[spoilt & onward] >> 2
@@ -290,7 +330,8 @@ def copy_rows_reference(rows: Rows, row_map: RowMap, step: Step, fp8: bool) -> N
         own, slots = some[:, -1], some[:, :-1]
         is_token, token = own < 0, -1 - own[own < 0]
         packed = quantise(rows.tokens[token]) if fp8 else tokens[token]
-        payload = rows.arena[own.clamp(min=0), : packed.shape[1]]
+        arrived = partial(load_rows, rows.arena, rows.windows, own.clamp(min=0))
+        payload = arrived(slice(0, packed.shape[1]))
         payload[is_token] = packed
         landing = restore(payload, hidden, dtype).view(torch.uint8) if fp8 else payload
         onward = ((slots >= 0) & (slots & TO_EXPERT == 0)).nonzero(as_tuple=True)
@@ -299,7 +340,9 @@ def copy_rows_reference(rows: Rows, row_map: RowMap, step: Step, fp8: bool) -> N
         expert_rows[slots[here] >> 2] = landing[here[0]]
         if rows.weights is not None:
             weights, carried, expert_weights = weights_as_bytes(rows)
-            held = carried[own.clamp(min=0)].expand(-1, slots.shape[1], -1).clone()
+            at, shape = rows.wire.weights_at, carried.shape[1:]
+            held = arrived(slice(at, at + shape.numel())).unflatten(1, shape)
+            held = held.expand(-1, slots.shape[1], -1).clone()
             held[is_token] = weights[token[:, None], row_map.order[token]]
             expert_weights[slots[here] >> 2] = held[here]
             all_choices = rows.wire.choices > 1

@@ -11,6 +11,7 @@ from nimble_kernels.link_rows import SEGMENT_HEAD, Links, segments_at
 from nimble_kernels.pack_counts import SUMMARY, Records
 from nimble_kernels.reduce_rows import accumulator
 from nimble_kernels.row_map import RowMap, Rows, Step, wire_format
+from nimble_kernels.windows import Windows
 
 
 def warm_row_kernels(
@@ -20,6 +21,7 @@ def warm_row_kernels(
     weights: torch.Tensor,
     dedup: bool,
     fp8: bool,
+    windows: int = 0,
 ) -> None:
     """Run all four passes of a layer on one token that goes nowhere.
 
@@ -30,6 +32,7 @@ def warm_row_kernels(
         weights: [1, K], like the layer's.
         dedup: whether a row carries all of its token's choices.
         fp8: whether the forward dispatch quantises.
+        windows: the GPUs of this node, to compile for the window route, or else 0.
     """
     (_, hidden), top_k, step = tokens.shape, weights.shape[1], Step(0, 1, 0, 1)
     links = links._replace(table=links.keys.new_zeros(segments_at(links) + links.segment_width))
@@ -39,8 +42,11 @@ def warm_row_kernels(
         size = weights.element_size() * with_weights
         wire = wire_format(payload, top_k if dedup else 1, size, routes)
         arena = tokens.new_zeros(1, wire.row_bytes, dtype=torch.uint8)
-        carried = (weights, weights.new_zeros(1)) if with_weights else (None, None)
-        return Rows(tokens, arena, torch.zeros_like(tokens), wire, *carried)
+        ours, theirs = (weights, weights.new_zeros(1)) if with_weights else (None, None)
+        pointers = links.keys.new_full((windows,), arena.data_ptr(), dtype=torch.int64)
+        stamps = None if routes else links.keys.new_zeros(windows)
+        mapped = Windows([arena[0]] * windows, pointers, stamps) if windows else None
+        return Rows(tokens, arena, torch.zeros_like(tokens), wire, ours, theirs, 0, mapped)
 
     payload = tokens.nbytes
     dispatched = rows(fp8_row_bytes(hidden) if fp8 else payload, True, True)

@@ -16,4 +16,4 @@ def borrow(tensor: Tensor, dtype: type) -> np.ndarray:
     if not tensor.numel():
         return np.empty(shape, kind)
     memory = {"data": (tensor.data_ptr(), False), "shape": shape, "typestr": kind.str, "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=memory))
+    return np.asarray(SimpleNamespace(__array_interface__=memory, owner=tensor))

@@ -7,6 +7,7 @@ from nimble_kernels.count_routes import EXPERT, GPU, NODE
 from nimble_kernels.host.arrays import borrow
 from nimble_kernels.host.counts import key_of
 from nimble_kernels.host.jit import compiled
+from nimble_kernels.host.windows import own_row, pointers_of
 from nimble_kernels.link_rows import (
     FAN_OUT,
     OWN_GPU,
@@ -88,6 +89,7 @@ def _fill_slots(
 def _link(
     links: tuple,
     arena: np.ndarray,
+    pointers: np.ndarray,
     routes_at: int,
     carried: int,
     slots: np.ndarray,
@@ -109,8 +111,9 @@ def _link(
                 _of_token(links, at, token, order[token], choices)
                 slots[item, top_k] = -1 - token
             else:
+                held = own_row(arena, pointers, at)
                 for entry in range(3 * carried):
-                    choices[entry // carried, entry % carried] = arena[at, routes_at + entry]
+                    choices[entry // carried, entry % carried] = held[routes_at + entry]
                 _of_arrival(gpus, local, segment, item - segment[0], choices)
                 slots[item, top_k] = at
             _fill_slots(choices, first_rows, carried, slots[item])
@@ -125,8 +128,8 @@ def _link(
 def link_rows(rows: Rows, row_map: RowMap, links: Links) -> Launch:
     arrays = borrow(links.expert_ids, np.int64), *map(Tensor.numpy, links[1:6]), links.stride
     segments = links.table.numpy()[segments_at(links) :].reshape(-1, links.segment_width)
-    wire = borrow(rows.arena, np.int32), rows.wire.routes_at // 4, rows.wire.choices
-    fixed = arrays, *wire, *map(Tensor.numpy, row_map)
+    wire = pointers_of(rows), rows.wire.routes_at // 4, rows.wire.choices
+    fixed = arrays, borrow(rows.arena, np.int32), *wire, *map(Tensor.numpy, row_map)
 
     def launch(step: Step) -> None:
         _link(*fixed, segments[step.first_segment : step.end_segment], step.first_item + step.items)

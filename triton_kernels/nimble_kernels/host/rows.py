@@ -12,10 +12,12 @@ from nimble_kernels.copy_segments import Segments
 from nimble_kernels.host.arrays import borrow
 from nimble_kernels.host.jit import compiled
 from nimble_kernels.host.links import link_rows
+from nimble_kernels.host.windows import own_row, pointers_of
 from nimble_kernels.link_rows import Links
 from nimble_kernels.reduce_rows import reduce_rows_reference
 from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, RowMap, Rows, Step
 from nimble_kernels.scatter_rows import Launch, copy_rows_reference, scatter_rows_reference
+from nimble_kernels.windows import stamps_differ
 
 # NumPy has no bf16, so its bits stand for it. Other dtypes take the torch references.
 _NUMBERS = {torch.float32: np.float32, torch.bfloat16: np.uint16}
@@ -74,7 +76,15 @@ def _weights(rows: Rows, row_map: RowMap) -> tuple:
     weights = borrow(rows.weights, np.uint8).reshape(*rows.weights.shape, size)
     expert_weights = borrow(rows.expert_weights, np.uint8).reshape(-1, size)
     arena = borrow(rows.arena, np.uint8)
-    return weights, arena, expert_weights, *map(Tensor.numpy, row_map), at, choices
+    return (
+        weights,
+        arena,
+        expert_weights,
+        pointers_of(rows),
+        *map(Tensor.numpy, row_map),
+        at,
+        choices,
+    )
 
 
 @compiled
@@ -82,6 +92,7 @@ def _scatter_weights(
     weights: np.ndarray,
     arena: np.ndarray,
     expert_weights: np.ndarray,
+    pointers: np.ndarray,
     slots: np.ndarray,
     order: np.ndarray,
     at: int,
@@ -92,12 +103,13 @@ def _scatter_weights(
     top_k, size = weights.shape[1:]
     for item in range(first, first + count):
         own = slots[item, top_k]
+        held = own_row(arena, pointers, max(own, 0))
         for k in range(top_k if own < 0 else choices):
             for byte in range(size):
                 if own < 0:
                     value = weights[-1 - own, order[-1 - own, k], byte]
                 else:
-                    value = arena[own, at + k * size + byte]
+                    value = held[at + k * size + byte]
                 if slots[item, k] >= 0 and slots[item, k] & TO_EXPERT:
                     expert_weights[slots[item, k] >> 2, byte] = value
                 for j in range(top_k) if choices > 1 else range(k, k + 1):
@@ -110,13 +122,14 @@ def _scatter(
     tokens: np.ndarray,
     arena: np.ndarray,
     expert_rows: np.ndarray,
+    pointers: np.ndarray,
     slots: np.ndarray,
     first: int,
     count: int,
 ) -> None:
     for item in range(first, first + count):
         own = slots[item, -1]
-        row = tokens[-1 - own] if own < 0 else arena[own, : tokens.shape[1]]
+        row = tokens[-1 - own] if own < 0 else own_row(arena, pointers, own)[: tokens.shape[1]]
         for slot in slots[item, :-1]:
             if slot >= 0:
                 _copy((expert_rows if slot & TO_EXPERT else arena)[slot >> 2], row)
@@ -124,42 +137,62 @@ def _scatter(
 
 def _tags(rows: Rows, row_map: RowMap) -> tuple:
     """The first arguments of `_copy_tags` and `_check_tags`."""
-    tags = borrow(rows.arena, np.int32).reshape(-1)[rows.wire.routes_at // 4 :]
-    return tags, rows.wire.row_bytes // 4, rows.tag, row_map.slots.numpy()
+    arena, at = borrow(rows.arena, np.int32), rows.wire.routes_at // 4
+    return arena, pointers_of(rows), at, rows.tag, row_map.slots.numpy()
 
 
 @compiled
 def _copy_tags(
-    tags: np.ndarray, pitch: int, tag: int, slots: np.ndarray, first: int, count: int
+    arena: np.ndarray,
+    pointers: np.ndarray,
+    at: int,
+    tag: int,
+    slots: np.ndarray,
+    first: int,
+    count: int,
 ) -> bool:
-    """Returns whether all items had the tag."""
+    """Returns whether all items with slots had the tag."""
     for item in range(first, first + count):
-        if slots[item, -1] >= 0 and tags[slots[item, -1] * pitch] != tag:
-            return False
+        own = slots[item, -1]
+        foreign = own >= 0 and own_row(arena, pointers, own)[at] != tag
         for slot in slots[item, :-1]:
+            if slot >= 0 and foreign:
+                return False
             if slot >= 0 and not slot & TO_EXPERT:
-                tags[(slot >> 2) * pitch] = tag
+                arena[slot >> 2, at] = tag
     return True
 
 
 @compiled
 def _check_tags(
-    tags: np.ndarray, pitch: int, tag: int, slots: np.ndarray, first: int, count: int
+    arena: np.ndarray,
+    pointers: np.ndarray,
+    at: int,
+    tag: int,
+    slots: np.ndarray,
+    first: int,
+    count: int,
 ) -> bool:
     """Returns whether all of the items' rows had the tag."""
     for item in range(first, first + count):
         for slot in slots[item, :-1]:
-            if slot >= 0 and not slot & TO_EXPERT and tags[(slot >> 2) * pitch] != tag:
+            if slot >= 0 and not slot & TO_EXPERT and arena[slot >> 2, at] != tag:
                 return False
         if slots[item, -1] >= 0:
-            tags[slots[item, -1] * pitch] = tag
+            own_row(arena, pointers, slots[item, -1])[at] = tag
     return True
 
 
 def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) -> Launch:
+    if stamps_differ(rows.windows, rows.tag):
+        return scatter_rows_reference(rows, row_map, links, fp8)
     link = None if links is None else link_rows(rows, row_map, links)
     tags = _tags(rows, row_map) if links is None else ()
-    matrices = *(borrow(each, np.uint8) for each in rows[:3]), row_map.slots.numpy()
+    matrices = (
+        *(borrow(each, np.uint8) for each in rows[:3]),
+        pointers_of(rows),
+        row_map.slots.numpy(),
+    )
     weights = None if rows.weights is None else _weights(rows, row_map)
 
     def launch(step: Step) -> None:
@@ -181,6 +214,7 @@ def _return_weights(
     weights: np.ndarray,
     arena: np.ndarray,
     expert_weights: np.ndarray,
+    pointers: np.ndarray,
     slots: np.ndarray,
     order: np.ndarray,
     at: int,
@@ -191,6 +225,7 @@ def _return_weights(
     top_k, size = weights.shape[1:]
     for item in range(first, first + count):
         own = slots[item, top_k]
+        held = own_row(arena, pointers, max(own, 0))
         for k in range(top_k if own < 0 else choices):
             slot = slots[item, k]
             for byte in range(size):
@@ -204,7 +239,7 @@ def _return_weights(
                 if own < 0:
                     weights[-1 - own, order[-1 - own, k], byte] = value
                 else:
-                    arena[own, at + k * size + byte] = value
+                    held[at + k * size + byte] = value
 
 
 @compiled
@@ -212,6 +247,7 @@ def _reduce(
     tokens: np.ndarray,
     arena: np.ndarray,
     expert_rows: np.ndarray,
+    pointers: np.ndarray,
     scales: np.ndarray,
     slots: np.ndarray,
     first: int,
@@ -232,14 +268,14 @@ def _reduce(
             for i in range(hidden):
                 part[i] += _widen(term[i]) * scale
         own = slots[item, -1]
-        row = tokens[-1 - own] if own < 0 else arena[own]
+        row = tokens[-1 - own] if own < 0 else own_row(arena, pointers, own)
         for i in range(hidden):
             row[i] = _narrow(total[i] + _widen(_narrow(part[i], tokens)), tokens)
             total[i] = part[i] = 0
 
 
 def reduce_rows(rows: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
-    if rows.tokens.dtype not in _NUMBERS:
+    if rows.tokens.dtype not in _NUMBERS or stamps_differ(rows.windows, rows.tag):
         return reduce_rows_reference(rows, row_map, scales)
     matrices = [borrow(each, _NUMBERS[rows.tokens.dtype]) for each in rows[:3]]
     factors = np.empty(0, np.float32) if scales is None else borrow(scales, np.float32)
@@ -248,7 +284,7 @@ def reduce_rows(rows: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
     def launch(step: Step) -> None:
         if not _check_tags(*tags, *step[:2]):
             return reduce_rows_reference(rows, row_map, scales)(step)
-        _reduce(*matrices, factors, row_map.slots.numpy(), *step[:2])
+        _reduce(*matrices, pointers_of(rows), factors, row_map.slots.numpy(), *step[:2])
         if weights is not None:
             _return_weights(*weights, *step[:2])
         return None

@@ -1,0 +1,98 @@
+"""Gives a group its windows, if the settings ask for them and they pass a self-test.
+
+Whatever fails on one rank, all ranks learn of it in a gather, and so all decide alike.
+"""
+
+import numpy as np
+import torch
+
+from nimble_kernels.tables import as_bytes
+from nimble_moe.dispatch.token_group import TokenGroup
+from nimble_moe.errors import ExchangeFailed, NimbleError, name_ranks
+from nimble_moe.exchange.agreement import gather_reports
+from nimble_moe.exchange.channel import Channel
+from nimble_moe.planning.scheduler import window_size
+from nimble_moe.planning.token_planner import Candidate
+from nimble_moe.planning.token_split import ONE_HOP, WINDOWS
+from nimble_moe.transport.custom_ops import hidden_from_modes
+from nimble_moe.transport.windows import Window
+
+_AUTO_DEVICE = "cuda"  # CPU ranks take windows only when told to
+_TEST_TOKENS, _TEST_HIDDEN, _TEST_TOP_K = 24, 128, 4
+
+
+def set_up_windows(channel: Channel) -> None:
+    """Collective in its first call for a channel, and free after that."""
+    if channel.has_tried_windows:
+        return
+    config, device = channel.config, channel.device
+    is_required = config.nvlink == "window"
+    if window_size(config) and not config.observe and (is_required or device.type == _AUTO_DEVICE):
+        with hidden_from_modes(), torch.no_grad():
+            failure = _try_windows(channel)
+        if failure and is_required:
+            raise NimbleError(
+                f"nvlink='window' cannot be used: {failure}. "
+                "Set nvlink='collective' to cross NVLink in collectives."
+            )
+        if failure:
+            channel.notices.warn_once(f"NVLink hops stay collectives, since {failure}.")
+    channel.has_tried_windows = True
+
+
+def open_window(channel: Channel, size: int, header: int = 1) -> tuple[Window | None, str]:
+    """Collective. This rank's window or, if any rank has none, the reason."""
+    transport, fabric = channel.transport, channel.token_planner(channel.device).fabric
+    members, window, failure = fabric.members[fabric.node_of[transport.rank]], None, ""
+    try:
+        seconds = channel.config.startup_seconds
+        window = Window(transport, members, channel.device, size, seconds, header)
+    except ExchangeFailed as error:
+        failure = str(error)
+    reports = gather_reports(transport, {"failure": failure}, channel.device)
+    failure = next((each["failure"] for each in reports if each["failure"]), "")
+    return None if failure else window, failure
+
+
+def _try_windows(channel: Channel) -> str:
+    """Returns what failed, or "" if the channel now has its window or no use for one."""
+    planner, size = channel.token_planner(channel.device), window_size(channel.config)
+    because = planner.why_no_windows()
+    if not channel.transport.can_skip_peers(channel.device):
+        because = "it uses neither NCCL nor gloo"
+    if because:
+        if channel.config.nvlink == "window":
+            channel.notices.warn_once(f"nvlink='window' has no effect on a group, since {because}.")
+        return ""
+    channel.window, failure = open_window(channel, size)
+    if not failure:
+        planner.window_bytes = size
+        failure = _self_test(channel)
+    if failure:
+        channel.window, planner.window_bytes = None, 0
+    return failure
+
+
+def _self_test(channel: Channel) -> str:
+    """Ragged tokens go to their experts and back, by one hop and through the windows."""
+    transport, device = channel.transport, channel.device
+    rng, experts = np.random.default_rng(transport.rank), transport.size
+    count = _TEST_TOKENS if transport.rank % 2 else _TEST_TOKENS // 8
+    tokens, ids, weights = (
+        torch.from_numpy(each).to(device)
+        for each in (
+            rng.standard_normal((count, _TEST_HIDDEN), np.float32),
+            rng.integers(-1, experts, (count, _TEST_TOP_K)),
+            rng.random((count, _TEST_TOP_K), np.float32),
+        )
+    )
+    routes = [Candidate(ONE_HOP, 1), Candidate(WINDOWS, 3)]
+    want, got = TokenGroup(channel, experts, device).rehearse(
+        channel, (tokens, ids, weights), routes
+    )
+    is_same = all(torch.equal(as_bytes(a), as_bytes(b)) for a, b in zip(got, want, strict=True))
+    reports = zip(
+        transport.global_ranks, gather_reports(transport, {"ok": is_same}, device), strict=True
+    )
+    wrong = [rank for rank, each in reports if not each["ok"]]
+    return f"{name_ranks(wrong)} got other bits through the windows in a self-test" if wrong else ""
