@@ -1,13 +1,14 @@
 """nimble-moe simulate, its generators and its files."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from commands import run
+from commands import NIMBLE, run
 from nimble_moe import NimbleError, Topology, workloads
 from nimble_moe.bench.cases import CASES, Size, make_cases
 from nimble_moe.cli import main
@@ -105,3 +106,10 @@ def test_bad_files(contents, message, tmp_path):
     path.write_text(contents) if isinstance(contents, str) else np.save(path, contents)
     with pytest.raises(NimbleError, match=f"bad.npy.*{message}"):
         read_steps(path, 3)
+
+
+def test_an_ascii_locale_is_no_trouble():
+    env = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert "over direct" in run(
+        *NIMBLE, "simulate", "balanced", "--tokens=64", "--steps=1", env=env
+    )

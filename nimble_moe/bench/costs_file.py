@@ -51,7 +51,7 @@ class CostsFile(NamedTuple):
             raise NimbleError(f"{source} has no costs. {REMEDY}")
         if (version := document.get("version")) != FORMAT_VERSION:
             raise NimbleError(
-                f"{source} is of version {shorten(str(version))}, and this release reads version "
+                f"{source} is of version {shorten(repr(version))}, and this release reads version "
                 f"{FORMAT_VERSION}. Upgrade nimble-moe, or measure again."
             )
         names = [each.name for each in fields(MeasuredCosts)]

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import signal
 import sys
 from importlib import import_module
@@ -60,6 +61,8 @@ def _expand_paths(options: argparse.Namespace) -> None:
 
 def main(arguments: list[str] | None = None) -> int:
     options = parse(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper) and options.arguments[0] != "run":
+        sys.stdout.reconfigure(errors="replace")  # an ASCII locale has no "×"
     try:
         _expand_paths(options)
         return options.main(options)

@@ -168,6 +168,13 @@ def _place_work(work: np.ndarray, steps: np.ndarray, overlap: bool) -> tuple[int
 
 
 @inlined
+def chunk_tokens(share: Share, chunk: int, blocks: int) -> tuple[int, int]:
+    """The first of this rank's tokens in a chunk, and their end."""
+    first, end = share.edges[chunk], share.edges[chunk + 1]
+    return first * share.tokens // blocks, end * share.tokens // blocks
+
+
+@inlined
 def reserve(rows: np.ndarray, i: int, j: int, k: int, count: int) -> int:
     """Add `count` to one entry, and return what it was."""
     rows[i, j, k] += count
@@ -203,8 +210,7 @@ def _walk(
 ) -> tuple[int, int, bool]:
     """Returns the rows that are relayed there and back, and whether any piece is spread."""
     for chunk in range(len(share.edges) - 1):
-        first = share.edges[chunk] * share.tokens // counts.blocks
-        end = share.edges[chunk + 1] * share.tokens // counts.blocks
+        first, end = chunk_tokens(share, chunk, counts.blocks)
         _add_segment(state, chunk, end - first, first, share.rank, TOKENS)
     out = back = 0
     spread = False

@@ -26,6 +26,7 @@ from nimble_moe.dispatch.schedule import (
     Share,
     TokenSchedule,
     as_schedule,
+    chunk_tokens,
     make_table,
     place_blocks,
     place_messages,
@@ -183,8 +184,7 @@ def _walk(
 ) -> tuple[int, int, bool]:
     """Returns the rows that are relayed there and back, and whether any piece is spread."""
     for chunk in range(len(share.edges) - 1):
-        first = share.edges[chunk] * share.tokens // counts.blocks
-        end = share.edges[chunk + 1] * share.tokens // counts.blocks
+        first, end = chunk_tokens(share, chunk, counts.blocks)
         _add_segment(state, 2 * chunk + 1, end - first, first, share.rank, TOKENS)
     out = back = 0
     spread = False
