@@ -17,34 +17,37 @@ test: .venv/.dev
 
 # Fills numba's cache, for CI. Otherwise each of pytest's workers would compile the same.
 compiled: .venv/.dev
-	$(BIN)/python -c "from nimble_moe.dispatch.warm import warm_up; warm_up()"
-	$(BIN)/python -c "from nimble_kernels.warm import warm_host_kernels as warm; warm()"
+	$(BIN)/python -c "from nimble_moe.dispatch.warmup import warm_up; warm_up()"
+	$(BIN)/python -c "from nimble_kernels.warmup import warm_host_kernels as warm; warm()"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # What CI has no time for: windows on every shape of group, and under Megatron and DeepSpeed.
 test-windows: .venv/.dev
-	NIMBLE_TESTS_ALL_SHAPES=1 $(BIN)/pytest tests/test_windows.py
-	NIMBLE_NVLINK=window $(BIN)/pytest --numprocesses 2 tests/test_megatron.py tests/test_deepspeed.py
+	NIMBLE_TESTS_ALL_SHAPES=1 $(BIN)/pytest tests/dispatch/test_windows.py
+	NIMBLE_NVLINK=window $(BIN)/pytest --numprocesses 2 tests/megatron/test_megatron.py tests/deepspeed/test_deepspeed.py
 
 # The newest megatron-core needs Python 3.12: make test-newest-megatron PYTHON=python3.12
 test-newest-megatron:
 	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 12) and 'Set PYTHON to 3.12 or newer.')"
 	$(PYTHON) -m venv --system-site-packages .venv-newest
 	.venv-newest/bin/pip install --quiet --upgrade --editable ".[dev,wandb]" megatron-core
-	.venv-newest/bin/python -m pytest tests/test_megatron.py tests/test_megatron_flags.py
+	.venv-newest/bin/python -m pytest tests/megatron/test_megatron.py tests/megatron/test_megatron_flags.py
 
 # With OLD_PYTHON, an environment that has that torch already is used as it is.
 OLDEST := torch==2.6.* numpy==1.26.* numba==0.60.* scipy==1.11.* matplotlib==3.7.* rich==13.0.*
 OLDEST += pyroute2==0.9.1 nvidia-ml-py==12.555.*
-CORE_TESTS := all_to_all bad_input counters discovery dispatcher pilot recording steering
+CORE_TESTS := alltoall/test_drop_in group/test_bad_input group/test_steering health/test_counters
+CORE_TESTS += health/test_controller
+CORE_TESTS += topology/test_discovery dispatch/test_dispatcher telemetry/test_recording
 test-oldest:
 	$(or $(OLD_PYTHON),$(PYTHON)) -m venv --system-site-packages .venv-oldest
 	.venv-oldest/bin/pip install --quiet --editable . $(OLDEST:%="%") psutil pytest-timeout pytest-xdist
-	.venv-oldest/bin/python -m pytest --numprocesses 2 $(CORE_TESTS:%=tests/test_%.py)
+	.venv-oldest/bin/python -m pytest --numprocesses 2 $(CORE_TESTS:%=tests/%.py)
 
 test-installs:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/installs.sh

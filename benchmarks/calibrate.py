@@ -1,10 +1,10 @@
 """Fits the simulator's GPU costs, and prints its error on every published row.
 
-    python benchmarks/calibrate.py
+    python -m benchmarks.calibrate
 
 The costs of links and collectives come from the rows of nimble_moe/planning/published.toml that are
 marked "fit". The host's come from host_times.csv. The constants that it prints are those in
-nimble_moe/planning/pipeline.py, and tests/test_calibration.py fails if they differ.
+nimble_moe/planning/pipeline.py, and tests/planning/test_calibration.py fails if they differ.
 """
 
 import csv
@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares, nnls
 
+from nimble_moe.planning.costs import GPU_COSTS, LAUNCH_SECONDS, Costs, HostCosts
 from nimble_moe.planning.fabric import Fabric
-from nimble_moe.planning.pipeline import GPU_COSTS, LAUNCH_SECONDS, Costs, HostCosts
 from nimble_moe.planning.pricing import Pricing
 from nimble_moe.planning.published import AllToAll, all_to_alls
 from nimble_moe.planning.work import route_counts, stock_counts
@@ -55,7 +55,7 @@ def fit_links() -> dict[str, float]:
     return {name: rounded(value) for name, value in found.items()}
 
 
-def slowest_mates_rate() -> float:
+def slowest_intra_node_rate() -> float:
     """The least that NVLink can have delivered in groups that span nodes, going by every row."""
     rates = []
     for row in all_to_alls():
@@ -99,7 +99,7 @@ def rounded(value: float) -> float:
 def main() -> None:
     links = fit_links()
     print(*(f"{name} = {value:g}" for name, value in links.items()), sep="\n")
-    print(f"slowest mates_rate = {slowest_mates_rate():g}")
+    print(f"slowest mates_rate = {slowest_intra_node_rate():g}")
     for name in ("stock_host", "host"):
         costs, mean = fit_host(name == "stock_host")
         print(f"{name} = {costs}, with a mean error of {mean:.0%}")

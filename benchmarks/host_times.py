@@ -1,8 +1,8 @@
 """Measures the host's CPU time in a dispatch and its combine, for benchmarks/calibrate.py.
 
-    python benchmarks/host_times.py > benchmarks/host_times.csv
+    python -m benchmarks.host_times > benchmarks/host_times.csv
 
-It runs the entrants of examples/host_cost.py, which leave out the device and the transport and
+It runs the entrants of benchmarks/host_cost.py, which leave out the device and the transport and
 charge each Triton launch 10 µs. Stock is Megatron's unfused dispatcher.
 """
 
@@ -10,7 +10,6 @@ import csv
 import sys
 import time
 import warnings
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -19,10 +18,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-
-import host_cost
-from host_cost import Meter, Ours, Peers, Stock
+from benchmarks import host_cost
+from benchmarks.host_cost import Meter, Ours, Peers, Stock
 from nimble_moe.workloads.routing import Routing, skewed
 
 SHAPES = [(8, 8), (8, 128), (8, 256), (32, 128), (64, 256), (128, 128), (256, 256)]

@@ -1,6 +1,6 @@
 """Prints the predictions in docs/simulate.md and docs/windows.md. Only HybridEP's are measured.
 
-    python benchmarks/predictions.py
+    python -m benchmarks.predictions
 
 Each row is `nimble-moe simulate MODEL --topology h100:NODES --steps 1`.
 """
@@ -12,7 +12,7 @@ from unittest.mock import patch
 from nimble_moe.bench.cases import DIRECT, NIMBLE, Size, make_cases
 from nimble_moe.bench.forecast import forecast
 from nimble_moe.bench.results import format_range, format_ratio, format_seconds
-from nimble_moe.planning.pipeline import GPU_COSTS
+from nimble_moe.planning.costs import GPU_COSTS
 from nimble_moe.planning.simulator import SLOW_NVLINK
 from nimble_moe.topology import Topology
 from nimble_moe.workloads.models import MODELS

@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nimble_moe.alltoall.drop_in import all_to_all, all_to_all_single, install, uninstall
     from nimble_moe.config import Config
     from nimble_moe.dispatch.dispatcher import Dispatcher, Pending, Routed
     from nimble_moe.dispatch.static_dispatcher import StaticDispatcher, StaticRouted
     from nimble_moe.errors import ExchangeFailed, NimbleError
-    from nimble_moe.exchange.all_to_all import all_to_all, all_to_all_single, install, uninstall
-    from nimble_moe.exchange.sensors import force_direct
-    from nimble_moe.monitor.metrics import metrics
+    from nimble_moe.group.local_monitor import force_direct
     from nimble_moe.planning.planner import Plan, Planner
+    from nimble_moe.telemetry.metrics import metrics
     from nimble_moe.topology import Topology
 
 __version__ = "0.2.0"
@@ -31,12 +31,12 @@ _HOMES = {
     "StaticDispatcher": "dispatch.static_dispatcher",
     "StaticRouted": "dispatch.static_dispatcher",
     "Topology": "topology",
-    "all_to_all": "exchange.all_to_all",
-    "all_to_all_single": "exchange.all_to_all",
-    "force_direct": "exchange.sensors",
-    "install": "exchange.all_to_all",
-    "metrics": "monitor.metrics",
-    "uninstall": "exchange.all_to_all",
+    "all_to_all": "alltoall.drop_in",
+    "all_to_all_single": "alltoall.drop_in",
+    "force_direct": "group.local_monitor",
+    "install": "alltoall.drop_in",
+    "metrics": "telemetry.metrics",
+    "uninstall": "alltoall.drop_in",
 }
 
 __all__ = [

@@ -18,14 +18,14 @@ import torch
 import torch.distributed as dist
 import triton
 
-import exchange_cases
-import kernel_cases
-from commands import NIMBLE, TORCHRUN, run
 from nimble_moe import Config, Dispatcher
-from nimble_moe.bench import bandwidth
-from nimble_moe.dispatch.warm import warm_up
+from nimble_moe.bench import kernel_bandwidth
+from nimble_moe.dispatch.warmup import warm_up
 from nimble_moe.transport.watchdog import allow_queries_during_capture
-from ranks import run_ranks, topology_file
+from tests.kernels import kernel_cases
+from tests.support import exchange_cases
+from tests.support.commands import NIMBLE, TORCHRUN, run
+from tests.support.ranks import run_ranks, topology_file
 
 GOAL, STEPS, MODES = 0.85, 5, ("exact", "dedup")
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -62,18 +62,20 @@ def through_windows():
 
 def report_speeds(device, size, hiddens, tokens, experts, repeats):
     """Print them, and return the lowest share of a copy's bandwidth."""
-    copy, shares = bandwidth.copy_rate(device, size, repeats), []
+    copy, shares = kernel_bandwidth.copy_rate(device, size, repeats), []
     print(f"\nA plain device copy moves {copy / 1e9:.0f} GB/s, reads and writes together.")
     print(f"{'kernel':14}{'hidden':>7}{'GB/s':>7}{'of copy':>9}{'torch GB/s':>12}")
     for hidden in hiddens:
-        for speed in bandwidth.measure(bandwidth.data_calls(device, size, hidden), device, repeats):
+        for speed in kernel_bandwidth.measure(
+            kernel_bandwidth.data_calls(device, size, hidden), device, repeats
+        ):
             ours, theirs = speed.moved / speed.seconds, speed.moved / speed.reference_seconds
             shares.append(ours / copy)
             figures = f"{hidden:7}{ours / 1e9:7.0f}{ours / copy:9.0%}{theirs / 1e9:12.0f}"
             print(f"{speed.kernel:14}{figures}")
     print(f"\n{f'{tokens} tokens':14}{'us':>7}{'torch us':>12}")
-    calls = bandwidth.routing_calls(device, tokens, experts)
-    for speed in bandwidth.measure(calls, device, repeats):
+    calls = kernel_bandwidth.routing_calls(device, tokens, experts)
+    for speed in kernel_bandwidth.measure(calls, device, repeats):
         print(f"{speed.kernel:14}{speed.seconds * 1e6:7.0f}{speed.reference_seconds * 1e6:12.0f}")
     return min(shares)
 

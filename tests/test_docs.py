@@ -10,16 +10,16 @@ import torch
 import torch.distributed as dist
 
 import nimble_moe
-from commands import NIMBLE, run
-from machines import Machine, table
 from megatron_on_cpu import pretend_cpu_is_cuda
 from nimble_moe.cli import main, parse
 from nimble_moe.deepspeed.options import parse_options
 from nimble_moe.workloads.traffic import hotspot
-from ranks import run_ranks
-from test_measured_costs import costs_document
-from test_recording import write_recording
-from wandb_files import offline
+from tests.bench.test_measured_costs import costs_document
+from tests.support.commands import NIMBLE, run
+from tests.support.ranks import run_ranks
+from tests.telemetry.test_recording import write_recording
+from tests.topology.machines import Machine, table
+from tests.wandb.wandb_files import offline
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -113,5 +113,5 @@ def test_commands_run(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.timeout(200)
 def test_the_host_cost_example_runs():
-    printed = run(NIMBLE[0], ROOT / "examples/host_cost.py", "--ranks", 8, "--steps", 1)
+    printed = run(NIMBLE[0], "-m", "benchmarks.host_cost", "--ranks", 8, "--steps", 1, cwd=ROOT)
     assert len(re.findall(r"8  (stock|[\w ]+ chunks?) +[\d.]+x +[\d.]+ ms", printed)) == 4

@@ -10,14 +10,14 @@ import torch.distributed as dist
 from deepspeed.utils import groups
 from megatron.core import parallel_state
 
-import deepspeed_cases
-import megatron_cases
 import nimble_moe
-from machines import Machine, table
 from megatron_train import small_config
 from nimble_moe import Config, NimbleError
 from nimble_moe.megatron import disable, enable
-from ranks import assert_same_bits, run_ranks
+from tests.deepspeed import deepspeed_cases
+from tests.megatron import megatron_cases
+from tests.support.ranks import assert_same_bits, run_ranks
+from tests.topology.machines import Machine, table
 
 
 def check_observed(got, want, layer):
@@ -84,7 +84,7 @@ def classified(create):
     )
     with (
         patch.object(dist, "new_group", new_group),
-        patch("nimble_moe.exchange.traffic_class.dist", fake),
+        patch("nimble_moe.group.traffic_class.dist", fake),
     ):
         create()
     return found

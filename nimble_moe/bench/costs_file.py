@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from nimble_moe.bench.results import FORMAT_VERSION
 from nimble_moe.errors import NimbleError, shorten, unknown
-from nimble_moe.planning.pipeline import Costs, HostCosts
+from nimble_moe.planning.costs import Costs, HostCosts
 from nimble_moe.topology import Topology
 
 REMEDY = "Give the file that `nimble-moe bench MODEL` saved."
@@ -23,7 +23,7 @@ class MeasuredCosts:
     nic_share: float | None = None
     nvlink_share: float | None = None
     peer_rate: float | None = None
-    mates_rate: float | None = None
+    intra_node_rate: float | None = None
     host_factor: float | None = None
     stock_host_factor: float | None = None
 

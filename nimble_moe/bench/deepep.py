@@ -45,12 +45,12 @@ def time_deepep(job: Job, case: Case, steps: int) -> dict[str, Any]:
         if round_trip is None:
             make = _elastic_buffer if hasattr(deep_ep, "ElasticBuffer") else _buffer
             round_trip = make(deep_ep, tokens, ids.shape[1], routing.num_experts)
-        lap, sums = job.time(partial(round_trip, tokens, ids, weights))
+        measurement, sums = job.time(partial(round_trip, tokens, ids, weights))
         ranks = ids // (routing.num_experts // job.transport.size)
         copies = 1 + ranks.sort().values.diff().count_nonzero(1)
         if difference(job, sums, [tokens * copies[:, None]]) > 2**-6:
             return {"not_timed": "its combine did not return the sum of each token's copies."}
-        seconds.append(lap.seconds)
+        seconds.append(measurement.seconds)
     version, timed = getattr(deep_ep, "__version__", "1"), seconds[1:]
     return {"version": version, "median_seconds": float(np.median(timed)), "seconds": timed}
 

@@ -7,8 +7,8 @@ from rich.console import Console
 from torch import Tensor
 
 from nimble_moe.bench.cases import CASES, Case, Size, busiest_rank
-from nimble_moe.bench.job import Job, Lap
-from nimble_moe.bench.picture import draw_links
+from nimble_moe.bench.job import Job, StepMeasurement
+from nimble_moe.bench.link_chart import draw_links
 from nimble_moe.bench.race import (
     Entrants,
     Prepare,
@@ -27,7 +27,7 @@ from nimble_moe.bench.results import (
     format_seconds,
     new_console,
     new_table,
-    scene_of_bytes,
+    snapshot_of_bytes,
 )
 from nimble_moe.config import Config
 from nimble_moe.planning.simulator import Workload
@@ -104,13 +104,13 @@ def _act(
     console: Console, job: Job, case: Case, entrants: Entrants, prepare: Prepare, passes: int
 ) -> dict[str, Any]:
     console.print(f"\n{case.title}", style="bold")
-    laps: dict[str, Lap] = {}
+    measurements: dict[str, StepMeasurement] = {}
     results = {}
     for step, stage in enumerate(("warming up", "timing")):
         console.print(f" {stage}:", end="", style="dim")
-        for name, lap, outputs in take_turns(job, case, entrants, prepare, step):
+        for name, measurement, outputs in take_turns(job, case, entrants, prepare, step):
             console.print(f" {name};", end="", style="dim")
-            laps[name], results[name] = lap, outputs
+            measurements[name], results[name] = measurement, outputs
         console.print()
 
     simulated = job.links is Links.SIMULATED  # the model predicts one pass, without the experts
@@ -122,18 +122,18 @@ def _act(
         verdict = f"same to {error:.0e} (rounding)" if error else "identical"
         table.add_row(
             name,
-            format_seconds(laps[name].seconds * (passes if simulated else 1)),
-            f"{laps[DIRECT].seconds / laps[name].seconds:.2f}x",
+            format_seconds(measurements[name].seconds * (passes if simulated else 1)),
+            f"{measurements[DIRECT].seconds / measurements[name].seconds:.2f}x",
             verdict if config else "",
             style="bold green" if name == NIMBLE else None,
         )
-    sent = {name: laps[name].sent for name in (DIRECT, NIMBLE)}
+    sent = {name: measurements[name].sent for name in (DIRECT, NIMBLE)}
     console.print("", draw_links(job.topology, sent, console.options.ascii_only), "", table)
-    seconds = {name: laps[name].seconds * (passes if simulated else 1) for name in entrants}
+    seconds = {name: measurements[name].seconds * (passes if simulated else 1) for name in entrants}
     return {
         "title": case.title,
         "busiest_rank_bytes": busiest_rank(case.workload(0)) * case.row_bytes,
         "over_direct": seconds[DIRECT] / seconds[NIMBLE],
         "entrants": {name: {"median_seconds": each} for name, each in seconds.items()},
-        **scene_of_bytes(job.topology, sent, case, 1),
+        **snapshot_of_bytes(job.topology, sent, case, 1),
     }

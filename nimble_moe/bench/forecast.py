@@ -8,7 +8,7 @@ from rich.console import Console
 from nimble_moe.bench.cases import DIRECT, NIMBLE, Call, Case, entrants_for, median_index
 from nimble_moe.bench.costs_file import MeasuredCosts
 from nimble_moe.bench.results import (
-    describe_scene,
+    describe_snapshot,
     describe_totals,
     format_range,
     format_ratio,
@@ -16,10 +16,9 @@ from nimble_moe.bench.results import (
     new_table,
 )
 from nimble_moe.errors import NimbleError
-from nimble_moe.monitor.scene import Scene
-from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS, SLOWEST_MATES_RATE, Costs
+from nimble_moe.planning.costs import CPU_COSTS, GPU_COSTS, SLOWEST_INTRA_NODE_RATE, Costs
 from nimble_moe.planning.planner import Planner
-from nimble_moe.planning.published import WORST_PEER_RATE, rival_for
+from nimble_moe.planning.published import WORST_PEER_RATE, published_result_for
 from nimble_moe.planning.simulator import (
     BEST_PEER,
     SCENARIOS,
@@ -30,6 +29,7 @@ from nimble_moe.planning.simulator import (
     bound,
     rows_of,
 )
+from nimble_moe.telemetry.snapshot import TrafficSnapshot
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
 from nimble_moe.workloads.routing import Routing
@@ -57,7 +57,7 @@ def forecast(
     # The loop ends with nimble-moe.
     typical = calls[median_index([each["seconds"] for each in found[BEST_PEER]])]
     stock = Planner(topology).direct(rows_of(typical.workload) * typical.row_bytes)
-    scene = Scene(stock, simulator.step(*typical).plan)
+    snapshot = TrafficSnapshot(stock, simulator.step(*typical).plan)
     for each in entrants.values():
         _compare(each, entrants[DIRECT])
     medians = {entrant: each["median_seconds"] for entrant, each in entrants.items()}
@@ -77,7 +77,7 @@ def forecast(
         ),
         "published": _published(topology, typical),
         "entrants": entrants,
-        **describe_scene(scene, case, steps, 1 + typical.routed),
+        **describe_snapshot(snapshot, case, steps, 1 + typical.routed),
     }
 
 
@@ -91,8 +91,8 @@ def scenarios_for(topology: Topology, measured: MeasuredCosts | None = None) -> 
     """NCCL's caps are in doubt on real links, in a group that spans a network, until measured."""
     domains = {topology.domain_of(rank) for rank in range(topology.ranks)}
     scenarios = {BEST_PEER: assumed_costs(topology)}
-    in_doubt = len(domains) > 1 and not (measured and measured.peer_rate)
-    if in_doubt and scenarios[BEST_PEER] is GPU_COSTS:
+    in_slowdown = len(domains) > 1 and not (measured and measured.peer_rate)
+    if in_slowdown and scenarios[BEST_PEER] is GPU_COSTS:
         scenarios = SCENARIOS
     return {key: measured.over(each) if measured else each for key, each in scenarios.items()}
 
@@ -142,7 +142,11 @@ def _over_best_static(entrants: dict[str, Any], scenario: str) -> float:
 
 def _published(topology: Topology, call: Call) -> dict[str, Any] | None:
     workload = call.workload
-    rival = rival_for(topology, workload, call.row_bytes) if isinstance(workload, Routing) else None
+    rival = (
+        published_result_for(topology, workload, call.row_bytes)
+        if isinstance(workload, Routing)
+        else None
+    )
     return rival._asdict() if rival else None
 
 
@@ -179,7 +183,7 @@ def _notes(figures: dict[str, Any]) -> list[str]:
         worst = format_bytes(WORST_PEER_RATE)
         notes += [
             f"A range is for one peer getting between {worst}/s and a whole NIC.",
-            f"If NCCL holds NVLink to {format_bytes(SLOWEST_MATES_RATE)}/s in this group: "
+            f"If NCCL holds NVLink to {format_bytes(SLOWEST_INTRA_NODE_RATE)}/s in this group: "
             f"{format_ratio(scenarios[SLOW_NVLINK]['over_direct'])} over direct.",
         ]
     if rival := figures["published"]:

@@ -14,28 +14,28 @@ from nimble_moe.errors import NimbleError
 from nimble_moe.topology.rates import format_bytes
 
 
-class Heat(NamedTuple):
+class HeadlineCase(NamedTuple):
     options: str
     steps: int
     goals: dict[str, float]  # each case's, over direct
 
 
-HEATS = (
-    Heat("--megabytes 32", 5, {"pair-in-node": 2.8}),
-    Heat("--megabytes 48", 3, {"pair-across": 3.85}),
+HEADLINE_CASES = (
+    HeadlineCase("--megabytes 32", 5, {"pair-in-node": 2.8}),
+    HeadlineCase("--megabytes 48", 3, {"pair-across": 3.85}),
     # Each rank sends 5 MB in these two.
-    Heat("--megabytes 31.5", 5, {"hotspot": 3.7}),
-    Heat("--topology testbed-mesh8 --megabytes 67.5", 3, {"hotspot": 6.5}),
-    Heat("--scale 0.5", 5, {"granite": 4.6}),
-    Heat("--megabytes 48", 5, {"uniform": 0.98}),
-    Heat("--small", 8, {"small": 0.9}),
+    HeadlineCase("--megabytes 31.5", 5, {"hotspot": 3.7}),
+    HeadlineCase("--topology testbed-mesh8 --megabytes 67.5", 3, {"hotspot": 6.5}),
+    HeadlineCase("--scale 0.5", 5, {"granite": 4.6}),
+    HeadlineCase("--megabytes 48", 5, {"uniform": 0.98}),
+    HeadlineCase("--small", 8, {"small": 0.9}),
 )
 
 
-def run_heats(steps: int | None) -> list[dict[str, Any]]:
+def run_headline_cases(steps: int | None) -> list[dict[str, Any]]:
     """Each job's JSON, with a goal in each case."""
     documents = []
-    for options, usual_steps, goals in HEATS:
+    for options, usual_steps, goals in HEADLINE_CASES:
         with tempfile.TemporaryDirectory() as folder:
             file, small = Path(folder, "figures.json"), "small" in goals
             command = [sys.executable, "-m", "nimble_moe", "bench", *options.split()]

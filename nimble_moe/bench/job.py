@@ -15,12 +15,12 @@ from torch import Tensor
 from nimble_moe.bench.results import Links
 from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
-from nimble_moe.exchange.channel import channel_for, connecting, transport_for
+from nimble_moe.group.context import context_for, joining_group, transport_for
 from nimble_moe.topology import Topology
 from nimble_moe.transport.collectives import Transport
 
 
-class Lap(NamedTuple):
+class StepMeasurement(NamedTuple):
     """One step of one entrant, over all ranks."""
 
     seconds: float  # of the slowest rank
@@ -45,7 +45,7 @@ class Job:
         record = torch.tensor(numbers, dtype=torch.float64, device=self.device)
         return self.transport.gather(record).cpu().numpy()
 
-    def time(self, step: Callable[[], list[Tensor]]) -> tuple[Lap, list[Tensor]]:
+    def time(self, step: Callable[[], list[Tensor]]) -> tuple[StepMeasurement, list[Tensor]]:
         """Run a step from a common start until its last result is on the device."""
         sent, nic_bytes = self.transport.bytes_to.copy(), self._nic_bytes()
         self.gather(0)
@@ -55,7 +55,7 @@ class Job:
             torch.cuda.synchronize()
         seconds = float(self.gather(time.perf_counter() - began).max())
         counts = self.gather(self._nic_bytes() - nic_bytes, *(self.transport.bytes_to - sent))
-        return Lap(seconds, counts[:, 1:], int(counts[:, 0].sum())), results
+        return StepMeasurement(seconds, counts[:, 1:], int(counts[:, 0].sum())), results
 
     def _nic_bytes(self) -> int:
         if self.links is not Links.TESTBED:
@@ -83,11 +83,11 @@ def join(source: str, needs_links: bool = True) -> Iterator[Job]:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("nccl" if links is Links.GPU else "gloo", **alone)
     transport, config = transport_for(None), Config(topology=source)
-    with connecting(transport, config, "starting a benchmark"):
-        channel = channel_for(transport, config)
-    if needs_links and not channel.knows_links:
+    with joining_group(transport, config, "starting a benchmark"):
+        context = context_for(transport, config)
+    if needs_links and not context.knows_links:
         raise NimbleError("The links are not known. Set NIMBLE_TOPOLOGY to a preset or a file.")
-    job = Job(source, channel.topology, links, device, transport)
+    job = Job(source, context.topology, links, device, transport)
     yield job
     job.gather(0)
     dist.destroy_process_group()

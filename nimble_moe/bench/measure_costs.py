@@ -9,10 +9,10 @@ from torch import Tensor
 
 from nimble_moe.bench.cases import DIRECT, NIMBLE, Case, Entrants, fixed_route
 from nimble_moe.bench.costs_file import MeasuredCosts
-from nimble_moe.bench.doctor.rates import measure_rates
 from nimble_moe.bench.forecast import assumed_costs
 from nimble_moe.bench.job import Job
 from nimble_moe.bench.race import round_trips
+from nimble_moe.doctor.rates import measure_rates
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.simulator import Simulator
 from nimble_moe.workloads.routing import balanced
@@ -56,7 +56,7 @@ def _link_costs(job: Job, latency: float) -> dict[str, float]:
         return {"nvlink_round_seconds": latency} | share
     found = {"round_seconds": latency}
     if "nvlink" in rates:
-        found["mates_rate"] = rates["nvlink"].all_peers.bytes_per_second
+        found["intra_node_rate"] = rates["nvlink"].all_peers.bytes_per_second
     if "network" in rates:
         one, together = rates["network"]
         found["peer_rate"] = max(one.bytes_per_second, together.bytes_per_second / others)

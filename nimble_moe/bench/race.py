@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nimble_moe.alltoall.drop_in import install, uninstall
 from nimble_moe.bench.cases import (
     NIMBLE,
     SIZES,
@@ -17,14 +18,13 @@ from nimble_moe.bench.cases import (
     entrants_for,
     median_index,
 )
-from nimble_moe.bench.job import Job, Lap
+from nimble_moe.bench.job import Job, StepMeasurement
 from nimble_moe.bench.results import DIRECT, Links, Race
 from nimble_moe.bench.stock import StockDispatcher, direct_all_to_all
 from nimble_moe.config import Config
 from nimble_moe.dispatch.dispatcher import Dispatcher
-from nimble_moe.exchange.all_to_all import install, uninstall
-from nimble_moe.exchange.channel import forget
-from nimble_moe.planning.pipeline import CPU_COSTS
+from nimble_moe.group.context import forget
+from nimble_moe.planning.costs import CPU_COSTS
 from nimble_moe.planning.simulator import Workload, predict
 from nimble_moe.workloads.routing import Routing
 
@@ -59,10 +59,12 @@ def run_race(
             prepared[call.shape] = (round_trips if call.routed else transfers)(job, alike, entrants)
             _checked_turns(job, alike, entrants, prepared[call.shape], -1)
         progress(f"{case.title}: step {step + 1} of {steps}")
-        for entrant, lap in _checked_turns(job, case, entrants, prepared[call.shape], step).items():
-            race.record(entrant, lap.seconds, lap.nic_bytes)
+        for entrant, measurement in _checked_turns(
+            job, case, entrants, prepared[call.shape], step
+        ).items():
+            race.record(entrant, measurement.seconds, measurement.nic_bytes)
             if step == pictured:
-                race.sent[entrant] = lap.sent
+                race.sent[entrant] = measurement.sent
     return race
 
 
@@ -84,29 +86,29 @@ def _always(workload: Workload, step: int) -> Workload:
 
 def _checked_turns(
     job: Job, case: Case, entrants: Entrants, prepare: Prepare, step: int
-) -> dict[str, Lap]:
-    laps, results = {}, {}
-    for entrant, lap, outputs in take_turns(job, case, entrants, prepare, step):
-        laps[entrant], results[entrant] = lap, outputs
+) -> dict[str, StepMeasurement]:
+    measurements, results = {}, {}
+    for entrant, measurement, outputs in take_turns(job, case, entrants, prepare, step):
+        measurements[entrant], results[entrant] = measurement, outputs
     for entrant, (moved, *sums) in results.items():
         wrong = difference(job, [moved], results[DIRECT][:1]) > 0
         if wrong or difference(job, sums, results[DIRECT][1:]) > 2**-6:
             raise AssertionError(f"{case.title}: {entrant} and direct give different results.")
-    return laps
+    return measurements
 
 
 def take_turns(
     job: Job, case: Case, entrants: Entrants, prepare: Prepare, step: int
-) -> Iterator[tuple[str, Lap, list[Tensor]]]:
+) -> Iterator[tuple[str, StepMeasurement, list[Tensor]]]:
     """One step of each entrant. Who goes first changes with the step."""
     (workload, row_bytes), names = case.call(max(step, 0)), list(entrants)
     for turn in range(len(names)):
         name = names[(step + turn) % len(names)]
-        lap, results = job.time(prepare(name, workload))
+        measurement, results = job.time(prepare(name, workload))
         if job.links is Links.SIMULATED:
             seconds = predict(job.topology, CPU_COSTS, entrants[name], workload, row_bytes)
-            lap = lap._replace(seconds=seconds)
-        yield name, lap, results
+            measurement = measurement._replace(seconds=seconds)
+        yield name, measurement, results
 
 
 def difference(job: Job, got: list[Tensor], want: list[Tensor]) -> float:

@@ -21,9 +21,7 @@ from nimble_moe.bench.cases import (
     median_index,
 )
 from nimble_moe.config import Config
-from nimble_moe.monitor.ledger import relative
-from nimble_moe.monitor.scene import Scene
-from nimble_moe.planning.pipeline import CPU_COSTS, GPU_COSTS
+from nimble_moe.planning.costs import CPU_COSTS, GPU_COSTS
 from nimble_moe.planning.planner import Planner
 from nimble_moe.planning.simulator import (
     BEST_PEER,
@@ -34,6 +32,8 @@ from nimble_moe.planning.simulator import (
     break_even,
     line_rate,
 )
+from nimble_moe.telemetry.group_stats import relative
+from nimble_moe.telemetry.snapshot import TrafficSnapshot
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
 from nimble_moe.workloads.routing import Routing
@@ -96,7 +96,7 @@ class Race:
             "calls_of_file": [len(calls), self.case.steps] if self.case.steps else None,
             **(over_static if len(static) > 1 else {}),
             "predicted_at_400_gbps": None if on_gpus else self._projection(typical),
-            **self._scene(len(calls)),
+            **self._snapshot(len(calls)),
             "entrants": {
                 name: {
                     "median_seconds": medians[name],
@@ -112,8 +112,8 @@ class Race:
             },
         }
 
-    def _scene(self, steps: int) -> dict[str, Any]:
-        return scene_of_bytes(self.topology, self.sent, self.case, steps) if self.sent else {}
+    def _snapshot(self, steps: int) -> dict[str, Any]:
+        return snapshot_of_bytes(self.topology, self.sent, self.case, steps) if self.sent else {}
 
     def _simulated(self, calls: list[Call]) -> dict[str, float]:
         """What `simulate` predicts for the same steps."""
@@ -151,15 +151,17 @@ def document_of(topology: Topology, times_are: str, cases: list[dict]) -> dict[s
     return about | {"topology": topology.to_dict(), "cases": cases}
 
 
-def scene_of_bytes(
+def snapshot_of_bytes(
     topology: Topology, sent: dict[str, np.ndarray], case: Case, steps: int
 ) -> dict[str, Any]:
     """From the bytes that the entrants handed to the transport."""
     plans = (Planner(topology).direct(sent[name].astype(np.int64)) for name in (DIRECT, NIMBLE))
-    return describe_scene(Scene(*plans), case, steps)
+    return describe_snapshot(TrafficSnapshot(*plans), case, steps)
 
 
-def describe_scene(scene: Scene, case: Case, steps: int, passes: int = 1) -> dict[str, Any]:
+def describe_snapshot(
+    snapshot: TrafficSnapshot, case: Case, steps: int, passes: int = 1
+) -> dict[str, Any]:
     """A case's pictures, and its busiest link over so many passes."""
     loads: dict[str, np.ndarray] = {}
     for step in range(steps):
@@ -170,9 +172,9 @@ def describe_scene(scene: Scene, case: Case, steps: int, passes: int = 1) -> dic
             loads[layer] = loads.get(layer, 0) + np.bincount(
                 ids[ids >= 0], None, routing.num_experts
             )
-    if busiest := scene.busiest():
+    if busiest := snapshot.busiest():
         busiest["seconds"] *= passes
-    return {"busiest": busiest, "pictures": scene.pictures() | {"experts": relative(loads)}}
+    return {"busiest": busiest, "pictures": snapshot.pictures() | {"experts": relative(loads)}}
 
 
 def format_seconds(seconds: float) -> str:

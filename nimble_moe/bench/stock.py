@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nimble_kernels.reduce_rows import accumulator
 from nimble_kernels.tables import as_bytes, bytes_per_row, rows_in_cache
-from nimble_moe.exchange.channel import transport_for
+from nimble_moe.group.context import transport_for
 from nimble_moe.transport.collectives import Transport
 
 

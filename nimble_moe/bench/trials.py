@@ -15,11 +15,11 @@ from nimble_moe.bench.race import difference, round_trips, transfers
 from nimble_moe.bench.results import format_seconds
 from nimble_moe.bench.testbed import Fault, inject
 from nimble_moe.config import Config
-from nimble_moe.exchange.channel import channel_for, forget
-from nimble_moe.monitor.metrics import totals
+from nimble_moe.group.context import context_for, forget
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.token_planner import Candidate
 from nimble_moe.planning.token_split import ROUTES
+from nimble_moe.telemetry.metrics import totals
 from nimble_moe.workloads import traffic
 
 _GRACE_STEPS, _TIMED_STEPS, _HEALING_STEPS = 10, 20, 30
@@ -37,26 +37,26 @@ class Runner:
 
     def __init__(self, job: Job, case: Case, config: Config) -> None:
         forget(job.transport)
-        self.job, self.case, self._channel = job, case, channel_for(job.transport, config)
+        self.job, self.case, self._context = job, case, context_for(job.transport, config)
         self.prepare = transfers(job, case, {DIRECT: None, NIMBLE: config})
         self.reported: dict[str, str] = {}
         self._wanted: list = []
 
     def step(self, name: str = NIMBLE) -> float:
-        lap, outputs = self.job.time(self.prepare(name, self.case.workload(0)))
+        measurement, outputs = self.job.time(self.prepare(name, self.case.workload(0)))
         self._wanted = outputs if name == DIRECT else self._wanted
         if self._wanted and difference(self.job, outputs, self._wanted):
             raise AssertionError(f"{name} and direct give different results.")
         self.note_reports()
-        return lap.seconds
+        return measurement.seconds
 
     def watched_step(self) -> Watched:
-        seconds, channel = self.step(), self._channel
-        rates = channel.conditions(channel.scheduler(self.job.device, round_trip=False)).rates
-        return Watched(seconds, rates is not None, bool(channel.accounts.ledger.health.links))
+        seconds, context = self.step(), self._context
+        rates = context.conditions(context.scheduler(self.job.device, round_trip=False)).rates
+        return Watched(seconds, rates is not None, bool(context.accounts.stats.health.links))
 
     def note_reports(self) -> None:
-        links = self._channel.accounts.ledger.health.links
+        links = self._context.accounts.stats.health.links
         self.reported |= {name: str(link) for name, link in links.items()}
 
     def change(self, fault: Fault) -> None:
@@ -176,15 +176,15 @@ def _all_nvlinks_slow(job: Job, size: Size, steps: int | None) -> Figures:
             inject(Fault(cable, rate=0.02))
     seconds = []
     for step in range(steps or 50):
-        lap, outputs = job.time(prepare(NIMBLE, case.workload(step % layers)))
+        measurement, outputs = job.time(prepare(NIMBLE, case.workload(step % layers)))
         if difference(job, outputs, wanted[step % layers]):
             raise AssertionError(f"Call {step + 1} gave other bits than on healthy links.")
-        seconds.append(lap.seconds)
+        seconds.append(measurement.seconds)
     stock = [
         job.time(prepare(DIRECT, case.workload(i % layers)))[0].seconds for i in range(2 * layers)
     ]
     gains = np.resize(np.minimum(stock[:layers], stock[layers:]), len(seconds)) / seconds
-    route, chunks = channel_for(job.transport, ours).accounts.ledger.route or (0, 1)
+    route, chunks = context_for(job.transport, ours).accounts.stats.route or (0, 1)
     return {
         "calls": len(gains),
         "first": float(np.median(gains[:3])),

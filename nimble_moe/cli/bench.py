@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     if options.planner:
-        from nimble_moe.bench.planner import report
+        from nimble_moe.bench.planner_time import report
 
         report(new_console())
         return 0
@@ -101,7 +101,7 @@ def _headline(options: argparse.Namespace) -> int:
     if is_rank() or options.cases:
         raise NimbleError("--headline picks its own cases and starts its own ranks. Run it alone.")
     check_writable(options.json)
-    documents = headline.run_heats(options.steps)
+    documents = headline.run_headline_cases(options.steps)
     headline.show(new_console(), documents)
     if options.json:
         options.json.write_text(json.dumps({"version": FORMAT_VERSION, "heats": documents}) + "\n")
@@ -113,7 +113,7 @@ def _race(options: argparse.Namespace, size: Size) -> int:
     from nimble_moe.bench.job import join
     from nimble_moe.bench.measure_costs import measure_costs
     from nimble_moe.bench.race import race_sizes, run_race
-    from nimble_moe.bench.small import race_small
+    from nimble_moe.bench.small_calls import race_small
 
     # The testbed hands its ranks the topology that it built, already scaled.
     source = os.environ["NIMBLE_TOPOLOGY"] if "NIMBLE_TESTBED" in os.environ else options.topology

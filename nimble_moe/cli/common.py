@@ -97,9 +97,9 @@ def is_rank() -> bool:
 
 def relaunch(topology: Topology, options: argparse.Namespace, shaped: bool = True) -> int:
     """Run this same command as ranks: on the testbed if this machine allows it."""
-    from nimble_kernels.warm import warm_host_kernels
+    from nimble_kernels.warmup import warm_host_kernels
     from nimble_moe.bench import testbed
-    from nimble_moe.dispatch.warm import warm_up
+    from nimble_moe.dispatch.warmup import warm_up
 
     print("Compiling the planner and the kernels (the first time only)...", file=sys.stderr)
     warm_up()  # here, so that the ranks find them in the cache

@@ -26,7 +26,7 @@ def main(options: argparse.Namespace) -> int:
     with join(os.environ.get("NIMBLE_TOPOLOGY", "")) as job:
         document = run_demo(job, options.tokens)
     if job.rank == 0:
-        from nimble_moe.bench.report import page
+        from nimble_moe.report.page import page
 
         try:
             options.report.write_text(page(document, "the demo"), "utf-8")

@@ -8,15 +8,15 @@ import socket
 import torch
 from rich.console import Console
 
-from nimble_moe.bench.doctor import NOTE, OK, PROBLEM, Finding, cluster, local, rates
 from nimble_moe.bench.job import Job, join
 from nimble_moe.bench.results import new_console, new_table
 from nimble_moe.config import Config
+from nimble_moe.doctor import NOTE, OK, PROBLEM, Finding, cluster, local, rates
 from nimble_moe.errors import NimbleError, name_ranks
-from nimble_moe.exchange.agreement import gather_reports
-from nimble_moe.exchange.channel import channel_for
-from nimble_moe.monitor.health import SlowLink
-from nimble_moe.monitor.signs import nic_sources, nvlink_sources
+from nimble_moe.group.context import context_for
+from nimble_moe.group.metadata_exchange import gather_reports
+from nimble_moe.health.status import SlowLink
+from nimble_moe.health.symptoms import nic_sources, nvlink_sources
 from nimble_moe.topology import Topology, discovery
 from nimble_moe.topology.rates import format_bytes
 
@@ -40,18 +40,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     console, alone = new_console(), int(os.environ.get("WORLD_SIZE", 1)) == 1
     with join("" if alone else options.topology, needs_links=False) as job:
-        channel = channel_for(job.transport, Config(topology=job.source))
-        found, origin = _alone(options.topology) if alone else (job.topology, channel.origin)
-        if not alone and not channel.knows_links:
+        context = context_for(job.transport, Config(topology=job.source))
+        found, origin = _alone(options.topology) if alone else (job.topology, context.origin)
+        if not alone and not context.knows_links:
             found, origin = None, "it was not discovered"
         findings = _from_all_ranks(job, _local(job, found)) + list(cluster.topology(found, origin))
         findings += cluster.results(job)
         links: list[SlowLink] = []
         measured: dict[str, rates.Rates] = {}
-        if channel.steering and (pilot := channel.steering.pilot):
-            links, more = cluster.measure_links(job, pilot)
-            seconds = cluster.PROBE_ROUNDS * pilot.costs.round_seconds
-            measured = rates.measure_rates(job, pilot.fabric, seconds)
+        if context.steering and (controller := context.steering.controller):
+            links, more = cluster.measure_links(job, controller)
+            seconds = cluster.PROBE_ROUNDS * controller.costs.round_seconds
+            measured = rates.measure_rates(job, controller.fabric, seconds)
             findings += [*more, *rates.judge(measured)]
         else:
             remedy = "Run this under torchrun on all nodes, with a topology and monitoring on."

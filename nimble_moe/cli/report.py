@@ -35,7 +35,7 @@ def main(options: argparse.Namespace) -> int:
         document = _replay(source, options.steps)
     else:
         document = read_json(source, "Give a recording, or what --json wrote.")
-    from nimble_moe.bench.report import chart, page  # seconds, which a refusal need not wait for
+    from nimble_moe.report.page import chart, page  # seconds, which a refusal need not wait for
 
     text = page(document, source.resolve().name)  # which checks the document too
     try:

@@ -13,11 +13,11 @@ from deepspeed.module_inject.auto_ep_comm import COMM_BACKEND, DEEPEP_BACKEND
 from torch import Tensor
 
 from nimble_kernels.tables import upload
+from nimble_moe.alltoall.permuted_tokens import PermutedTokenExchange
 from nimble_moe.config import Config
 from nimble_moe.deepspeed.support import check_method, moved
 from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.errors import NimbleError
-from nimble_moe.exchange.sorted_rows import SortedRows
 from nimble_moe.transport.custom_ops import graph_break
 
 _STOCK_STEPS = {"compute_split_plan", "_AllToAllV", "DEEPEP_BACKEND", "_deepep_route"}
@@ -54,7 +54,7 @@ class AutoEP:
         layer = self.layer
         layer.async_split_plan = False  # our gather replaces the exchange that it would overlap
         if config.mode == "exact":
-            self._sorted = SortedRows(layer.num_experts, self.group, config, name)
+            self._sorted = PermutedTokenExchange(layer.num_experts, self.group, config, name)
             layer._forward = self._exact
         else:
             self._dispatcher = Dispatcher(layer.num_experts, self.group, config, name)

@@ -19,12 +19,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nimble_kernels.tables import pad_rows, stretches, upload
+from nimble_moe.alltoall.permuted_tokens import PermutedTokenExchange
 from nimble_moe.config import Config
 from nimble_moe.deepspeed.support import check_method
 from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.errors import NimbleError
-from nimble_moe.exchange.channel import transport_for
-from nimble_moe.exchange.sorted_rows import SortedRows
+from nimble_moe.group.context import transport_for
 from nimble_moe.transport.custom_ops import graph_break
 
 _STOCK_STEPS = {"_route_slots", "_sparse_encode", "_AllToAll", "_sparse_decode", "drop_tokens"}
@@ -68,7 +68,7 @@ class Classic:
 
     def switch_over(self, config: Config, name: str) -> None:
         if config.mode == "exact":
-            self._sorted = SortedRows(self.num_experts, self.group, config, name)
+            self._sorted = PermutedTokenExchange(self.num_experts, self.group, config, name)
             self._through_experts = self._exact
         else:
             self._dispatcher = Dispatcher(self.num_experts, self.group, config, name)

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch.distributed as dist
 from deepspeed.utils import groups
 
-from nimble_moe.exchange.traffic_class import check_service_level_on_all_ranks, with_traffic_class
+from nimble_moe.group.traffic_class import check_service_level_on_all_ranks, with_traffic_class
 
 _CREATORS = ("_create_expert_and_data_parallel", "_create_expert_data_and_model_parallel")
 

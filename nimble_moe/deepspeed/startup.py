@@ -18,10 +18,10 @@ from nimble_moe.deepspeed import groups, reporting
 from nimble_moe.deepspeed.options import parse_options
 from nimble_moe.deepspeed.support import Layer, moved
 from nimble_moe.errors import NimbleError, name_ranks
-from nimble_moe.exchange.agreement import explain
-from nimble_moe.exchange.channel import channel_for, transport_for
-from nimble_moe.exchange.roll_call import RollCall
-from nimble_moe.group.notices import is_first
+from nimble_moe.group.context import context_for, transport_for
+from nimble_moe.group.log_once import is_first
+from nimble_moe.group.metadata_exchange import explain
+from nimble_moe.transport.store_gather import StoreGather
 
 log = logging.getLogger("nimble_moe")
 
@@ -33,7 +33,9 @@ def starting(engine: Any, value: object) -> Iterator[None]:
     """Around the engine's __init__. `value` is that of the key."""
     # Ranks answer before the engine's collectives and listen after them. So one that has not
     # answered by then is not merely late.
-    present = RollCall("present", {"nimble-moe": __version__, "DeepSpeed": deepspeed.__version__})
+    present = StoreGather(
+        "present", {"nimble-moe": __version__, "DeepSpeed": deepspeed.__version__}
+    )
     failure, facts, layers = "", {}, dict[str, Layer]()
     try:
         config = parse_options(value)
@@ -54,11 +56,11 @@ def starting(engine: Any, value: object) -> Iterator[None]:
         }
         facts = {"the mode": config.mode}
         for name, settled in active.items():
-            channel_for(transport_for(layers[name].group), settled)
+            context_for(transport_for(layers[name].group), settled)
     except NimbleError as error:
         failure = str(error)
     ranks = max((layer.ranks for layer in layers.values()), default=0)
-    reports = RollCall("ready", {"failure": failure, "facts": facts, "ranks": ranks})
+    reports = StoreGather("ready", {"failure": failure, "facts": facts, "ranks": ranks})
     most_ranks = _check_reports(reports.answers(_PATIENCE))
 
     if most_ranks < 2 and dist.get_rank() == 0 and is_first(f"deepspeed/idle/{most_ranks}"):
@@ -134,4 +136,4 @@ def _announce(layer: Layer, asked: Config, settled: Config) -> None:
     because = f" (not dedup: {layer.why_not_dedup})" if settled != asked else ""
     if transport.rank == 0 and is_first(f"deepspeed/{settled.mode}{because}/{transport.size}"):
         # Not logged: most programs hide INFO.
-        print(f"nimble-moe: {channel_for(transport, settled).describe(because)}", flush=True)
+        print(f"nimble-moe: {context_for(transport, settled).describe(because)}", flush=True)

@@ -10,7 +10,7 @@ from nimble_kernels.fp8 import FP8_DTYPES
 from nimble_kernels.reduce_rows import can_sum
 from nimble_kernels.row_map import MOST_ROWS
 from nimble_moe.errors import NimbleError
-from nimble_moe.exchange.tensor_forms import check_dense
+from nimble_moe.transport.tensor_forms import check_dense
 
 _ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from nimble_kernels.reduce_rows import accumulator
 from nimble_kernels.tables import aligned
-from nimble_moe.dispatch.handle import DispatchHandle, Pass
-from nimble_moe.exchange.tensor_forms import materialized
+from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass
 from nimble_moe.transport.custom_ops import run_as_op
+from nimble_moe.transport.tensor_forms import materialized
 
 Send = Callable[[], tuple[Sequence[Tensor], DispatchHandle]]
 
@@ -35,7 +35,7 @@ class Dispatch(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         of_tokens, of_weights = ctx.needs_input_grad[:2]
         rows = grads[0] if of_tokens else grads[0][:, :1]  # weights travel only inside rows
-        ctx.handle.check_order(call := Pass("dispatch_backward"))
+        ctx.handle.check_order(call := ExchangePass("dispatch_backward"))
         sums = Combine.apply(rows, grads[1] if of_weights else None, None, ctx.handle, call)
         call.wait()
         return sums[0] if of_tokens else None, sums[1] if of_weights else None, None, None
@@ -51,7 +51,7 @@ class Combine(torch.autograd.Function):
         weights: Tensor | None,
         scales: Tensor | None,
         handle: DispatchHandle,
-        call: Pass,
+        call: ExchangePass,
     ) -> tuple[Tensor, ...]:
         ctx.handle, ctx.scaled = handle, scales is not None
         if scales is not None:
@@ -66,7 +66,7 @@ class Combine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # may recompute a checkpoint, so do it before we issue anything
-        handle, call = ctx.handle, Pass("combine_backward")
+        handle, call = ctx.handle, ExchangePass("combine_backward")
         handle.check_order(call)
         tokens, weights = grads[0], grads[1] if len(grads) > 1 else None
         *copies, _ = Dispatch.apply(

@@ -16,7 +16,7 @@ from nimble_kernels.count_routes import EXPERT, GPU, NODE, Lists, token_stride
 from nimble_kernels.link_rows import OWN_GPU, SEGMENT_HEAD, Links
 from nimble_kernels.pack_counts import SETS, SUMMARY, Records
 from nimble_kernels.tables import as_matrix, download, stack_records, upload
-from nimble_moe.exchange.agreement import HEADER, Agreement
+from nimble_moe.group.metadata_exchange import HEADER, MetadataExchange
 from nimble_moe.planning.jit import compiled
 from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.planning.token_split import BlockCounts
@@ -72,11 +72,11 @@ class TokenCounter:
         return packed, places, before
 
     def exchange(
-        self, agreement: Agreement, kernels: Kernels, ids: Tensor, everything: bool
+        self, metadata: MetadataExchange, kernels: Kernels, ids: Tensor, everything: bool
     ) -> TokenCounts:
         """Count `ids` [T, K] and exchange the counts. It raises on all ranks if any has failed."""
-        transport, layout = agreement.transport, self._layouts[everything]
-        packed, places, before = self.count(kernels, ids, agreement.header(), everything)
+        transport, layout = metadata.transport, self._layouts[everything]
+        packed, places, before = self.count(kernels, ids, metadata.header(), everything)
         if everything:
             received = transport.gather(packed)
         else:
@@ -85,7 +85,7 @@ class TokenCounter:
         headers, last_load, summary, first_rows, per_expert = unpack_records(
             flat, layout.starts, self._local, own_experts
         )
-        agreement.check(headers)
+        metadata.check(headers)
         self._header[HEADER:], choices = per_expert, None
         if everything:
             first = len(self._header) + SUMMARY
@@ -126,10 +126,10 @@ class TokenCounter:
     def _describe_gpus(self) -> list[Tensor]:
         """`Links.gpus` for rows that are sent by GPU, and by node."""
         rails, size = self._planner.rails, self._planner.fabric.size
-        gpus, is_mate = np.arange(size), rails.node_of == rails.node_of[self._rank]
-        sums = np.where(is_mate, gpus, size + rails.node_of)
-        places, tables = np.where(is_mate, is_mate.cumsum() - 1, -1), []
-        for targets in (gpus, np.where(is_mate, gpus, rails.target_of[rails.node_of])):
+        gpus, is_local_peer = np.arange(size), rails.node_of == rails.node_of[self._rank]
+        sums = np.where(is_local_peer, gpus, size + rails.node_of)
+        places, tables = np.where(is_local_peer, is_local_peer.cumsum() - 1, -1), []
+        for targets in (gpus, np.where(is_local_peer, gpus, rails.target_of[rails.node_of])):
             columns = [np.where(gpus == self._rank, OWN_GPU, targets), sums, places]
             tables.append(upload(np.stack(columns, axis=1).astype(np.int32), self._device))
         return tables

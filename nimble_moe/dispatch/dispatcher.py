@@ -12,18 +12,18 @@ from torch import Tensor
 from nimble_moe.config import Config
 from nimble_moe.dispatch.arguments import check_combine, check_num_experts
 from nimble_moe.dispatch.autograd import Combine, Dispatch
-from nimble_moe.dispatch.handle import DispatchHandle, Pass
-from nimble_moe.dispatch.token_group import TokenGroup
-from nimble_moe.dispatch.warm import warm_up
+from nimble_moe.dispatch.context import DispatchContext
+from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass
+from nimble_moe.dispatch.warmup import warm_up
 from nimble_moe.dispatch.window_setup import set_up_windows
 from nimble_moe.errors import NimbleError
-from nimble_moe.exchange.accounts import next_layer_name, recomputing
-from nimble_moe.exchange.agreement import Agreement
-from nimble_moe.exchange.binding import GroupBinding
-from nimble_moe.exchange.channel import Channel, channel_for, connecting, transport_for
-from nimble_moe.exchange.tensor_forms import refuse_func_transforms
+from nimble_moe.group.accounts import next_layer_name, recomputing
+from nimble_moe.group.binding import GroupBinding
+from nimble_moe.group.context import GroupContext, context_for, joining_group, transport_for
+from nimble_moe.group.metadata_exchange import MetadataExchange
 from nimble_moe.planning.scheduler import window_size
 from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
+from nimble_moe.transport.tensor_forms import refuse_func_transforms
 
 Result = TypeVar("Result")
 
@@ -41,7 +41,7 @@ class Routed:
 class Pending(Generic[Result]):
     """A dispatch or a combine that is under way."""
 
-    def __init__(self, call: Pass, result: Result) -> None:
+    def __init__(self, call: ExchangePass, result: Result) -> None:
         self._call, self._result = call, result
 
     @graph_break
@@ -76,14 +76,14 @@ class Dispatcher:
         name: str = "",
     ) -> None:
         transport = transport_for(group)
-        with connecting(transport, config, "building a Dispatcher") as facts:
+        with joining_group(transport, config, "building a Dispatcher") as facts:
             check_num_experts(num_experts, transport.size)
             facts["num_experts"] = str(num_experts)
         self._binding = GroupBinding(group, config)
-        self.num_experts, self.config = int(num_experts), self._channel.config
+        self.num_experts, self.config = int(num_experts), self._context.config
         self.name = str(name) or next_layer_name()
         warm_up(windows=window_size(self.config) > 0)
-        set_up_windows(self._channel)
+        set_up_windows(self._context)
 
     @graph_break
     def dispatch(
@@ -155,12 +155,12 @@ class Dispatcher:
         """Count and plan a dispatch, for the metrics and the recording, and send nothing."""
         if not recomputing():
             with hidden_from_modes():
-                group = self._token_group(self._channel, tokens)
-                group.observe(self._channel, self.name, tokens, expert_ids)
+                group = self._dispatch_context(self._context, tokens)
+                group.observe(self._context, self.name, tokens, expert_ids)
 
     @property
-    def _channel(self) -> Channel:
-        return self._binding.channel
+    def _context(self) -> GroupContext:
+        return self._binding.context
 
     @cached_property
     def _stock_config(self) -> Config:
@@ -168,40 +168,40 @@ class Dispatcher:
             self.config, mode="exact", routes="direct", fp8=False, record="", nvlink="collective"
         )
 
-    def _carrier(self) -> Channel:
+    def _sending_context(self) -> GroupContext:
         """The channel that tokens take. While we only observe, it does what stock would."""
         if not self.config.observe:
-            return self._channel
-        channel = channel_for(self._channel.transport, self._stock_config)
-        channel.settle()
-        return channel
+            return self._context
+        context = context_for(self._context.transport, self._stock_config)
+        context.initialize()
+        return context
 
-    def _token_group(self, channel: Channel, tokens: object) -> TokenGroup:
-        key = self.num_experts, channel.transport.device_for(tokens)
-        if key not in channel.token_groups:
-            set_up_windows(channel)  # a layer that was unpickled has not done so
-            channel.token_groups[key] = TokenGroup(channel, *key)
-        return channel.token_groups[key]
+    def _dispatch_context(self, context: GroupContext, tokens: object) -> DispatchContext:
+        key = self.num_experts, context.transport.device_for(tokens)
+        if key not in context.dispatch_contexts:
+            set_up_windows(context)  # a layer that was unpickled has not done so
+            context.dispatch_contexts[key] = DispatchContext(context, *key)
+        return context.dispatch_contexts[key]
 
     def _start_dispatch(
         self, inputs: tuple[Tensor, Tensor, Tensor], overlap: Callable[[Routed], object] | None
-    ) -> tuple[Pass, Routed]:
+    ) -> tuple[ExchangePass, Routed]:
         refuse_func_transforms()
         (tokens, expert_ids, weights), grad_enabled = inputs, torch.is_grad_enabled()
-        call = Pass("dispatch_forward", pause=overlap is not None)
+        call = ExchangePass("dispatch_forward", pause=overlap is not None)
         send = partial(self._send, inputs, grad_enabled, call)
         routed = Routed(*Dispatch.apply(tokens, weights, expert_ids, send))
         _overlap(call, overlap, routed)
         return call, routed
 
     def _send(
-        self, inputs: tuple[Tensor, Tensor, Tensor], grad_enabled: bool, call: Pass
+        self, inputs: tuple[Tensor, Tensor, Tensor], grad_enabled: bool, call: ExchangePass
     ) -> tuple[list[Tensor], DispatchHandle]:
         if self.config.observe:
             self.observe(*inputs[:2])
-        channel, layer = self._carrier(), None if self.config.observe else self.name
-        return self._token_group(channel, inputs[0]).dispatch(
-            channel, layer, inputs, grad_enabled, call
+        context, layer = self._sending_context(), None if self.config.observe else self.name
+        return self._dispatch_context(context, inputs[0]).dispatch(
+            context, layer, inputs, grad_enabled, call
         )
 
     def _start_combine(
@@ -210,11 +210,11 @@ class Dispatcher:
         routed: Routed,
         weighted: bool,
         overlap: Callable[[Tensor], object] | None,
-    ) -> tuple[Pass, Tensor]:
+    ) -> tuple[ExchangePass, Tensor]:
         refuse_func_transforms()
-        transport = self._channel.transport
-        agreement = Agreement(transport, "a combine", transport.device_for(rows))
-        with agreement.checking() as facts:
+        transport = self._context.transport
+        metadata = MetadataExchange(transport, "a combine", transport.device_for(rows))
+        with metadata.checking() as facts:
             if not isinstance(routed, Routed):
                 raise NimbleError(
                     f"routed is a {type(routed).__name__}. Pass what dispatch returned."
@@ -226,11 +226,11 @@ class Dispatcher:
                 raise NimbleError("routed comes from another group. Combine where you dispatched.")
         if self.config.debug:
             with hidden_from_modes():
-                agreement.handshake()
-        agreement.raise_locally()
+                metadata.handshake()
+        metadata.raise_locally()
         if not handle.rows and scales is None:
             rows = _attached(rows, routed)
-        call = Pass("combine_forward", pause=overlap is not None)
+        call = ExchangePass("combine_forward", pause=overlap is not None)
         (output,) = Combine.apply(rows, None, scales, handle, call)
         _overlap(call, overlap, output)
         return call, output
@@ -248,7 +248,7 @@ def _attached(no_rows: Tensor, routed: Routed) -> Tensor:
     return no_rows + received.sum().real.to(no_rows.dtype) if received.requires_grad else no_rows
 
 
-def _overlap(call: Pass, work: Callable[[Result], object] | None, result: Result) -> None:
+def _overlap(call: ExchangePass, work: Callable[[Result], object] | None, result: Result) -> None:
     if work is not None:
         try:
             work(result)

@@ -21,17 +21,17 @@ from nimble_kernels.scatter_rows import Launch
 from nimble_kernels.tables import aligned
 from nimble_kernels.windows import Windows
 from nimble_moe.dispatch.schedule import TokenSchedule
-from nimble_moe.exchange.agreement import check_same_call
-from nimble_moe.exchange.phases import phase
-from nimble_moe.exchange.steering import Lap
-from nimble_moe.exchange.tensor_forms import materialized
-from nimble_moe.monitor.metrics import totals
+from nimble_moe.group.metadata_exchange import check_same_call
+from nimble_moe.group.profiling import phase
+from nimble_moe.group.steering import CallTiming
+from nimble_moe.telemetry.metrics import totals
 from nimble_moe.transport.collectives import Transport
 from nimble_moe.transport.custom_ops import hidden_from_modes
 from nimble_moe.transport.streams import CommEvent, without_record_stream
+from nimble_moe.transport.tensor_forms import materialized
 
 
-class Pass:
+class ExchangePass:
     """One of a layer's four exchanges, from its first launch to the wait for it.
 
     With `pause`, only its first round is issued until `finish` is called.
@@ -39,7 +39,7 @@ class Pass:
 
     def __init__(self, name: str, pause: bool = False) -> None:
         self.name, self.pause = name, pause
-        self.lap: Lap | None = None
+        self.timing: CallTiming | None = None
         self.tag = 0  # as in a WireFormat
         self.event: CommEvent | None = None  # stays None if a checkpoint had saved the result
         self.rest: Iterator[None] | None = None
@@ -80,7 +80,11 @@ class DispatchHandle:
     row_map: RowMap | None = None  # the first pass makes it, on the communication stream
 
     def scatter(
-        self, call: Pass, tokens: Tensor, weights: Tensor | None, first: FirstPass | None = None
+        self,
+        call: ExchangePass,
+        tokens: Tensor,
+        weights: Tensor | None,
+        first: FirstPass | None = None,
     ) -> list[Tensor]:
         """Copy tokens [T, H] to the experts' rows [R, H], and `weights` [T, K] to theirs [R]."""
         tokens, hidden = aligned(materialized(tokens)), tokens.shape[1]
@@ -98,7 +102,7 @@ class DispatchHandle:
         return outputs
 
     def reduce(
-        self, call: Pass, rows: Tensor, weights: Tensor | None, scales: Tensor | None = None
+        self, call: ExchangePass, rows: Tensor, weights: Tensor | None, scales: Tensor | None = None
     ) -> list[Tensor]:
         """Sum the experts' rows [R, H] into tokens [T, H], and return `weights` [R] as [T, K].
 
@@ -115,7 +119,7 @@ class DispatchHandle:
         self._run(call, (outputs, inputs), wire, sums, () if scales is None else (scales,), True)
         return outputs
 
-    def check_order(self, call: Pass) -> None:
+    def check_order(self, call: ExchangePass) -> None:
         """With `debug=True`, raise on every rank unless all are about to make this pass."""
         if self.debug:
             check_same_call(self.transport, f"{call.name} of dispatch {self.number}", self.device)
@@ -123,7 +127,7 @@ class DispatchHandle:
     def _new_rows(self, like: Tensor, *shape: int) -> Tensor:
         return like.new_empty(shape)
 
-    def _take_tag(self, call: Pass, rows: Tensor, weights: Tensor | None) -> None:
+    def _take_tag(self, call: ExchangePass, rows: Tensor, weights: Tensor | None) -> None:
         exchange = (
             f"{call.name} of dispatch {self.number} with rows of {rows.shape[1]} {rows.dtype}"
         )
@@ -140,7 +144,7 @@ class DispatchHandle:
 
     def _run(
         self,
-        call: Pass,
+        call: ExchangePass,
         ends: tuple[list[Tensor], list[Tensor]],
         wire: WireFormat,
         prepare: Callable[[Rows], Launch],
@@ -155,7 +159,7 @@ class DispatchHandle:
         call.event = event = CommEvent(self.device)
 
         def issue_all() -> Iterator[None]:
-            with phase(self.transport, call.name, event, call.lap):
+            with phase(self.transport, call.name, event, call.timing):
                 with event.issue(*ends[0], *ends[1], *crossing):
                     arena, windows = self._buffers(call, wire, reverse)
                     rows = Rows(tokens, arena, expert_rows, wire, ours, theirs, call.tag, windows)
@@ -174,7 +178,7 @@ class DispatchHandle:
         call.rest = rest if call.pause else None
 
     def _buffers(
-        self, call: Pass, wire: WireFormat, reverse: bool
+        self, call: ExchangePass, wire: WireFormat, reverse: bool
     ) -> tuple[Tensor, Windows | None]:
         shape = max(self.schedule.arena_rows, 1), wire.row_bytes
         return torch.empty(shape, dtype=torch.uint8, device=self.device), None

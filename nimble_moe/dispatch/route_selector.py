@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nimble_moe.group.route_tuner import RouteTuner, Shape, Tuning, size_class
 from nimble_moe.planning.token_costs import Prediction
-from nimble_moe.planning.token_memory import Volume
+from nimble_moe.planning.token_memory import TokenVolume
 from nimble_moe.planning.token_planner import Candidate, TokenPlanner, TokenTraffic
 from nimble_moe.planning.token_split import ONE_HOP, PLANNER, RAILS, SOURCE_RAIL, WINDOWS
 
@@ -118,7 +118,7 @@ class RouteSelector:
         return Candidate(route, self._last.chunks if len(routes) > 1 else 1)
 
 
-def _work(volume: Volume, route: str) -> int:
+def _work(volume: TokenVolume, route: str) -> int:
     """Rows to which the time of a route is about proportional."""
     if route in (RAILS, SOURCE_RAIL, PLANNER, WINDOWS) and volume.to_node:
         return max(volume.from_node, volume.to_node)

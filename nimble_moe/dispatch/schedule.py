@@ -55,7 +55,7 @@ class TokenSchedule(NamedTuple):
     spread: bool  # some rows that concern its node leave their source's rail or direct path
 
 
-class Share(NamedTuple):
+class RankShare(NamedTuple):
     """One rank's part in a split."""
 
     rank: int
@@ -66,7 +66,7 @@ class Share(NamedTuple):
 
 
 def build_schedule(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: Share
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: RankShare
 ) -> tuple[TokenSchedule, np.ndarray]:
     """This rank's schedule, and the table for `Links`, which begins with `first_rows`."""
     table, *rest = _build(pieces, counts, rails, first_rows, share)
@@ -88,7 +88,7 @@ def as_schedule(
 
 @compiled
 def _build(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: Share
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: RankShare
 ) -> tuple:
     """One walk over the pieces finds all sizes, and a second one hands out the places."""
     size = len(rails.node_of)
@@ -168,7 +168,7 @@ def _place_work(work: np.ndarray, steps: np.ndarray, overlap: bool) -> tuple[int
 
 
 @inlined
-def chunk_tokens(share: Share, chunk: int, blocks: int) -> tuple[int, int]:
+def chunk_tokens(share: RankShare, chunk: int, blocks: int) -> tuple[int, int]:
     """The first of this rank's tokens in a chunk, and their end."""
     first, end = share.edges[chunk], share.edges[chunk + 1]
     return first * share.tokens // blocks, end * share.tokens // blocks
@@ -206,7 +206,7 @@ def _add_segment(state: tuple, t: int, count: int, address: int, source: int, ki
 
 @inner
 def _walk(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, share: Share, state: tuple
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, share: RankShare, state: tuple
 ) -> tuple[int, int, bool]:
     """Returns the rows that are relayed there and back, and whether any piece is spread."""
     for chunk in range(len(share.edges) - 1):

@@ -15,9 +15,9 @@ from nimble_moe.dispatch.arguments import check_num_experts
 from nimble_moe.dispatch.static_exchange import StaticShape
 from nimble_moe.dispatch.static_ops import register, static_dispatch, static_reduce
 from nimble_moe.errors import NimbleError, quoted
-from nimble_moe.exchange.agreement import checksum_of
-from nimble_moe.exchange.binding import GroupBinding
-from nimble_moe.exchange.channel import channel_for, connecting, transport_for
+from nimble_moe.group.binding import GroupBinding
+from nimble_moe.group.context import context_for, joining_group, transport_for
+from nimble_moe.group.metadata_exchange import checksum_of
 
 MOST_TOKENS = 1 << 20
 
@@ -71,12 +71,12 @@ class StaticDispatcher:
     ) -> None:
         transport = transport_for(group)
         shape = StaticShape(num_experts, max_tokens, top_k, hidden, dtype, capacity)
-        with connecting(transport, config, "building a StaticDispatcher") as facts:
+        with joining_group(transport, config, "building a StaticDispatcher") as facts:
             check_num_experts(num_experts, transport.size)
-            self.shape = _checked(shape, channel_for(transport, config).config)
+            self.shape = _checked(shape, context_for(transport, config).config)
             facts |= {name: str(value) for name, value in self.shape._asdict().items()}
         self._binding = GroupBinding(group, config)
-        checksum = checksum_of(self._binding.channel.facts)
+        checksum = checksum_of(self._binding.context.facts)
         self._key = f"group {transport.group.group_name}, settings {checksum}, {self.shape}"
         self._registration = register(self._key, self._binding, self.shape)
         items = self._registration.exchange.schedule.rounds.items

@@ -23,13 +23,13 @@ from nimble_kernels.scatter_rows import Launch
 from nimble_kernels.tables import download, upload
 from nimble_kernels.windows import Windows, as_arena
 from nimble_moe.dispatch.counts import TokenCounter
-from nimble_moe.dispatch.handle import FirstPass, Pass
-from nimble_moe.dispatch.schedule import Share
+from nimble_moe.dispatch.handle import ExchangePass, FirstPass
+from nimble_moe.dispatch.schedule import RankShare
 from nimble_moe.dispatch.window_handle import WindowHandle
 from nimble_moe.dispatch.window_schedule import WindowSchedule, build_window_schedule
 from nimble_moe.dispatch.window_setup import open_window
 from nimble_moe.errors import ExpertOutOfRange, NimbleError
-from nimble_moe.exchange.channel import Channel
+from nimble_moe.group.context import GroupContext
 from nimble_moe.planning.routing_counts import count_routing
 from nimble_moe.planning.scheduler import window_size
 from nimble_moe.planning.token_memory import volume_of
@@ -64,35 +64,35 @@ class StaticRoutes(NamedTuple):
 class StaticExchange:
     """A window and a schedule for a channel's layers of one shape. Building one is collective."""
 
-    def __init__(self, channel: Channel, shape: StaticShape) -> None:
-        self.shape, self.device, self.transport = shape, channel.device, channel.transport
-        self.kernels, self._fp8 = channel.kernels(self.device), channel.config.fp8
+    def __init__(self, context: GroupContext, shape: StaticShape) -> None:
+        self.shape, self.device, self.transport = shape, context.device, context.transport
+        self.kernels, self._fp8 = context.kernels(self.device), context.config.fp8
         planner = TokenPlanner(
-            channel.topology,
-            channel.ranks,
-            channel.config,
-            channel.token_planner(self.device).costs,
+            context.topology,
+            context.ranks,
+            context.config,
+            context.token_planner(self.device).costs,
         )
         if (nodes := len(planner.fabric.members)) > 1:
             raise NimbleError(
                 f"A StaticDispatcher needs all of its ranks in one NVLink domain, but they are in "
-                f"{nodes} ({channel.origin}). Use a Dispatcher, or a smaller group."
+                f"{nodes} ({context.origin}). Use a Dispatcher, or a smaller group."
             )
         self.schedule, self._tables = self._lay_out(planner)
         self._blocks = planner.blocks
         self._counter = TokenCounter(planner, self.transport.rank, shape.num_experts, self.device)
         header = shape.num_experts + 2  # the stamp, and the ids of each expert and of none
         size = header_bytes(header) + max(self.schedule.rounds.arena_rows, 1) * self._row_bytes()[0]
-        window, failure = open_window(channel, size, header)
+        window, failure = open_window(context, size, header)
         if window is None:
             raise NimbleError(f"A StaticDispatcher needs windows, but {failure}. Use a Dispatcher.")
         self.window = window
         with torch.inference_mode(False):  # they are written in place
             self._dispatches = torch.zeros(1, dtype=torch.int32, device=self.device)
             self._worst = torch.zeros(3, dtype=torch.int64, device=self.device)
-        if size > channel.config.relay_memory:
-            channel.notices.warn_once(
-                f"relay_memory is {channel.config.relay_memory} bytes, but a StaticDispatcher's "
+        if size > context.config.relay_memory:
+            context.log_once.warn_once(
+                f"relay_memory is {context.config.relay_memory} bytes, but a StaticDispatcher's "
                 f"window needs {size}, and takes that. Raise it, or lower max_tokens."
             )
 
@@ -106,7 +106,7 @@ class StaticExchange:
             )
         )
         counts = ids.new_empty(local), ids.new_empty((), dtype=torch.bool)
-        call, handle = Pass("dispatch_forward"), self.handle(routes)
+        call, handle = ExchangePass("dispatch_forward"), self.handle(routes)
         name = _checksum(call, tokens, weights)
         first = FirstPass(
             lambda: self._count(ids, name, routes.ticket, *counts), (ids, *counts), self._fp8
@@ -116,7 +116,7 @@ class StaticExchange:
         return [*outputs, *counts, *routes]
 
     def handle(self, routes: StaticRoutes) -> "StaticHandle":
-        rounds, _, mate_rows = self.schedule
+        rounds, _, local_peer_rows = self.schedule
         return StaticHandle(
             self.transport,
             self.kernels,
@@ -131,7 +131,7 @@ class StaticExchange:
             debug=False,
             row_map=RowMap(routes.slots, routes.order),
             window=self.window,
-            mate_rows=mate_rows,
+            local_peer_rows=local_peer_rows,
             relay_memory=0,
             exchange=self,
             ticket=routes.ticket,
@@ -208,7 +208,9 @@ class StaticExchange:
         volume = volume_of(counts.summary, planner.rails.node_of)
         traffic = TokenTraffic(planner, counts, volume, self._row_bytes())
         chunks = max(traffic.candidates([WINDOWS])[0].chunks, traffic.fewest_chunks(WINDOWS))
-        share = Share(rank, tokens, chunk_edges(size, planner.blocks, chunks)[rank], chunks + 1, 0)
+        share = RankShare(
+            rank, tokens, chunk_edges(size, planner.blocks, chunks)[rank], chunks + 1, 0
+        )
         pieces = traffic.pieces(WINDOWS, chunks, rank)
         first_rows = np.zeros(self.shape.num_experts, np.int32)  # each dispatch fills these in
         schedule, table = build_window_schedule(pieces, counts, planner.rails, first_rows, share)
@@ -231,10 +233,12 @@ class StaticHandle(WindowHandle):
     def _new_rows(self, like: Tensor, *shape: int) -> Tensor:
         return like.new_zeros(shape)
 
-    def _take_tag(self, call: Pass, rows: Tensor, weights: Tensor | None) -> None:
+    def _take_tag(self, call: ExchangePass, rows: Tensor, weights: Tensor | None) -> None:
         self._name = _checksum(call, rows, weights)
 
-    def _buffers(self, call: Pass, wire: WireFormat, reverse: bool) -> tuple[Tensor, Windows]:
+    def _buffers(
+        self, call: ExchangePass, wire: WireFormat, reverse: bool
+    ) -> tuple[Tensor, Windows]:
         windows = self.window.rows
         if self._name is not None:
             windows = windows._replace(stamps=self.exchange.compare_stamps(self.ticket, self._name))
@@ -250,6 +254,6 @@ class StaticHandle(WindowHandle):
         super()._step(launch, step, number, wire, reverse)
 
 
-def _checksum(call: Pass, rows: Tensor, weights: Tensor | None) -> int:
+def _checksum(call: ExchangePass, rows: Tensor, weights: Tensor | None) -> int:
     facts = call.name, rows.shape[1], rows.dtype, None if weights is None else weights.dtype
     return zlib.crc32(repr(facts).encode()) >> 1

@@ -15,11 +15,11 @@ from torch.library import custom_op
 from nimble_kernels.tables import aligned
 from nimble_moe.dispatch.arguments import check_combine, check_dispatch
 from nimble_moe.dispatch.autograd import weighted_grads, widened_scales
-from nimble_moe.dispatch.handle import Pass
+from nimble_moe.dispatch.handle import ExchangePass
 from nimble_moe.dispatch.static_exchange import StaticExchange, StaticRoutes, StaticShape
 from nimble_moe.errors import NimbleError
-from nimble_moe.exchange.agreement import Agreement
-from nimble_moe.exchange.binding import GroupBinding
+from nimble_moe.group.binding import GroupBinding
+from nimble_moe.group.metadata_exchange import MetadataExchange
 
 
 @dataclass(eq=False)
@@ -32,10 +32,10 @@ class Registration:
     @property
     def exchange(self) -> StaticExchange:
         """Collective, if this process has not used the group with this shape before."""
-        channel = self.binding.channel
-        if self.shape not in channel.static_exchanges:
-            channel.static_exchanges[self.shape] = StaticExchange(channel, self.shape)
-        return channel.static_exchanges[self.shape]
+        context = self.binding.context
+        if self.shape not in context.static_exchanges:
+            context.static_exchanges[self.shape] = StaticExchange(context, self.shape)
+        return context.static_exchanges[self.shape]
 
 
 _registry = WeakValueDictionary[str, Registration]()
@@ -63,7 +63,7 @@ def static_scatter(
 ) -> list[Tensor]:
     """Tokens [T, H] and perhaps weights [T, K], copied to the experts' rows."""
     handle = _registry[key].exchange.handle(StaticRoutes(*routes))
-    copies = handle.scatter(call := Pass("combine_backward"), tokens, weights)
+    copies = handle.scatter(call := ExchangePass("combine_backward"), tokens, weights)
     call.wait()
     return copies
 
@@ -85,7 +85,7 @@ def static_reduce(
 ) -> list[Tensor]:
     """The sums [T, H] of `rows * scales`, and perhaps the experts' weights as [T, K]."""
     handle = _checked(key, "combine", rows, scales).handle(StaticRoutes(*routes))
-    call = Pass("combine_forward" if weights is None else "dispatch_backward")
+    call = ExchangePass("combine_forward" if weights is None else "dispatch_backward")
     widened = None if scales is None else widened_scales(scales, rows)
     sums = handle.reduce(call, rows, weights, widened)
     call.wait()
@@ -95,10 +95,10 @@ def static_reduce(
 def _checked(key: str, call: str, rows: Tensor, *others: Any) -> StaticExchange:
     """The key's exchange, if the arguments fit it. Only `debug=True` tells the other ranks."""
     registration = _registry[key]
-    exchange, config = registration.exchange, registration.binding.channel.config
+    exchange, config = registration.exchange, registration.binding.context.config
     _, tokens, top_k, hidden, dtype, capacity = exchange.shape
-    agreement = Agreement(exchange.transport, f"a static {call}", exchange.device)
-    with agreement.checking():
+    metadata = MetadataExchange(exchange.transport, f"a static {call}", exchange.device)
+    with metadata.checking():
         if call == "combine":
             check_combine(rows, capacity, exchange.device, *others)
             if rows.shape[1] * rows.element_size() > hidden * dtype.itemsize:
@@ -119,8 +119,8 @@ def _checked(key: str, call: str, rows: Tensor, *others: Any) -> StaticExchange:
             if not weights.is_floating_point():
                 raise NimbleError(f"weights are {weights.dtype}. Use a floating-point dtype.")
     if config.debug:
-        agreement.handshake()
-    agreement.raise_locally()
+        metadata.handshake()
+    metadata.raise_locally()
     return exchange
 
 

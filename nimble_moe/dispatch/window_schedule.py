@@ -23,7 +23,7 @@ from nimble_kernels.windows import ROW_BITS
 from nimble_moe.dispatch.schedule import (
     RECEIVE,
     SEND,
-    Share,
+    RankShare,
     TokenSchedule,
     as_schedule,
     chunk_tokens,
@@ -54,7 +54,9 @@ _SEGMENTS, _ITEMS = range(2)
 class WindowSchedule(NamedTuple):
     rounds: TokenSchedule  # its `arena_rows` are those of the node's fullest window
     shared: np.ndarray  # [rounds, 2]: the start and the end of this rank's rows for its mates
-    mate_rows: np.ndarray  # [steps, 2, mates]: those that each mate reads here, and we read there
+    local_peer_rows: (
+        np.ndarray
+    )  # [steps, 2, mates]: those that each mate reads here, and we read there
 
 
 class _State(NamedTuple):
@@ -63,22 +65,22 @@ class _State(NamedTuple):
     buffers: np.ndarray  # [mates, 3, rounds]: the rows so far, and later each one's next address
     messages: np.ndarray  # [2, rounds, ranks]: likewise, for this rank's messages
     work: np.ndarray  # [steps, 2]: likewise, for segments and items
-    mate_rows: np.ndarray
+    local_peer_rows: np.ndarray
     block_rows: np.ndarray  # empty in the first walk, like `segments`
     segments: np.ndarray
 
 
 def build_window_schedule(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: Share
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: RankShare
 ) -> tuple[WindowSchedule, np.ndarray]:
     """This rank's schedule, and the table for `Links`, from all pieces that pass its node."""
-    table, shared, mate_rows, *rest = _build(pieces, counts, rails, first_rows, share)
-    return WindowSchedule(as_schedule(*rest), shared, mate_rows), table
+    table, shared, local_peer_rows, *rest = _build(pieces, counts, rails, first_rows, share)
+    return WindowSchedule(as_schedule(*rest), shared, local_peer_rows), table
 
 
 @compiled
 def _build(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: Share
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: RankShare
 ) -> tuple:
     """One walk over the pieces finds all sizes, and a second one hands out the places."""
     size, rounds, rank = len(rails.node_of), share.rounds, share.rank
@@ -91,11 +93,11 @@ def _build(
         np.zeros((2, rounds, size), np.int64),
     )
     work = np.zeros((2 * rounds + 1, 2), np.int64)
-    mate_rows, nothing = (
+    local_peer_rows, nothing = (
         np.zeros((len(work), 2, len(members)), np.int64),
         np.empty((0, 0), np.int32),
     )
-    common = rank, place_of, buffers, messages, work, mate_rows
+    common = rank, place_of, buffers, messages, work, local_peer_rows
     out, back, spread = _walk(pieces, counts, rails, share, _State(*common, nothing, nothing))
 
     splits, bounds = messages.copy(), np.empty((2, rounds, 2), np.int64)
@@ -112,12 +114,12 @@ def _build(
         steps[step, 3] = segment_count
         for place, gpu in enumerate(members):
             for side in range(2 if gpu >= 0 else 0):
-                totals[side, gpu] += mate_rows[step, side, place]
+                totals[side, gpu] += local_peer_rows[step, side, place]
 
     table, block_rows, segments = make_table(first_rows, counts, rails, segment_count)
     _walk(pieces, counts, rails, share, _State(*common, block_rows, segments))
     numbers = window_rows, items, out, back, spread
-    return table, shared, mate_rows, splits, bounds, steps, totals, numbers
+    return table, shared, local_peer_rows, splits, bounds, steps, totals, numbers
 
 
 @inner
@@ -166,7 +168,7 @@ def _share(
         segment = _add_segment(state, step, count, window << ROW_BITS | address, source, kind)
     if not len(state.segments) and rank in ends:
         side, other = (RECEIVE, place) if reader == rank else (SEND, state.place_of[reader])
-        state.mate_rows[step, side, other] += count
+        state.local_peer_rows[step, side, other] += count
     return address, segment
 
 
@@ -180,7 +182,7 @@ def _message(state: _State, side: int, t: int, ends: tuple[int, int], count: int
 
 @inner
 def _walk(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, share: Share, state: _State
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, share: RankShare, state: _State
 ) -> tuple[int, int, bool]:
     """Returns the rows that are relayed there and back, and whether any piece is spread."""
     for chunk in range(len(share.edges) - 1):

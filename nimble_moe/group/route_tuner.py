@@ -11,11 +11,11 @@ from collections.abc import Hashable
 from statistics import median
 from typing import Any, NamedTuple
 
-from nimble_moe.group.notices import Notices
-from nimble_moe.monitor.ledger import Ledger
+from nimble_moe.group.log_once import LogOnce
 from nimble_moe.planning.token_costs import Prediction
 from nimble_moe.planning.token_planner import Candidate
 from nimble_moe.planning.token_split import ONE_HOP, ROUTES
+from nimble_moe.telemetry.group_stats import GroupStats
 from nimble_moe.topology.rates import format_bytes
 
 SAMPLES = 3  # for each candidate. Their median forgives the call in which NCCL first connects.
@@ -186,8 +186,8 @@ class Tuning:
 class RouteTuner:
     """One group's tunings. Unless it `measures`, the cost model's favourite always wins."""
 
-    def __init__(self, measures: bool, ledger: Ledger, notices: Notices) -> None:
-        self.measures, self._ledger, self._notices = measures, ledger, notices
+    def __init__(self, measures: bool, stats: GroupStats, log_once: LogOnce) -> None:
+        self.measures, self._stats, self._log_once = measures, stats, log_once
         self._tunings: dict[Shape, Tuning] = {}
 
     def tuning(self, shape: Shape) -> Tuning:
@@ -218,15 +218,15 @@ class RouteTuner:
 
     def chose(self, route: str, chunks: int) -> None:
         """Enter a call's route in the metrics."""
-        self._ledger.route = ROUTES.index(route), chunks
+        self._stats.route = ROUTES.index(route), chunks
 
     def _report(self, tuning: Tuning) -> None:
         seconds = tuning.seconds()
         winner = next(iter(seconds))
-        self._ledger.route_seconds = {each.route: seconds[each] for each in reversed(seconds)}
-        self._ledger.health.fell_back = winner.route == ONE_HOP != tuning.favourite.route
+        self._stats.route_seconds = {each.route: seconds[each] for each in reversed(seconds)}
+        self._stats.health.fell_back = winner.route == ONE_HOP != tuning.favourite.route
         times = "; ".join(f"{each}, {1e3 * value:.2f} ms" for each, value in seconds.items())
-        self._notices.warn_once(
+        self._log_once.warn_once(
             f"{tuning.shape} take the route '{winner.route}'. Measured: {times}.",
             about=f"{tuning.shape} by {winner.route}",
         )
@@ -234,4 +234,4 @@ class RouteTuner:
 
     def _note_no_gain(self, tuning: Tuning) -> None:
         if tuning.winner is not None and tuning.winner.route == ONE_HOP and tuning.no_gain:
-            self._notices.cannot_gain(tuning.shape.calls, tuning.no_gain)
+            self._log_once.cannot_gain(tuning.shape.calls, tuning.no_gain)

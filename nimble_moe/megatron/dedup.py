@@ -20,7 +20,7 @@ from nimble_kernels.tables import pad_rows, stretches, upload
 from nimble_moe.config import Config
 from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.errors import ExpertOutOfRange, NimbleError
-from nimble_moe.exchange.channel import transport_for
+from nimble_moe.group.context import transport_for
 
 
 class DedupDispatcher(MoEAlltoAllTokenDispatcher):

@@ -11,12 +11,12 @@ from unittest.mock import patch
 from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
 
+from nimble_moe.alltoall.drop_in import Route, send
+from nimble_moe.alltoall.splits import SplitSizes
 from nimble_moe.config import Config
-from nimble_moe.exchange.accounts import recomputing
-from nimble_moe.exchange.all_to_all import Route, send
-from nimble_moe.exchange.binding import GroupBinding
-from nimble_moe.exchange.splits import SplitSizes
-from nimble_moe.transport.clock import Download
+from nimble_moe.group.accounts import recomputing
+from nimble_moe.group.binding import GroupBinding
+from nimble_moe.telemetry.timestamps import AsyncHostCopy
 from nimble_moe.transport.streams import capturing
 
 
@@ -28,7 +28,7 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
         self._nimble = nimble
         self._route: Route | None = None
         self._binding = GroupBinding(self.ep_group, nimble)
-        self._loads: deque[Download] = deque()
+        self._loads: deque[AsyncHostCopy] = deque()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts without the last call's route and counts."""
@@ -41,7 +41,7 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
         def gather(counts: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             gathered = stock(counts, *args, **kwargs)
             if not (recomputing() or capturing(gathered)):
-                self._loads.append(Download(gathered))
+                self._loads.append(AsyncHostCopy(gathered))
             return gathered
 
         with patch.object(token_dispatcher, "gather_from_sequence_parallel_region", gather):
@@ -51,8 +51,8 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
         self._route = None
         while self._loads and self._loads[0].stamp.has_passed():
             counts = self._loads.popleft().host.view(-1, self.num_experts)
-            ledger = self._binding.channel.accounts.ledger
-            ledger.add_dispatch(self.layer_name(), counts.sum(0).long().numpy())
+            stats = self._binding.context.accounts.stats
+            stats.add_dispatch(self.layer_name(), counts.sum(0).long().numpy())
         with patch.object(token_dispatcher, "all_to_all", self._there):
             return super().token_dispatch(*args, **kwargs)
 

@@ -16,9 +16,9 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 
 from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
-from nimble_moe.exchange.channel import channel_for, connecting, transport_for
-from nimble_moe.exchange.traffic_class import check_service_level_on_all_ranks, with_traffic_class
-from nimble_moe.group.notices import is_first
+from nimble_moe.group.context import context_for, joining_group, transport_for
+from nimble_moe.group.log_once import is_first
+from nimble_moe.group.traffic_class import check_service_level_on_all_ranks, with_traffic_class
 from nimble_moe.megatron import reporting
 from nimble_moe.megatron.dedup import DedupDispatcher
 from nimble_moe.megatron.exact import ExactDispatcher
@@ -94,15 +94,15 @@ def _build(nimble: Config, built: list, *args: Any, config: Any, pg_collection: 
     if reason and nimble.fp8:
         raise NimbleError(f"fp8 on the wire needs dedup mode, but {reason}. Drop --nimble-fp8.")
     nimble = replace(nimble, mode="exact") if reason else nimble
-    with connecting(transport, nimble, "building a MoELayer"):
-        channel = channel_for(transport, nimble)
+    with joining_group(transport, nimble, "building a MoELayer"):
+        context = context_for(transport, nimble)
 
     if transport.size == 1:
         line = "off, since no token leaves its rank. Raise --expert-model-parallel-size."
         built.append(Stock(*args, config=config, pg_collection=pg_collection))
     else:
         because = f" (not dedup: {reason})" if reason else ""
-        line = channel.describe(because)
+        line = context.describe(because)
         kind: Any = DedupDispatcher if nimble.mode == "dedup" else ExactDispatcher
         kind = ObservingDispatcher if nimble.observe else kind
         built.append(kind(nimble, *args, config=config, pg_collection=pg_collection))

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from nimble_moe.errors import NimbleError
-from nimble_moe.planning import ways
+from nimble_moe.planning import paths
 from nimble_moe.topology import Link, Topology
 
 Path = tuple[int, ...]
@@ -42,8 +42,8 @@ class Fabric:
         self.rates = np.array([link.rate for link in self.links], np.float64)
 
     @cached_property
-    def ways(self) -> ways.Ways:
-        return ways.find_ways(self)
+    def ways(self) -> paths.Ways:
+        return paths.find_ways(self)
 
     def paths(self, source: int, destination: int) -> list[Path]:
         """Every way from one rank to another. The direct one is first."""
@@ -64,7 +64,7 @@ class Fabric:
     def lanes(self, home: int, away: int) -> list[tuple[int, int]]:
         """The pairs of ranks that carry relayed traffic from one node to another."""
         ours, theirs = self.members[home], self.members[away]
-        lanes = ways.pair_off(ways.shape_of(self, home), ways.shape_of(self, away))
+        lanes = paths.pair_off(paths.shape_of(self, home), paths.shape_of(self, away))
         return [(ours[a], theirs[b]) for a, b in lanes]
 
     def same_rail(self, a: int, b: int) -> bool:

@@ -32,7 +32,7 @@ class Layout:
     totals: np.ndarray  # [2, ranks]: the rows that it sends to each, and receives
 
 
-def lay_out(schedule: Schedule, rank: int) -> Layout:
+def build_layout(schedule: Schedule, rank: int) -> Layout:
     sending, receiving = schedule.regions[:, rank].tolist()
     hops = schedule.hops.view(np.int64).reshape(-1, 8)
     splits, places, totals, out, back = _place(hops, rank, schedule.rows, sending)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nimble_moe.planning.costs import Costs, HostCosts
 from nimble_moe.planning.fabric import Fabric
-from nimble_moe.planning.pipeline import Costs, HostCosts
 from nimble_moe.planning.token_costs import longest_rounds, window_links
 from nimble_moe.planning.token_split import chunk_shares
 from nimble_moe.planning.work import RoundTrip, Work
@@ -45,7 +45,7 @@ class Pricing:
         ]
         self._on_host = np.eye(fabric.host_of.max() + 1)[fabric.host_of]  # [ranks, hosts]
         near = domain_of[:, None] == domain_of[self._on_host.argmax(axis=0)]
-        self._channel_rates = np.where(near, costs.mates_rate, costs.peer_rate)
+        self._channel_rates = np.where(near, costs.intra_node_rate, costs.peer_rate)
 
     def busy(self, sent: np.ndarray, windows: bool = False) -> np.ndarray:
         """[links and channels] seconds, for `sent[senders, receivers]` bytes.

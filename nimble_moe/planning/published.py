@@ -26,7 +26,7 @@ class AllToAll(NamedTuple):
     use: str  # "fit" or "held out"
 
 
-class Rival(NamedTuple):
+class PublishedResult(NamedTuple):
     """Another library's dispatch plus combine, without permutation or host time."""
 
     name: str
@@ -45,7 +45,9 @@ def all_to_alls() -> Iterator[AllToAll]:
                 )
 
 
-def rival_for(topology: Topology, routing: Routing, row_bytes: int) -> Rival | None:
+def published_result_for(
+    topology: Topology, routing: Routing, row_bytes: int
+) -> PublishedResult | None:
     """The published time for such links, shapes and group size, if the routing is even."""
     received = routing.copies().sum(axis=0)
     if received.max() > _EVEN * received.mean():
@@ -60,7 +62,7 @@ def rival_for(topology: Topology, routing: Routing, row_bytes: int) -> Rival | N
         ):
             microseconds = table["microseconds"][table["ranks"].index(topology.ranks)]
             source = PUBLISHED["sources"][table["source"]]
-            return Rival(table["name"], float(np.sum(microseconds)) / 1e6, source)
+            return PublishedResult(table["name"], float(np.sum(microseconds)) / 1e6, source)
     return None
 
 

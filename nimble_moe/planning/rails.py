@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nimble_moe.planning.fabric import Fabric
+from nimble_moe.planning.paths import nodes_by_shape, pair_off
 from nimble_moe.planning.routes import sends_per_node
-from nimble_moe.planning.ways import nodes_by_shape, pair_off
 
 
 class Rails(NamedTuple):
@@ -76,9 +76,9 @@ def widest_share(rails: Rails, shares: np.ndarray) -> float:
     """The most of the rows between two nodes that pass one GPU, unless it is alone on its node."""
     widest = 0.0
     for ends in rails.lanes[..., 0], rails.lanes[..., 1]:
-        has_mates = (rails.members >= 0).sum(1)[rails.node_of[ends]] > 1
+        has_local_peers = (rails.members >= 0).sum(1)[rails.node_of[ends]] > 1
         through = (_same(ends) * shares[:, :, None]).sum(3)
-        widest = max(widest, round(float((through * has_mates).max()), 6))
+        widest = max(widest, round(float((through * has_local_peers).max()), 6))
     return widest
 
 

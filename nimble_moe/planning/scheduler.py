@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from nimble_moe.config import AUTO_TAKES_WINDOWS, Config
+from nimble_moe.planning.costs import Costs
 from nimble_moe.planning.fabric import Fabric
-from nimble_moe.planning.layout import lay_out
-from nimble_moe.planning.pipeline import MOST_ROUNDS, Costs, choose_pipeline
+from nimble_moe.planning.layout import build_layout
+from nimble_moe.planning.pipeline import MOST_ROUNDS, choose_pipeline
 from nimble_moe.planning.planner import Plan, Planner
 from nimble_moe.planning.schedule import EVERYONE, Schedule, cut
 from nimble_moe.topology import Topology
@@ -20,24 +21,24 @@ _NEGLIGIBLE_BUFFERS = 16 << 20  # bytes that are not worth another round
 _NEXT_TO_NOTHING = 1e-6  # of a link's rate: less than a row's share
 
 
-class Conditions(NamedTuple):
+class LinkConditions(NamedTuple):
     """What a running job knows, and the topology does not."""
 
     rates: np.ndarray | None = None  # of `fabric.links`
     direct: bool = False  # spread nothing
-    shunned: np.ndarray | None = None  # a mask of the links to leave empty, whatever their rates
+    avoided: np.ndarray | None = None  # a mask of the links to leave empty, whatever their rates
 
     def rates_to_aim_at(self, fabric: Fabric) -> np.ndarray:
         rates = fabric.rates if self.rates is None else self.rates
         return (
-            rates if self.shunned is None else np.where(self.shunned, _NEXT_TO_NOTHING, 1) * rates
+            rates if self.avoided is None else np.where(self.avoided, _NEXT_TO_NOTHING, 1) * rates
         )
 
 
-AS_BUILT = Conditions()
+NOMINAL_LINKS = LinkConditions()
 
 
-class Decision(NamedTuple):
+class RouteDecision(NamedTuple):
     schedule: Schedule | None  # None for one direct round
     direct: Plan  # the same traffic, not spread
     seconds: float  # predicted
@@ -74,12 +75,16 @@ class Scheduler:
         return self.decide_bytes(units, unit_bytes).schedule
 
     def decide_bytes(
-        self, units: np.ndarray, unit_bytes: int, conditions: Conditions = AS_BUILT, rounds: int = 0
-    ) -> Decision:
+        self,
+        units: np.ndarray,
+        unit_bytes: int,
+        conditions: LinkConditions = NOMINAL_LINKS,
+        rounds: int = 0,
+    ) -> RouteDecision:
         """With `rounds`, a relayed schedule has so many, unless the settings fix another number."""
         traffic = units * unit_bytes
         direct = self.planner.direct(traffic, rates=conditions.rates)
-        plain = Decision(None, direct, direct.seconds + self.costs.round_seconds)
+        plain = RouteDecision(None, direct, direct.seconds + self.costs.round_seconds)
         # Planning is hopeless if it takes longer than even halving the transfer would save.
         hopeless = direct.seconds < 2 * self.overhead(direct) and not self._ordered
         if self.config.routes in ("direct", "one_hop") or conditions.direct or hopeless:
@@ -92,7 +97,7 @@ class Scheduler:
 
     def in_rounds(
         self, plan: Plan, direct: Plan, units: np.ndarray, unit_bytes: int, rounds: int
-    ) -> Decision | None:
+    ) -> RouteDecision | None:
         """A plan in so many rounds, or more if memory needs that. With 0 the cost model chooses.
 
         It is None if the finest rounds do not fit `relay_memory`.
@@ -108,7 +113,7 @@ class Scheduler:
         added = self.costs.added_by_a_round
         cutting = schedule.rounds * (added(plan.demand.size) - added(0))
         overhead = self.overhead(direct)
-        return Decision(schedule, direct, seconds + overhead, overhead + cutting)
+        return RouteDecision(schedule, direct, seconds + overhead, overhead + cutting)
 
     def overhead(self, plan: Plan) -> float:
         """The predicted time to gather the counts of such a plan and to make it."""
@@ -143,9 +148,9 @@ def buffer_budget(config: Config, stock_bytes: float) -> int:
     return min(left, max(_NEGLIGIBLE_BUFFERS, int(0.4 * stock_bytes)))
 
 
-def improve(planner: Planner, direct: Plan, conditions: Conditions) -> Plan:
+def improve(planner: Planner, direct: Plan, conditions: LinkConditions) -> Plan:
     """`Planner.improve`, with the shunned links left empty."""
-    if conditions.shunned is None:
+    if conditions.avoided is None:
         return planner.improve(direct)
     plan = planner.improve(replace(direct, live_rates=conditions.rates_to_aim_at(planner.fabric)))
     return replace(plan, live_rates=direct.live_rates, bound=0.0)
@@ -160,5 +165,5 @@ def warm_up() -> None:
     units[0, -1] = 8
     schedule = Scheduler(topology, None, config, Costs(1.0, 1.0, 1.0)).for_bytes(units, 1)
     assert schedule is not None
-    lay_out(schedule, 0)
+    build_layout(schedule, 0)
     Planner(topology, config=replace(config, routes="direct"))

@@ -13,14 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from nimble_moe.config import Config
+from nimble_moe.planning.costs import GPU_COSTS, SLOWEST_INTRA_NODE_RATE, Costs
 from nimble_moe.planning.optimum import MOST_RANKS, optimum
-from nimble_moe.planning.pipeline import GPU_COSTS, SLOWEST_MATES_RATE, Costs, choose_pipeline
+from nimble_moe.planning.pipeline import choose_pipeline
 from nimble_moe.planning.planner import Plan, Planner
 from nimble_moe.planning.pricing import Breakdown, Pricing
 from nimble_moe.planning.published import WORST_PEER_RATE
 from nimble_moe.planning.routing_counts import count_routing, token_traffic
 from nimble_moe.planning.schedule import cut
-from nimble_moe.planning.scheduler import Decision, Scheduler, window_size
+from nimble_moe.planning.scheduler import RouteDecision, Scheduler, window_size
 from nimble_moe.planning.token_planner import Candidate, TokenPlanner
 from nimble_moe.planning.token_split import ONE_HOP, PLANNER
 from nimble_moe.planning.work import route_work, stock_work
@@ -35,7 +36,7 @@ BEST_PEER, WORST_PEER, SLOW_NVLINK = "best_peer_rate", "worst_peer_rate", "slow_
 SCENARIOS = {
     BEST_PEER: GPU_COSTS,
     WORST_PEER: replace(GPU_COSTS, peer_rate=WORST_PEER_RATE),
-    SLOW_NVLINK: replace(GPU_COSTS, mates_rate=SLOWEST_MATES_RATE),
+    SLOW_NVLINK: replace(GPU_COSTS, intra_node_rate=SLOWEST_INTRA_NODE_RATE),
 }
 
 
@@ -98,7 +99,7 @@ class Simulator:
         return [self._relayed(decision, rows, row_bytes, machines), *[direct] * is_tuned]
 
     def _relayed(
-        self, decision: Decision, rows: np.ndarray, row_bytes: int, machines: list[Pricing]
+        self, decision: RouteDecision, rows: np.ndarray, row_bytes: int, machines: list[Pricing]
     ) -> list[Estimate]:
         """The job's own prediction, with its rounds slowed as much as their hops together are."""
         schedule, costs = decision.schedule, self.costs

@@ -7,11 +7,11 @@ Otherwise filling tries to reach it, and where that fails, multiplicative weight
 import numpy as np
 
 from nimble_moe.planning.cuts import Cuts, cut_bound
-from nimble_moe.planning.filling import fill
 from nimble_moe.planning.jit import compiled
 from nimble_moe.planning.moves import make_move, peak_of
+from nimble_moe.planning.multiplicative_weights import TOLERANCE, balance
 from nimble_moe.planning.routes import Routes, add_loads, link_loads
-from nimble_moe.planning.weights import TOLERANCE, balance
+from nimble_moe.planning.water_filling import fill
 
 __all__ = ["NEW", "link_loads", "solve"]
 

@@ -8,9 +8,9 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from nimble_moe.planning.costs import Costs
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.jit import compiled, inner
-from nimble_moe.planning.pipeline import Costs
 from nimble_moe.planning.planner import Plan, Planner
 from nimble_moe.planning.rails import Rails
 from nimble_moe.planning.token_split import (

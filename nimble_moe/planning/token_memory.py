@@ -14,8 +14,8 @@ from nimble_moe.planning.token_split import (
     DESTINATION_RAIL,
     EXPERTS,
     IN_USE,
+    LOCAL_PEERS,
     LONGEST,
-    MATES,
     ONE_HOP,
     OTHER_GPUS,
     OTHER_NODES,
@@ -27,7 +27,7 @@ from nimble_moe.planning.token_split import (
 )
 
 
-class Volume(NamedTuple):
+class TokenVolume(NamedTuple):
     """One dispatch's rows. All but the first three are the most for any GPU or node."""
 
     copies: int  # that the stock path would send, over all ranks
@@ -50,8 +50,8 @@ class BufferRows(NamedTuple):
     received: float
 
 
-def volume_of(summary: np.ndarray, node_of: np.ndarray) -> Volume:
-    return Volume._make(_volume(summary, node_of))
+def volume_of(summary: np.ndarray, node_of: np.ndarray) -> TokenVolume:
+    return TokenVolume._make(_volume(summary, node_of))
 
 
 @compiled
@@ -65,12 +65,12 @@ def _volume(summary: np.ndarray, node_of: np.ndarray) -> tuple:
         pairs += summary[source, IN_USE, OTHER_GPUS]
         from_gpu, to_gpu = max(from_gpu, rows[OTHER_GPUS]), to_gpu + longest[OTHER_GPUS]
         by_node, line = (
-            max(by_node, rows[MATES] + rows[OTHER_NODES]),
+            max(by_node, rows[LOCAL_PEERS] + rows[OTHER_NODES]),
             max(line, longest[OTHER_NODES]),
         )
         least = min(least, rows[OTHER_NODES])
         least_for_a_gpu = min(least_for_a_gpu, longest[OTHER_GPUS])
-        delivered += rows[OTHER_GPUS] - rows[MATES]
+        delivered += rows[OTHER_GPUS] - rows[LOCAL_PEERS]
         leaving[node_of[source]] += rows[OTHER_NODES]
         most_for_a_node[node_of[source]] += longest[OTHER_NODES]
     to_gpu -= least_for_a_gpu  # no GPU and no node sends to itself
@@ -93,7 +93,9 @@ def _volume(summary: np.ndarray, node_of: np.ndarray) -> tuple:
     )
 
 
-def buffer_rows(volume: Volume, route: str, shape: tuple[int, int], widest: float) -> BufferRows:
+def buffer_rows(
+    volume: TokenVolume, route: str, shape: tuple[int, int], widest: float
+) -> BufferRows:
     """For a group of `shape` (nodes, GPUs of a node), whose `widest_share` is `widest`."""
     nodes, gpus = shape
     if route == ONE_HOP:
@@ -107,8 +109,8 @@ def buffer_rows(volume: Volume, route: str, shape: tuple[int, int], widest: floa
         relayed = max(volume.from_node * widest - volume.least_leaving, 0)
         through = volume.to_node * widest
     delivered = through * volume.fan_out * (gpus - 1) / gpus
-    from_mates = 0.0 if route == WINDOWS else volume.to_gpu + relayed  # read where they lie
-    return BufferRows(volume.from_gpu_by_node + relayed + delivered, from_mates + through)
+    from_local_peers = 0.0 if route == WINDOWS else volume.to_gpu + relayed  # read where they lie
+    return BufferRows(volume.from_gpu_by_node + relayed + delivered, from_local_peers + through)
 
 
 def arena_rows(rows: BufferRows, ranks: int, blocks: int, chunks: int) -> float:

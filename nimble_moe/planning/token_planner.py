@@ -7,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from nimble_moe.config import Config
+from nimble_moe.planning.costs import Costs
 from nimble_moe.planning.fabric import Fabric
-from nimble_moe.planning.pipeline import Costs
 from nimble_moe.planning.planner import Plan, Planner
 from nimble_moe.planning.rails import find_rails, lane_shares, widest_share
 from nimble_moe.planning.routes import sends_per_node
 from nimble_moe.planning.schedule import EVERYONE
-from nimble_moe.planning.scheduler import AS_BUILT, Conditions, buffer_budget, improve
+from nimble_moe.planning.scheduler import NOMINAL_LINKS, LinkConditions, buffer_budget, improve
 from nimble_moe.planning.token_costs import Prediction, RouteLoad, WindowLoad
-from nimble_moe.planning.token_memory import BufferRows, Volume, buffer_rows, fewest_chunks
+from nimble_moe.planning.token_memory import BufferRows, TokenVolume, buffer_rows, fewest_chunks
 from nimble_moe.planning.token_split import (
     DESTINATION_RAIL,
     EXPERTS,
-    MATES,
+    LOCAL_PEERS,
     ONE_HOP,
     OTHER_GPUS,
     OTHER_NODES,
@@ -71,8 +71,8 @@ class TokenPlanner:
         self.by_node = sends_per_node(self.fabric)
         self.targets = self.fabric.size + len(self.fabric.members) * self.by_node
         # Says what a Fabric's links deliver now. A running job replaces it.
-        self.conditions: Callable[[Fabric], Conditions] = lambda fabric: AS_BUILT
-        self._shares_for = AS_BUILT, *self._lane_shares(self.fabric.rates)
+        self.conditions: Callable[[Fabric], LinkConditions] = lambda fabric: NOMINAL_LINKS
+        self._shares_for = NOMINAL_LINKS, *self._lane_shares(self.fabric.rates)
         self.slack = float(config.hysteresis) if knows_links else _NO_SPREADING  # as in `split`
         self.window_bytes = 0  # of each rank's window, once the group has them
 
@@ -116,7 +116,7 @@ class TokenPlanner:
         """[experts + 1 + targets]: for each of a rank's lists, the sets that it is in, as bits."""
         node_of, size = self.fabric.node_of, self.fabric.size
         sets, others = np.zeros(self.targets, np.int32), np.arange(size) != rank
-        sets[:size] = others << OTHER_GPUS | (others & (node_of == node_of[rank])) << MATES
+        sets[:size] = others << OTHER_GPUS | (others & (node_of == node_of[rank])) << LOCAL_PEERS
         sets[np.delete(self.rails.target_of, node_of[rank])] |= 1 << OTHER_NODES
         return np.concatenate([[1 << EXPERTS] * experts, [1 << OUT_OF_RANGE], sets], dtype=np.int32)
 
@@ -139,7 +139,7 @@ class TokenPlanner:
     def lane_shares(self) -> tuple[np.ndarray, float]:
         """The closed form's shares at the links' present rates, and their `widest_share`."""
         now, then = self.conditions(self.fabric), self._shares_for[0]
-        if now.rates is not then.rates or now.shunned is not then.shunned:
+        if now.rates is not then.rates or now.avoided is not then.avoided:
             self._shares_for = now, *self._lane_shares(now.rates_to_aim_at(self.fabric))
         return self._shares_for[1:]
 
@@ -157,7 +157,11 @@ class TokenTraffic:
     """One dispatch. `pieces` for one rank need only its node's counts, and all else needs all."""
 
     def __init__(
-        self, planner: TokenPlanner, counts: BlockCounts, volume: Volume, row_bytes: tuple[int, int]
+        self,
+        planner: TokenPlanner,
+        counts: BlockCounts,
+        volume: TokenVolume,
+        row_bytes: tuple[int, int],
     ) -> None:
         self.planner, self.counts, self.volume = planner, counts, volume
         self.row_bytes = row_bytes  # on the wire, in a dispatch and in a combine

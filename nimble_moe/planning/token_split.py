@@ -27,7 +27,7 @@ _ONE_HOP, _SOURCE_RAIL, _DESTINATION_RAIL, _RAILS, _PLANNER, _WINDOWS = range(le
 CHUNK, SOURCE, TARGET, FIRST_BLOCK, END_BLOCK, LEAVE, VIA, ENTER = range(8)  # a piece's columns
 
 # The sets of a source's lists that its summary describes, and what it says of each set.
-EXPERTS, OUT_OF_RANGE, OTHER_GPUS, MATES, OTHER_NODES = range(5)
+EXPERTS, OUT_OF_RANGE, OTHER_GPUS, LOCAL_PEERS, OTHER_NODES = range(5)
 ROWS, LONGEST, IN_USE = range(3)
 
 

@@ -1,7 +1,7 @@
 """What a dispatch or a combine asks of the links, the GPU's memory and the host.
 
 The stock path and every route of ours are described in the same terms, and pricing.py charges them
-by one formula. tests/test_work.py checks these counts against the code as it runs.
+by one formula. tests/planning/test_work.py checks these counts against the code as it runs.
 """
 
 from dataclasses import dataclass, replace
@@ -90,7 +90,7 @@ def _through_windows(work: Work, rails: Rails, copies: np.ndarray) -> Work:
     """The same rows on the schedule of dispatch/window_schedule.py."""
     nodes, gpus = rails.members.shape
     fences, collectives = window_fences(work.chunks, nodes > 1), work.chunks * (nodes > 1)
-    from_mates = (work.sent.sum(0) * (rails.node_of[:, None] == rails.node_of)).sum(0)
+    from_local_peers = (work.sent.sum(0) * (rails.node_of[:, None] == rails.node_of)).sum(0)
     return replace(
         work,
         collectives=collectives,
@@ -98,5 +98,5 @@ def _through_windows(work: Work, rails: Rails, copies: np.ndarray) -> Work:
         slices=collectives * nodes * gpus,
         forwarded=0 * work.forwarded,
         fences=fences,
-        fused=from_mates + copies * (gpus - 1) // gpus,
+        fused=from_local_peers + copies * (gpus - 1) // gpus,
     )

@@ -24,8 +24,8 @@ from torch.distributed import distributed_c10d as c10d
 
 from nimble_kernels.tables import bytes_per_row
 from nimble_moe.errors import ExchangeFailed, NimbleError
+from nimble_moe.telemetry.timestamps import Timestamp
 from nimble_moe.transport.call_order import CallOrder
-from nimble_moe.transport.clock import Stamp
 from nimble_moe.transport.groups import DESTROYED, unwrap
 from nimble_moe.transport.streams import capturing
 from nimble_moe.transport.watchdog import Wait, Watchdog
@@ -54,7 +54,7 @@ def _unchecked(
     return work if async_op else None
 
 
-class Posted(NamedTuple):
+class PostedExchange(NamedTuple):
     """An exchange that has been issued, and not yet waited for."""
 
     wait: Wait
@@ -79,7 +79,7 @@ class Transport:
         self._bytes = np.zeros((2, self.size), np.int64)
         self.bytes_to = self._bytes[0]  # all that this rank has sent to each
         self.doing = "an exchange"  # for the watchdog's lines
-        self.finished: Stamp | None = None  # the end of the last collective
+        self.finished: Timestamp | None = None  # the end of the last collective
         self.watchdog, self.order = Watchdog(group), CallOrder()
         self.issued, self._failure = 0, ""
 
@@ -224,7 +224,7 @@ class Transport:
         send_splits: list[int],
         part: str,
         sparse: bool,
-    ) -> Posted:
+    ) -> PostedExchange:
         """Issue an exchange that runs beside what is launched before `wait`.
 
         It may be `sparse` only where `can_skip_peers`. Its bytes are for the caller to `count`.
@@ -240,9 +240,9 @@ class Transport:
                 works = [(work, [0], 0)]
         except BaseException as error:
             self._raise(wait, error)
-        return Posted(wait, works, sent.device)
+        return PostedExchange(wait, works, sent.device)
 
-    def wait(self, posted: Posted) -> None:
+    def wait(self, posted: PostedExchange) -> None:
         """On NCCL the current stream waits, and on gloo the host."""
         try:
             for work, splits, peer in posted.works:
@@ -315,7 +315,7 @@ class Transport:
         """The host has left a collective. The watchdog keeps it for as long as it may still run."""
         on_gpu = device.type == "cuda"
         if not (on_gpu and torch.cuda.is_current_stream_capturing()):
-            self.finished = Stamp(device)
+            self.finished = Timestamp(device)
             if work is not None or on_gpu:
                 wait.is_over = self.finished.has_passed if work is None else work.is_completed
         if wait.is_over is None:

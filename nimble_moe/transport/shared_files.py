@@ -9,17 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nimble_moe.transport.mates import Mates
+from nimble_moe.transport.local_peers import LocalPeers
 
 
 class SharedFiles:
     """Each mate's file of `size` bytes, mapped. Building one is collective among the mates."""
 
-    def __init__(self, mates: Mates, size: int, device: torch.device) -> None:
-        self._mates, self.buffers = mates, list[Tensor]()
+    def __init__(self, local_peers: LocalPeers, size: int, device: torch.device) -> None:
+        self._local_peers, self.buffers = local_peers, list[Tensor]()
         # Loads and stores bypass the testbed's shaper, so as many bytes are sent through it.
         self.is_shaped = os.environ.get("NIMBLE_TESTBED") == "shaped"
-        self._signals = torch.zeros(2, len(mates.members) - 1, dtype=torch.uint8, device=device)
+        self._signals = torch.zeros(
+            2, len(local_peers.members) - 1, dtype=torch.uint8, device=device
+        )
         with ExitStack() as files:
 
             def create() -> str:
@@ -28,18 +30,18 @@ class SharedFiles:
                 os.ftruncate(file, size)
                 return f"/proc/{os.getpid()}/fd/{file} {name}"
 
-            found = [each.split() for each in mates.gather("allocate its window", create)]
+            found = [each.split() for each in local_peers.gather("allocate its window", create)]
             mapped = (_map(path, name, size) for path, name in found)
-            mates.gather("map its mates' windows", lambda: self.buffers.extend(mapped))
+            local_peers.gather("map its mates' windows", lambda: self.buffers.extend(mapped))
 
     def fence(self, part: str) -> None:
-        transport, splits = self._mates.transport, self._mates.splits
+        transport, splits = self._local_peers.transport, self._local_peers.splits
         received, sent = self._signals
         transport.wait(transport.post(received, sent, splits, splits, part, True))
 
     def charge(self, amounts: np.ndarray) -> None:
         """Load the testbed's NVLinks with [2, mates] bytes: those for each mate, and from each."""
-        transport, members = self._mates.transport, self._mates.members
+        transport, members = self._local_peers.transport, self._local_peers.members
         splits = np.zeros((2, transport.size), np.int64)
         splits[:, members] = amounts[:, : len(members)]
         sent, received = (torch.empty(each, dtype=torch.uint8) for each in splits.sum(1).tolist())

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils import dlpack
 
-from nimble_moe.transport.clock import Stamp
+from nimble_moe.telemetry.timestamps import Timestamp
 
 _ON_A_CPU = nullcontext()
 
@@ -30,7 +30,7 @@ class CommEvent:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.on_gpu = device, device.type == "cuda"
-        self.landed: Stamp | None = None  # None on a CPU
+        self.landed: Timestamp | None = None  # None on a CPU
         self._held: list[Tensor] = []
         self._caller: torch.cuda.Stream | None = None
 
@@ -75,7 +75,7 @@ class CommEvent:
             try:
                 yield
             finally:
-                self.landed = Stamp(self.device)
+                self.landed = Timestamp(self.device)
 
 
 def without_record_stream(buffer: Tensor) -> Tensor:

@@ -13,43 +13,49 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as private
 
-from nimble_moe.transport.mates import Mates
+from nimble_moe.transport.local_peers import LocalPeers
 
 
 class SymmetricMemory:
     """Each mate's buffer of `size` bytes, mapped. Building one is collective among the mates."""
 
-    def __init__(self, mates: Mates, size: int, device: torch.device) -> None:
-        self._mates, self._size, self._device = mates, size, device
-        self._name: Any = f"nimble-moe-{mates.name}"
+    def __init__(self, local_peers: LocalPeers, size: int, device: torch.device) -> None:
+        self._local_peers, self._size, self._device = local_peers, size, device
+        self._name: Any = f"nimble-moe-{local_peers.name}"
         self.buffers: list[Tensor] = []
-        self._timeout_ms = int(1e3 * mates.transport.watchdog.timeout)
+        self._timeout_ms = int(1e3 * local_peers.transport.watchdog.timeout)
         # The rendezvous may wait for a mate that never enters it, so all allocate first.
-        mates.gather("allocate its window", self._allocate)
-        mates.gather("map its mates' windows", self._rendezvous)
+        local_peers.gather("allocate its window", self._allocate)
+        local_peers.gather("map its mates' windows", self._rendezvous)
 
     def fence(self, part: str) -> None:
         """torch's barrier, on the current stream. When it times out, it ends the CUDA context."""
         barrier = partial(self._handle.barrier, 0, self._timeout_ms)
-        self._mates.transport.launch_watched(barrier, self._own, self._mates.splits, part)
+        self._local_peers.transport.launch_watched(
+            barrier, self._own, self._local_peers.splits, part
+        )
 
     def _allocate(self) -> None:
-        mates, memory = self._mates, private._SymmetricMemory
+        local_peers, memory = self._local_peers, private._SymmetricMemory
         if (backend := memory.get_backend(self._device)) != "CUDA":
             raise RuntimeError(f"torch's symmetric memory is set to {backend}, and not to CUDA")
-        self._group = dist.ProcessGroup(mates.store, mates.place, len(mates.members))
+        self._group = dist.ProcessGroup(
+            local_peers.store, local_peers.place, len(local_peers.members)
+        )
         self._group._set_group_name(self._name)
         private._register_process_group(self._name, self._group)
-        memory.set_group_info(self._name, mates.place, len(mates.members), mates.store)
+        memory.set_group_info(
+            self._name, local_peers.place, len(local_peers.members), local_peers.store
+        )
         # Unlike symmetric_memory.empty, this keeps no pool, so a window that grows frees the old.
         self._own = memory.empty_strided_p2p((self._size,), (1,), torch.uint8, self._device)
 
     def _rendezvous(self) -> None:
-        store, usual = self._mates.store, self._mates.store.timeout  # type: ignore[attr-defined]
-        store.set_timeout(timedelta(seconds=self._mates.seconds))
+        store, usual = self._local_peers.store, self._local_peers.store.timeout  # type: ignore[attr-defined]
+        store.set_timeout(timedelta(seconds=self._local_peers.seconds))
         try:
             self._handle = private._SymmetricMemory.rendezvous(self._own, self._name)
         finally:
             store.set_timeout(usual)
-        places = range(len(self._mates.members))
+        places = range(len(self._local_peers.members))
         self.buffers = [self._handle.get_buffer(i, (self._size,), torch.uint8) for i in places]

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from nimble_moe.errors import name_ranks
-from nimble_moe.monitor.bulletin import job_store
-from nimble_moe.monitor.ticker import Ticker
+from nimble_moe.telemetry.periodic_thread import PeriodicThread
+from nimble_moe.telemetry.publisher import job_store
 
 log = logging.getLogger("nimble_moe")
 _TICK_SECONDS = 0.25
@@ -45,7 +45,7 @@ class Watchdog:
         self._stalled: tuple[Wait, float] | None = None
         self._key = f"{group.group_name}/{self._ranks[0]}"
         self._on_gpu = "nccl" in dist.get_backend_config(group)
-        Ticker("watchdog", self._tick, _TICK_SECONDS)
+        PeriodicThread("watchdog", self._tick, _TICK_SECONDS)
 
     def describe(self, wait: Wait) -> str:
         peers = [

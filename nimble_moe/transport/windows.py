@@ -12,7 +12,7 @@ from torch import Tensor
 from nimble_kernels.windows import MOST_WINDOWS, Windows
 from nimble_moe.errors import ExchangeFailed
 from nimble_moe.transport.collectives import Transport
-from nimble_moe.transport.mates import Mates
+from nimble_moe.transport.local_peers import LocalPeers
 from nimble_moe.transport.shared_files import SharedFiles
 from nimble_moe.transport.symmetric_memory import SymmetricMemory
 
@@ -82,17 +82,17 @@ class Window:
                 ) from error
 
     def _map(self, size: int) -> None:
-        mates = Mates(self._transport, self._members, self._seconds)
+        local_peers = LocalPeers(self._transport, self._members, self._seconds)
         kind = SharedFiles if self.device.type == "cpu" else SymmetricMemory
         size -= size % -16
         with torch.inference_mode(False):  # it outlives this call, and is written in place
-            self.memory: SharedFiles | SymmetricMemory = kind(mates, size, self.device)
+            self.memory: SharedFiles | SymmetricMemory = kind(local_peers, size, self.device)
             buffers = self.memory.buffers
             self._headers = [each[: 4 * self._header].view(torch.int32) for each in buffers]
             rows = [each[self._rows_at :] for each in buffers]
-            rows.insert(0, rows.pop(mates.place))
+            rows.insert(0, rows.pop(local_peers.place))
             pointers = torch.tensor([each.data_ptr() for each in rows], device=self.device)
-        self.rows, self.size, self._place = Windows(rows, pointers), size, mates.place
+        self.rows, self.size, self._place = Windows(rows, pointers), size, local_peers.place
 
 
 def header_bytes(header: int) -> int:

@@ -1,4 +1,4 @@
-"""Pictures of a Scene's JSON. They use no pyplot, so they leave a user's own figures alone."""
+"""Pictures of a TrafficSnapshot's JSON. They use no pyplot, so they leave a user's own figures alone."""
 
 import re
 from typing import Any

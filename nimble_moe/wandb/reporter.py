@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nimble_moe.monitor.budget import Budget
-from nimble_moe.monitor.bulletin import job_news, job_pictures
-from nimble_moe.monitor.health import SlowLink
-from nimble_moe.monitor.metrics import flatten, slow_links
+from nimble_moe.health.status import SlowLink
+from nimble_moe.telemetry.metrics import flatten, slow_links
+from nimble_moe.telemetry.publisher import job_metrics, job_pictures
+from nimble_moe.telemetry.time_budget import TimeBudget
 
 log = logging.getLogger("nimble_moe")
 _PER_LAYER = ("nimble/expert_skew/", "nimble/rank_skew/")
@@ -23,7 +23,7 @@ class Reporter:
     """
 
     def __init__(self) -> None:
-        self._layers, self._pictures = Budget(0.002), Budget(0.002)
+        self._layers, self._pictures = TimeBudget(0.002), TimeBudget(0.002)
         self._alerted: set[str] = set()
         self._failed: set[str] = set()
 
@@ -33,7 +33,7 @@ class Reporter:
     ) -> None:  # fmt: skip
         """`run` is W&B's, `board` is a TensorBoard SummaryWriter, and `write` takes the numbers."""
         with self._guarded("gathering metrics"):
-            news = job_news()
+            news = job_metrics()
             numbers = flatten(news)
             layers = {key: numbers.pop(key) for key in [*numbers] if key.startswith(_PER_LAYER)}
             self._write(numbers, step, run, board, write)
@@ -73,12 +73,12 @@ class Reporter:
         with self._guarded("logging pictures"):
             from nimble_moe.wandb.pictures import draw, pixels
 
-            if "traffic" not in (scenes := job_pictures()):
+            if "traffic" not in (snapshots := job_pictures()):
                 return
             with self._pictures.spending():
                 images: dict[str, np.ndarray] = {
                     f"nimble/pictures/{name}": pixels(figure)
-                    for name, figure in draw(scenes).items()
+                    for name, figure in draw(snapshots).items()
                 }
                 for key, image in images.items() if board is not None else ():
                     board.add_image(key, image, step, dataformats="HWC")

@@ -96,11 +96,13 @@ def link_item(
         in_expert = tl.load(routes + CHOICES + k, mask=k < CHOICES, other=0)
         in_gpu = tl.load(routes + 2 * CHOICES + k, mask=k < CHOICES, other=0)
         key, gpu, chosen = k, tl.maximum(expert, 0) // local, expert >= 0
-        mate = tl.load(gpus + gpu * 3 + 2)
+        local_peer = tl.load(gpus + gpu * 3 + 2)
         here = only_if(kind != 1, chosen & (tl.load(gpus + gpu * 3) < 0))  # not RELAY
-        fanned = only_if(kind == 2, chosen & (mate >= 0) & ~here)  # FAN_OUT
+        fanned = only_if(kind == 2, chosen & (local_peer >= 0) & ~here)  # FAN_OUT
         onward = fanned | only_if(kind == 1, chosen)
-        row = tl.load(segment + 4 + tl.where(fanned, mate, 0)) + tl.where(fanned, in_gpu, offset)
+        row = tl.load(segment + 4 + tl.where(fanned, local_peer, 0)) + tl.where(
+            fanned, in_gpu, offset
+        )
         group, own = tl.where(fanned | here, gpu, -1), at.to(tl.int32)
 
     # Pairs [choice, other choice] put the slots in order, and find each row's and sum's first.
@@ -216,10 +218,10 @@ def _of_arrivals(
 ) -> _Choices:
     (expert, _, in_gpu), kind = routes, segment[:, 3, None]
     gpu, chosen = expert.clamp(min=0) // (len(links.keys) // len(links.gpus)), expert >= 0
-    target, _, mate = links.gpus[gpu].unbind(2)
+    target, _, local_peer = links.gpus[gpu].unbind(2)
     here = chosen & (target == OWN_GPU) & (kind != RELAY)
-    fanned = chosen & (mate >= 0) & ~here & (kind == FAN_OUT)
-    row = segment.gather(1, SEGMENT_HEAD + (mate * fanned).long())
+    fanned = chosen & (local_peer >= 0) & ~here & (kind == FAN_OUT)
+    row = segment.gather(1, SEGMENT_HEAD + (local_peer * fanned).long())
     row += torch.where(fanned, in_gpu, offset[:, None])
     onward = fanned | (chosen & (kind == RELAY))
     return _Choices(routes, here, onward, row, torch.where(fanned | here, gpu, -1))

@@ -77,7 +77,7 @@ class _Rival:
                     raw.send(frame)
 
 
-class Saboteur:
+class FaultInjector:
     """Serves the ranks' requests, and faults that are due so many seconds after the start."""
 
     def __init__(self, cables: dict[str, Cable], timetable: list[tuple[float, Fault]]) -> None:

@@ -20,7 +20,7 @@ from shutil import which
 from pyroute2 import NetlinkError
 
 from nimble_moe.bench.testbed import namespaces
-from nimble_moe.bench.testbed.faults import CONTROL, Fault, Saboteur
+from nimble_moe.bench.testbed.faults import CONTROL, Fault, FaultInjector
 from nimble_moe.bench.testbed.wiring import NIC, address, wire
 from nimble_moe.errors import NimbleError
 from nimble_moe.planning.fabric import Fabric
@@ -165,12 +165,12 @@ def _isolated(
         holder = subprocess.Popen(["sleep", "infinity"], stdin=file)
         path = f"/proc/{holder.pid}/fd/0"
         shared, ranks = _variables(topology, path, "shaped", address(0), 29500, NIC), []
-        saboteur = Saboteur(cables, list(faults))
+        injector = FaultInjector(cables, list(faults))
         for rank, network in enumerate(networks):
-            with namespaces.inside(network), saboteur.new_line() as line:
+            with namespaces.inside(network), injector.new_line() as line:
                 variables = shared | {CONTROL: str(line.fileno())}
                 ranks.append(_start(topology, command, rank, variables, line.fileno()))
-        saboteur.start()
+        injector.start()
         return _watch(ranks)
 
     try:

@@ -1,0 +1,1 @@
+"""The drop-in all-to-all of plain bytes."""

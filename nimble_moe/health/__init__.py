@@ -1,0 +1,1 @@
+"""Counters and timings in; link rates and verdicts out."""

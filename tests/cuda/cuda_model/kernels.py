@@ -1,0 +1,104 @@
+"""nimble_kernels' table of operations for the model's device. The host's kernels compute them.
+
+A launch runs beside a round that uses the same arena. So the arena's rows that it touches are read
+from its slots or segments, and only its other tensors count as a whole.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from nimble_kernels import HOST, Kernels, backend
+from nimble_kernels.copy_segments import Segments
+from nimble_kernels.row_map import TO_EXPERT, RowMap, Rows, Step
+from nimble_kernels.scatter_rows import Launch
+from nimble_kernels.windows import WINDOW_ROWS
+from tests.cuda.cuda_model import memory
+from tests.cuda.cuda_model.memory import Part, tensors_in, unchecked
+
+
+def _launch(name: str, reads: list, writes: list) -> None:
+    memory.require_device(name, tensors_in([reads, writes]))
+    parts = (
+        [part for each in side for part in ([each] if isinstance(each, Part) else tensors_in(each))]
+        for side in (reads, writes)
+    )
+    memory.launch(name, *parts)
+
+
+def _returning(name: str, *args: Any, changed: int = 0) -> Any:
+    """A kernel that writes new tensors, and its first `changed` arguments."""
+    with unchecked():
+        result = getattr(HOST, name)(*args)
+    _launch(name, [args], [*map(memory.allocate, tensors_in(result)), args[:changed]])
+    return result
+
+
+def _bytes(tensor: Tensor, offsets: np.ndarray, lengths: np.ndarray | int) -> Part:
+    starts = tensor.data_ptr() + offsets.astype(np.int64)
+    return Part(tensor, list(zip(starts.tolist(), (starts + lengths).tolist(), strict=True)))
+
+
+def _copy_segments(
+    source: Tensor, arena: Tensor, target: Tensor, segments: Segments, step: int
+) -> None:
+    table = segments.table[segments.first[step] : segments.first[step + 1]]
+    if len(table):
+        with unchecked():
+            HOST.copy_segments(source, arena, target, segments, step)
+        _, from_source, read, to_target, write, length = table.T
+        reads, writes = (
+            [_bytes(tensor, at[some], length[some]) for tensor, some in ((end, on), (arena, ~on))]
+            for end, on, at in ((source, from_source > 0, read), (target, to_target > 0, write))
+        )
+        _launch("copy_segments", [*reads, segments.on_device], writes)
+
+
+def _arena_rows(rows: Rows, row_map: RowMap, step: Step) -> tuple[Part, Part]:
+    """Where a step's items lie, and where their slots point."""
+    with unchecked():
+        items = row_map.slots.numpy()[step.first_item : step.first_item + step.items]
+    own, slots, width = items[:, -1], items[:, :-1], rows.wire.row_bytes
+    onward = slots[(slots >= 0) & (slots & TO_EXPERT == 0)] >> 2
+    own = own[
+        (own >= 0) & (own < WINDOW_ROWS)
+    ]  # tests/dispatch/test_fences.py checks mates' windows
+    return _bytes(rows.arena, own * width, width), _bytes(rows.arena, onward * width, width)
+
+
+def _moving_rows(prepare: Callable[..., Launch], rows: Rows, row_map: RowMap, *more: Any) -> Launch:
+    """scatter_rows, which with `Links` also fills the slots, or reduce_rows."""
+    with unchecked():
+        run = prepare(rows, row_map, *more)
+
+    def launch(step: Step) -> None:
+        with unchecked():
+            run(step)
+        own, onward = _arena_rows(rows, row_map, step)
+        items = [own, rows.tokens, rows.weights]
+        copies = [onward, rows.expert_rows, rows.expert_weights]
+        tables = [row_map, more, rows.windows and rows.windows[1:]]
+        if prepare is HOST.reduce_rows:
+            _launch("reduce_rows", [*copies, tables], items)
+        else:
+            filled = [] if more[0] is None else [row_map]
+            _launch("scatter_rows", [*items, tables], copies + filled)
+
+    return launch
+
+
+_KERNELS = Kernels(
+    copy_segments=_copy_segments,
+    count_routes=partial(_returning, "count_routes"),
+    pack_counts=partial(_returning, "pack_counts"),
+    scatter_rows=partial(_moving_rows, HOST.scatter_rows),
+    reduce_rows=lambda rows, row_map, scales: _moving_rows(HOST.reduce_rows, rows, row_map, scales),
+    weight_grads=partial(_returning, "weight_grads", changed=1),
+)
+
+
+def install() -> None:
+    backend.try_triton = lambda device, strict: _KERNELS
