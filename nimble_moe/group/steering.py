@@ -17,6 +17,7 @@ from nimble_moe.group.route_tuner import RouteTuner, Tuning
 from nimble_moe.health.controller import (
     AWAY,
     CLOCK,
+    CLOCK_TICK,
     EXCHANGE,
     FORCED,
     NOTES,
@@ -105,7 +106,7 @@ class LinkSteering:
             left, entered, gathered = timing.arrival
             notes[READY] = left.has_passed()
         if timing is not None and notes[READY]:
-            notes[CLOCK] = int((time.monotonic() - self._born) / controller.CLOCK_TICK)
+            notes[CLOCK] = int((time.monotonic() - self._born) / CLOCK_TICK)
             notes[EXCHANGE] = _microseconds(timing.began, timing.ended) if timing.ended else 0
             notes[WAITED] = _microseconds(entered, gathered)
             notes[AWAY] = _microseconds(left, entered)

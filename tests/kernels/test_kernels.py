@@ -2,13 +2,13 @@
 
 from unittest.mock import patch
 
-import gpu_check
 import numpy as np
 import pytest
 import torch
 
 from nimble_kernels import HOST, Kernels
 from nimble_kernels.fp8 import quantise, restore
+from tests import gpu_check
 from tests.kernels import kernel_cases
 from tests.support import exchange_cases
 from tests.support.ranks import run_ranks
