@@ -1,10 +1,15 @@
 """Mixture-of-Experts token dispatch over every NVLink and NIC.
 
-Exports load on first use, so that planning and the command line never pay for torch.
+Start with `Dispatcher`, which sends tokens to their experts and back, or with `install`, which
+replaces torch's all-to-all. docs/internals.md follows one token through the source.
+
+Each export is imported at its first use, so that planning and the command line never load torch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from nimble_moe._old_paths import register_old_paths
 
 if TYPE_CHECKING:
     from nimble_moe.alltoall.drop_in import all_to_all, all_to_all_single, install, uninstall
@@ -69,3 +74,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+register_old_paths()

@@ -1,38 +1,98 @@
-"""numba, set up so that every rank computes the same bits.
+"""Decorators that compile the host's planning code with numba, and cache it on disk.
 
-Compiled code keeps to + - * / on float64 without fast-math, which IEEE 754 fixes on any CPU.
+Every rank must compute the same plan. So compiled code keeps to + - * / on float64 without
+fast-math, whose results IEEE 754 fixes on any CPU.
 """
 
 import hashlib
+import logging
+import os
+import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numba
+from numba.core import event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# numba renews a cached function when its own file changes, but not when one that it calls does.
-_SOURCES = hashlib.sha256(
-    b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
-)
-_INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+log = logging.getLogger("nimble_moe")
+_INNER_OPTIONS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 
 
 def compiled(function: Function) -> Function:
-    """For a function that Python calls, or that allocates."""
-    function.__qualname__ += f"-{_SOURCES.hexdigest()[:8]}"  # it names the cache's files
-    with suppress(RuntimeError):  # nowhere to write the cache: compile in each process instead
+    """Compile a function that Python calls, or that allocates arrays, at its first call."""
+    # numba notices edits to the function's own file only. The name is part of its cache's key.
+    function.__qualname__ += f"-{_fingerprint(function.__module__)[:8]}"
+    with suppress(RuntimeError):  # no folder can hold the cache, so each process compiles
         return numba.njit(cache=True, error_model="numpy")(function)
     return numba.njit(error_model="numpy")(function)
 
 
 def inner(function: Function) -> Function:
-    """For one that only compiled code calls and that allocates nothing, so counts no references."""
-    return numba.njit(error_model="numpy", **_INNER)(function)
+    """Compile a function that only compiled code calls, and that allocates nothing.
+
+    It skips numba's reference counting, which would otherwise dominate short loops.
+    """
+    return numba.njit(error_model="numpy", **_INNER_OPTIONS)(function)
 
 
 def inlined(function: Function) -> Function:
-    """For a small `inner` one in a hot loop, where passing its arrays costs more than its work."""
-    return numba.njit(error_model="numpy", forceinline=True, **_INNER)(function)
+    """Like `inner`, for a function so small that passing its arrays costs more than its work."""
+    return numba.njit(error_model="numpy", forceinline=True, **_INNER_OPTIONS)(function)
+
+
+@cache
+def _fingerprint(module_name: str) -> str:
+    """A digest of all that can be compiled into a module's functions.
+
+    That is its source, the constants that it has imported, and in turn the fingerprint of each
+    module of ours from which it has imported a function or a class.
+    """
+    module = sys.modules[module_name]
+    digest = hashlib.sha256(Path(str(module.__file__)).read_bytes())
+    for name, value in vars(module).items():
+        if name.isupper() and isinstance(value, int | float | str):
+            digest.update(f"{name}={value!r}".encode())
+        elif callable(value) or isinstance(value, ModuleType):
+            home = value.__name__ if isinstance(value, ModuleType) else value.__module__
+            if home != module_name and home.startswith(("nimble_moe.", "nimble_kernels.")):
+                digest.update(_fingerprint(home).encode())
+    return digest.hexdigest()
+
+
+def showing_progress(subject: str) -> AbstractContextManager:
+    """Log a line for each function that numba has to compile inside the context.
+
+    Nothing is logged for functions that are in the cache, or on ranks other than the job's first.
+
+    Args:
+        subject: what is being compiled, such as "the planner".
+
+    Returns:
+        A context manager.
+    """
+    return event.install_listener("numba:compile", _CompileProgress(subject))
+
+
+class _CompileProgress(event.Listener):
+    def __init__(self, subject: str) -> None:
+        self._subject, self._depth = subject, 0
+
+    def on_start(self, started: event.Event) -> None:
+        self._depth += 1
+        if self._depth == 1 and os.environ.get("RANK", "0") == "0":
+            function = started.data["dispatcher"].py_func
+            log.warning(
+                "nimble-moe: compiling %s, once for this installation: %s.%s",
+                self._subject,
+                function.__module__.removeprefix("nimble_moe."),
+                function.__name__,
+            )
+
+    def on_end(self, ended: event.Event) -> None:
+        self._depth -= 1
