@@ -107,7 +107,7 @@ def test_commands_run(tmp_path, monkeypatch, capsys):
     assert ran >= 8
     assert all(
         (ROOT / path).exists()
-        for path in re.findall(r"(?:examples|tests)/\w+\.py", "\n".join(lines))
+        for path in re.findall(r"(?:examples|tests)/[\w/]+\.py", "\n".join(lines))
     )
 
 
