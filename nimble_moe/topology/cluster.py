@@ -1,71 +1,103 @@
-"""From the surveys of hosts to the topology document of their cluster."""
+"""Combines the descriptions of several hosts into the topology document of their cluster."""
 
 from collections import Counter
 from typing import Any
 
 from nimble_moe.errors import NimbleError
-from nimble_moe.topology.document import FORMAT_VERSION, check_link_count, write_node
+from nimble_moe.topology.document import FORMAT_VERSION
+from nimble_moe.topology.document_writer import node_to_dict
+from nimble_moe.topology.host import HostInfo
+from nimble_moe.topology.inference import InferredNode, infer_node
+from nimble_moe.topology.limits import check_override_count
 from nimble_moe.topology.rates import write_rate
-from nimble_moe.topology.survey import Survey, SurveyedNode
 
 _NETWORK_NOTE = "The switches between nodes cannot be seen, and are assumed not to block."
 
 
-def describe_cluster(surveys: list[Survey], nodes: int | None = None) -> dict[str, Any]:
-    """A topology document with a node for each survey.
+def describe_cluster(hosts: list[HostInfo], num_nodes: int | None = None) -> dict[str, Any]:
+    """Build a topology document with one node for each host.
+
+    The most common kind of node becomes the document's usual node, and the rest its "odd_nodes".
 
     Args:
-        surveys: one for each host, in order.
-        nodes: another number of nodes to have, which needs hosts that are all alike.
-    """
-    count = nodes or len(surveys)
-    found = [survey.node(needs_nics=count > 1) for survey in surveys]
-    names = [survey.host or f"node{i}" for i, survey in enumerate(surveys)]
-    notes = _notes(names, found)
-    usual = Counter(each.node for each in found).most_common(1)[0][0]
-    odd_nodes = {
-        str(i): write_node(each.node) for i, each in enumerate(found) if each.node != usual
-    }
-    fabrics: list[object] = [survey.domain or i for i, survey in enumerate(surveys)]
-    if count != len(surveys):
-        if any(each[:3] != found[0][:3] for each in found):
-            raise NimbleError(
-                f"It describes {len(surveys)} hosts that differ, so it cannot stand for {count} "
-                "nodes. Give a file with all of the job's hosts, or with only one."
-            )
-        size = fabrics.count(fabrics[0])
-        found, fabrics = found[:1] * count, [node // size for node in range(count)]
-        if 1 < size < count:
-            notes.append(f"Each NVLink domain is assumed to have {size} nodes, as in the file.")
+        hosts: The hosts, in the order of their nodes.
+        num_nodes: A different number of nodes to describe, by repeating the first host.
 
-    check_link_count(sum(len(each.links) for each in found))
+    Returns:
+        The document, for `Topology.from_dict`.
+
+    Raises:
+        NimbleError: If `num_nodes` is not the number of hosts and the hosts differ, or if too
+            many links differ from their node's usual rate.
+    """
+    num_nodes = num_nodes or len(hosts)
+    inferred = [infer_node(host, needs_nics=num_nodes > 1) for host in hosts]
+    names = [host.name or f"node{i}" for i, host in enumerate(hosts)]
+    notes = _merge_notes(names, inferred)
+    usual = Counter(item.node for item in inferred).most_common(1)[0][0]
+    odd_nodes = {
+        str(i): node_to_dict(item.node) for i, item in enumerate(inferred) if item.node != usual
+    }
+    # One key for each node. Nodes with equal keys are in the same NVLink domain.
+    domains: list[object] = [host.nvlink_domain or i for i, host in enumerate(hosts)]
+
+    if num_nodes != len(hosts):
+        _check_hosts_match(inferred, num_nodes)
+        domain_size = domains.count(domains[0])
+        inferred = [inferred[0]] * num_nodes
+        domains = [node // domain_size for node in range(num_nodes)]
+        if 1 < domain_size < num_nodes:
+            notes.append(
+                f"Each NVLink domain is assumed to have {domain_size} nodes, as in the file."
+            )
+    num_domains = len(set(domains))
+    if num_domains > 1:
+        notes.append(_NETWORK_NOTE)
+
+    check_override_count(sum(len(item.overrides) for item in inferred))
+    all_named = num_nodes == len(hosts) and all(host.name for host in hosts)
     document = {
         "version": FORMAT_VERSION,
-        "nodes": count,
-        **write_node(usual),
+        "nodes": num_nodes,
+        **node_to_dict(usual),
         "odd_nodes": odd_nodes,
         "links": {
             f"node{i}.{name}": write_rate(rate)
-            for i, each in enumerate(found)
-            for name, rate in each.links.items()
+            for i, item in enumerate(inferred)
+            for name, rate in item.overrides.items()
         },
-        "network": {"pxn": all(each.pxn for each in found)},
-        "hosts": names if count == len(surveys) and all(each.host for each in surveys) else [],
-        "notes": notes + [_NETWORK_NOTE] * (len(set(fabrics)) > 1),
+        "network": {"pxn": all(item.pxn for item in inferred)},
+        "hosts": names if all_named else [],
+        "notes": notes,
     }
-    if len(set(fabrics)) < count and all(each.node.nvlink_kind == "switch" for each in found):
-        first = {fabric: node for node, fabric in reversed(list(enumerate(fabrics)))}
-        document["nvlink_domains"] = {"of_node": [first[fabric] for fabric in fabrics]}
+    if num_domains < num_nodes and all(item.node.nvlink_kind == "switch" for item in inferred):
+        first_node: dict[object, int] = {}  # a domain is numbered by its first node
+        of_node = [first_node.setdefault(key, node) for node, key in enumerate(domains)]
+        document["nvlink_domains"] = {"of_node": of_node}
     return document
 
 
-def _notes(hosts: list[str], found: list[SurveyedNode]) -> list[str]:
-    """Each note once, with its host unless it holds for all."""
-    holders: dict[str, list[str]] = {}
-    for host, each in zip(hosts, found, strict=True):
-        for note in each.notes:
-            holders.setdefault(note, []).append(host)
-    return [
-        note if len(on) == len(hosts) else f"On {on[0]}{' and others' * (len(on) > 1)}: {note}"
-        for note, on in holders.items()
-    ]
+def _check_hosts_match(inferred: list[InferredNode], num_nodes: int) -> None:
+    """Raise NimbleError unless the first host can stand for all. Their notes may differ."""
+    hardware = [(item.node, item.overrides, item.pxn) for item in inferred]
+    if any(other != hardware[0] for other in hardware):
+        raise NimbleError(
+            f"The file describes {len(inferred)} hosts that differ, so it cannot be resized to "
+            f"{num_nodes} nodes. Give a file with all of the job's hosts, or with only one."
+        )
+
+
+def _merge_notes(host_names: list[str], inferred: list[InferredNode]) -> list[str]:
+    """List each note once. A note that applies to only some hosts names the first of them."""
+    hosts_of_note: dict[str, list[str]] = {}
+    for name, item in zip(host_names, inferred, strict=True):
+        for note in item.notes:
+            hosts_of_note.setdefault(note, []).append(name)
+    merged = []
+    for note, names in hosts_of_note.items():
+        if len(names) == len(host_names):
+            merged.append(note)
+        else:
+            others = " and others" if len(names) > 1 else ""
+            merged.append(f"On {names[0]}{others}: {note}")
+    return merged

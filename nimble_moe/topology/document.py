@@ -1,329 +1,263 @@
-"""The JSON form of a topology: checked as it is read, written in the oldest version that fits."""
+"""Checks a topology document, the parsed JSON of a topology file. docs/topology.md lists its keys.
+
+`parse` returns plain keyword arguments and not a Topology, so that this module does not depend on
+the model, which calls it.
+"""
 
 import re
 import reprlib
-import unicodedata
-from collections.abc import Collection
-from dataclasses import astuple, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
-from nimble_moe.errors import NimbleError, unknown
+from nimble_moe.errors import NimbleError
+from nimble_moe.topology.document_values import (
+    check_object,
+    normalize_number,
+    parse_int,
+    parse_kind,
+    parse_ratio,
+    parse_strings,
+)
+from nimble_moe.topology.limits import (
+    MAX_DEVICES_PER_NODE,
+    MAX_GPUS_WITH_ODD_NODES,
+    MAX_NODES,
+    check_override_count,
+)
+from nimble_moe.topology.link_names import canonical_link_name
 from nimble_moe.topology.network import NETWORK_KEYS, Network
-from nimble_moe.topology.node import NVLINK_KINDS, Node, deal
-from nimble_moe.topology.rates import parse_rate, write_rate
+from nimble_moe.topology.node import NVLINK_KINDS, Node, distribute_nics
+from nimble_moe.topology.rates import parse_rate
 
-if TYPE_CHECKING:
-    from nimble_moe.topology.model import Topology
-
-FORMAT_VERSION = 2  # version 1 is a part of it
-MOST_NODES, MOST_PER_NODE = 1 << 16, 256
-MOST_LINKS = 1 << 16  # that have a rate of their own
-MOST_GPUS = 1 << 20  # where nodes differ, since each GPU is then listed
+FORMAT_VERSION = 2  # version 2 only adds to version 1, so one parser reads both
 _NODE_KEYS = ("nvlink", "pcie", "nics")
-_NEW_KEYS = ("pcie", "network", "nvlink_domains", "odd_nodes", "ranks", "hosts", "notes")
+_CLUSTER_KEYS = ("network", "nvlink_domains", "odd_nodes", "ranks", "hosts", "notes")
 
 
 def parse(document: Any) -> dict[str, Any]:
-    """Keyword arguments for Topology."""
-    version = _number(document.get("version", 1)) if isinstance(document, dict) else 1
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise NimbleError(
-            f"Its format version is {reprlib.repr(version)} and this release reads versions 1 to "
-            f"{FORMAT_VERSION}. Upgrade nimble-moe."
-        )
-    optional = ["version", "links", *_NODE_KEYS, *_NEW_KEYS]
-    _expect(document, "the topology", ["nodes", "gpus_per_node"], optional)
-    count = _count(document["nodes"], "nodes", 1, MOST_NODES)
-    domains, taper = _domains(document.get("nvlink_domains"), count)
-    needs_nics = len(set(domains or range(count))) > 1
-    usual, odd = _node(document, needs_nics), {}
-    for index, section in _expect(document.get("odd_nodes", {}), '"odd_nodes"').items():
-        number = _count(index, "An odd node", 0, count - 1)
-        if number in odd:
-            raise NimbleError(f"Node {number} is given twice in odd_nodes. Keep one.")
-        _expect(section, f"odd node {number}", ["gpus_per_node"], _NODE_KEYS)
-        odd[number] = _node(section, needs_nics)
-    nodes = [odd.get(index, usual) for index in range(count)]
-    if odd and sum(node.gpus for node in nodes) > MOST_GPUS:
-        raise NimbleError(f"With odd_nodes, a topology may have at most {MOST_GPUS} GPUs.")
-    if domains and any(node.nvlink_kind != "switch" or not node.nvlink_rate for node in nodes):
-        raise NimbleError('NVLink spans nodes only through switches. Set its kind to "switch".')
-    network = _network(document.get("network", {}))
+    """Check a topology document.
 
-    overrides: dict[str, float] = {}
-    check_link_count(len(links := _expect(document.get("links", {}), '"links"')))
-    for name, rate in links.items():
-        link = _link_name(name, nodes, network, taper)
-        if link in overrides:
-            raise NimbleError(f"The link {link} is given twice in links. Keep one.")
-        overrides[link] = parse_rate(rate, f"links.{link}")
+    Args:
+        document: The parsed JSON of a topology file.
+
+    Returns:
+        The keyword arguments for `Topology`.
+
+    Raises:
+        NimbleError: If the document is invalid, or its format is newer than this release.
+    """
+    _check_version(document)
+    check_object(
+        document,
+        "the topology",
+        required=["nodes", "gpus_per_node"],
+        optional=["version", "links", *_NODE_KEYS, *_CLUSTER_KEYS],
+    )
+    num_nodes = parse_int(document["nodes"], "nodes", 1, MAX_NODES)
+    domains, taper = _parse_domains(document.get("nvlink_domains"), num_nodes)
+    num_domains = len(set(domains)) if domains else num_nodes
+    needs_nics = num_domains > 1
+
+    usual = _parse_node(document, needs_nics)
+    odd_nodes = _parse_odd_nodes(document.get("odd_nodes", {}), num_nodes, needs_nics)
+    nodes = [odd_nodes.get(index, usual) for index in range(num_nodes)]
+    if odd_nodes and sum(node.gpus for node in nodes) > MAX_GPUS_WITH_ODD_NODES:
+        raise NimbleError(
+            f'A topology with "odd_nodes" may have at most {MAX_GPUS_WITH_ODD_NODES} GPUs. '
+            "Describe fewer nodes."
+        )
+    if domains and any(node.nvlink_kind != "switch" or not node.nvlink_rate for node in nodes):
+        raise NimbleError(
+            '"nvlink_domains" is given, but NVLink spans nodes only through switches. Give every '
+            'node an "nvlink" of the kind "switch", or remove "nvlink_domains".'
+        )
+    network = _parse_network(document.get("network", {}))
+    overrides = _parse_links(document.get("links", {}), nodes, network, taper)
+
     return {
-        "nodes": count,
+        "nodes": num_nodes,
         "gpus_per_node": usual.gpus,
         "nvlink_kind": usual.nvlink_kind,
         "nvlink_rate": usual.nvlink_rate,
         "nics_per_node": usual.nics,
         "nic_rate": usual.nic_rate,
-        "details": astuple(usual)[5:] if any(astuple(usual)[5:]) else (),
+        "details": usual.details if any(usual.details) else (),
         "overrides": tuple(sorted(overrides.items())),
         "network": network,
         "domains": domains,
         "taper": taper,
-        "odd_nodes": tuple(sorted(odd.items())),
-        "placement": _placement(document.get("ranks", []), nodes),
-        "hosts": _texts(document.get("hosts", []), "hosts", count),
-        "notes": _texts(document.get("notes", []), "notes"),
+        "odd_nodes": tuple(sorted(odd_nodes.items())),
+        "placement": _parse_placement(document.get("ranks", []), nodes),
+        "hosts": parse_strings(document.get("hosts", []), "hosts", num_nodes),
+        "notes": parse_strings(document.get("notes", []), "notes"),
     }
 
 
-def check_link_count(links: int) -> None:
-    if links > MOST_LINKS:
+def _check_version(document: Any) -> None:
+    """Check the version before the keys, since a newer format may have keys unknown here."""
+    version = normalize_number(document.get("version", 1)) if isinstance(document, dict) else 1
+    if version not in range(1, FORMAT_VERSION + 1):
         raise NimbleError(
-            f"{links} links have a rate of their own, and at most {MOST_LINKS} may. "
-            "Describe fewer nodes, or give like links one rate."
+            f"The topology's format version is {reprlib.repr(version)}, and this release reads "
+            f"versions 1 to {FORMAT_VERSION}. Upgrade nimble-moe."
         )
 
 
-def write(topology: "Topology") -> dict[str, Any]:
-    network, domains = topology.network, {"of_node": list(topology.domains)}
-    switches = {
-        "nodes_per_group": network.nodes_per_group,
-        "oversubscription": network.oversubscription,
-        "bandwidth": network.rate and write_rate(network.rate),
-    }
-    switches = {key: switches[key] for key in NETWORK_KEYS[network.kind][0] if switches[key]}
-    sections = {
-        "nvlink_domains": topology.domains and domains | {"taper": topology.taper},
-        "network": network != Network() and {"kind": network.kind, **switches, "pxn": network.pxn},
-        "odd_nodes": {str(index): write_node(node) for index, node in topology.odd_nodes},
-        "ranks": [f"node{node}.gpu{gpu}" for node, gpu in topology.placement],
-        "hosts": list(topology.hosts),
-        "notes": list(topology.notes),
-    }
-    sections = {key: section for key, section in sections.items() if section}
-    new = sections or topology.details or topology.nvlink_kind not in ("mesh", "switch")
-    return {
-        "version": 2 if new else 1,
-        "nodes": topology.nodes,
-        **write_node(topology.usual_node),
-        "links": {name: write_rate(rate) for name, rate in topology.overrides},
-        **sections,
-    }
+def _parse_domains(section: Any, num_nodes: int) -> tuple[tuple[int, ...], float]:
+    """Return the NVLink domain of each node (empty if NVLink spans no nodes), and the taper."""
+    if section is None:
+        return (), 1.0
+    check_object(section, '"nvlink_domains"', optional=["nodes_per_domain", "of_node", "taper"])
+    if ("of_node" in section) == ("nodes_per_domain" in section):
+        raise NimbleError('"nvlink_domains" needs exactly one of "nodes_per_domain" and "of_node".')
+    if "nodes_per_domain" in section:
+        size = parse_int(section["nodes_per_domain"], "nodes_per_domain", 1, MAX_NODES)
+        domains = [node // size for node in range(num_nodes)]
+    else:
+        listed = section["of_node"]
+        if not isinstance(listed, list) or len(listed) != num_nodes:
+            raise NimbleError(
+                "nvlink_domains.of_node must be a list with one domain number for each of the "
+                f"{num_nodes} nodes."
+            )
+        where = "A domain in nvlink_domains.of_node"
+        domains = [parse_int(domain, where, 0, MAX_NODES) for domain in listed]
+    return tuple(domains), parse_ratio(section, "taper")
 
 
-def write_node(node: Node) -> dict[str, Any]:
-    document: dict[str, Any] = {"gpus_per_node": node.gpus}
-    if node.nvlink_rate:
-        document["nvlink"] = {"kind": node.nvlink_kind, "bandwidth": write_rate(node.nvlink_rate)}
-    elif node.nvlink_kind != "switch":
-        document["nvlink"] = {"kind": node.nvlink_kind}
-    if node.pairs:
-        document["nvlink"]["pairs"] = {f"gpu{a}-gpu{b}": links for a, b, links in node.pairs}
-    if node.pcie_rate:
-        document["pcie"] = {"bandwidth": write_rate(node.pcie_rate)}
-    if node.nic_rate:
-        document["nics"] = {"per_node": node.nics, "bandwidth": write_rate(node.nic_rate, True)}
-    if node.nic_names:
-        document["nics"]["names"] = list(node.nic_names)
-    if node.nics_of_gpu:
-        document["nics"]["of_gpu"] = list(map(list, node.nics_of_gpu))
-    return document
+def _parse_odd_nodes(section: Any, num_nodes: int, needs_nics: bool) -> dict[int, Node]:
+    """Return the nodes that differ from the usual node, by their index."""
+    odd_nodes = {}
+    for key, node_section in check_object(section, '"odd_nodes"').items():
+        index = parse_int(key, 'An odd node\'s number (a key in "odd_nodes")', 0, num_nodes - 1)
+        if index in odd_nodes:
+            raise NimbleError(f'Node {index} is given twice in "odd_nodes". Keep one.')
+        check_object(node_section, f'node {index} in "odd_nodes"', ["gpus_per_node"], _NODE_KEYS)
+        odd_nodes[index] = _parse_node(node_section, needs_nics)
+    return odd_nodes
 
 
-def _node(document: dict[str, Any], needs_nics: bool) -> Node:
-    gpus = _count(document["gpus_per_node"], "gpus_per_node", 1, MOST_PER_NODE)
-    node = Node(gpus, "switch", 0.0, 0, 0.0)
-    if gpus > 1 or "nvlink" in document:
-        node = _with_nvlink(node, document.get("nvlink", {}))
-    if "pcie" in document or node.nvlink_kind not in ("mesh", "switch"):
-        pcie = _expect(document.get("pcie", {}), '"pcie"', ["bandwidth"], [])
+def _parse_node(section: dict[str, Any], needs_nics: bool) -> Node:
+    """Read a node. "nvlink", "pcie" and "nics" are each required only if a send would use them."""
+    num_gpus = parse_int(section["gpus_per_node"], "gpus_per_node", 1, MAX_DEVICES_PER_NODE)
+    node = Node(num_gpus, "switch", nvlink_rate=0.0, nics=0, nic_rate=0.0)
+    if num_gpus > 1 or "nvlink" in section:
+        node = _with_nvlink(node, section.get("nvlink", {}))
+    if "pcie" in section or node.nvlink_kind not in ("mesh", "switch"):
+        pcie = check_object(section.get("pcie", {}), '"pcie"', required=["bandwidth"], optional=[])
         node = replace(node, pcie_rate=parse_rate(pcie["bandwidth"], "pcie.bandwidth"))
-    if needs_nics or "nics" in document:
-        node = _with_nics(node, document.get("nics", {}), int(needs_nics))
+    if needs_nics or "nics" in section:
+        node = _with_nics(node, section.get("nics", {}), min_nics=1 if needs_nics else 0)
     return node
 
 
 def _with_nvlink(node: Node, section: Any) -> Node:
-    kind = _kind(section, "nvlink", "mesh", NVLINK_KINDS)
+    """Return the node with its "nvlink" section filled in."""
+    kind = parse_kind(section, "nvlink", "mesh", NVLINK_KINDS)
     if kind in ("none", "unknown"):
-        _expect(section, '"nvlink"', ["kind"], [])
+        check_object(section, '"nvlink"', required=["kind"], optional=[])
         return replace(node, nvlink_kind=kind)
-    _expect(section, '"nvlink"', ["kind", "bandwidth", *["pairs"] * (kind == "partial")], [])
-    pairs = {}
-    for name, links in _expect(section.get("pairs", {}), "nvlink.pairs").items():
+    required = ["kind", "bandwidth", "pairs"] if kind == "partial" else ["kind", "bandwidth"]
+    check_object(section, '"nvlink"', required, optional=[])
+    pairs = _parse_pairs(section.get("pairs", {}), node.gpus)
+    rate = parse_rate(section["bandwidth"], "nvlink.bandwidth")
+    return replace(node, nvlink_kind=kind, nvlink_rate=rate, pairs=pairs)
+
+
+def _parse_pairs(section: Any, num_gpus: int) -> tuple[tuple[int, int, int], ...]:
+    """Turn "nvlink.pairs" into `Node.pairs`."""
+    num_links: dict[tuple[int, int], int] = {}
+    for name, count in check_object(section, "nvlink.pairs").items():
         match = re.fullmatch(r"gpu(\d{1,9})-gpu(\d{1,9})", name)
-        a, b = sorted(map(int, match.groups())) if match else (0, 0)
-        if not a < b < node.gpus or (a, b) in pairs:
+        a, b = sorted(map(int, match.groups())) if match else (0, 0)  # (0, 0) is refused next
+        if not a < b < num_gpus or (a, b) in num_links:
             raise NimbleError(
-                f"nvlink.pairs has {reprlib.repr(name)}. Name each pair once, "
-                f"like gpu0-gpu{node.gpus - 1}."
+                f"The key {reprlib.repr(name)} in nvlink.pairs is repeated or is not a pair of the "
+                f"node's GPUs. Name each pair once, like gpu0-gpu{num_gpus - 1}."
             )
-        pairs[a, b] = _count(links, f"nvlink.pairs.gpu{a}-gpu{b}", 1, MOST_PER_NODE)
-    return replace(
-        node,
-        nvlink_kind=kind,
-        nvlink_rate=parse_rate(section["bandwidth"], "nvlink.bandwidth"),
-        pairs=tuple((*pair, links) for pair, links in sorted(pairs.items())),
-    )
+        num_links[a, b] = parse_int(count, f"nvlink.pairs.gpu{a}-gpu{b}", 1, MAX_DEVICES_PER_NODE)
+    return tuple((a, b, count) for (a, b), count in sorted(num_links.items()))
 
 
-def _with_nics(node: Node, section: Any, least: int) -> Node:
-    _expect(section, '"nics"', ["per_node", "bandwidth"], ["names", "of_gpu"])
-    nics = _count(section["per_node"], "nics.per_node", least, MOST_PER_NODE)
-    usual = of_gpu = deal(node.gpus, list(range(nics)))
-    if (given := section.get("of_gpu")) is not None:
-        lists = isinstance(given, list) and all(isinstance(own, list) and own for own in given)
-        if not lists or len(given) != node.gpus:
-            raise NimbleError(f"nics.of_gpu needs {node.gpus} lists of NICs, like [[0], [1, 2]].")
-        of_gpu = tuple(
-            tuple(sorted({_count(nic, "A NIC in nics.of_gpu", 0, nics - 1) for nic in own}))
-            for own in given
-        )
-        if sum(map(len, set(of_gpu))) != len(set().union(*of_gpu)):
-            raise NimbleError("In nics.of_gpu, GPUs that share a NIC must list the same NICs.")
+def _with_nics(node: Node, section: Any, min_nics: int) -> Node:
+    """Return the node with its "nics" section filled in."""
+    check_object(section, '"nics"', ["per_node", "bandwidth"], optional=["names", "of_gpu"])
+    num_nics = parse_int(section["per_node"], "nics.per_node", min_nics, MAX_DEVICES_PER_NODE)
     return replace(
         node,
-        nics=nics,
+        nics=num_nics,
+        nics_of_gpu=_parse_nics_of_gpu(section.get("of_gpu"), node.gpus, num_nics),
         nic_rate=parse_rate(section["bandwidth"], "nics.bandwidth"),
-        nics_of_gpu=() if of_gpu == usual else of_gpu,
-        nic_names=_texts(section.get("names", []), "nics.names", nics),
+        nic_names=parse_strings(section.get("names", []), "nics.names", num_nics),
     )
 
 
-def _network(section: Any) -> Network:
-    kind = _kind(section, "network", "flat", NETWORK_KEYS)
-    allowed, required = NETWORK_KEYS[kind]
-    _expect(section, f'a {kind} "network"', required, ["kind", "pxn", *allowed])
+def _parse_nics_of_gpu(value: Any, num_gpus: int, num_nics: int) -> tuple[tuple[int, ...], ...]:
+    """Read "nics.of_gpu". The default assignment gives (), so that equal nodes compare equal."""
+    if value is None:
+        return ()
+    is_lists = isinstance(value, list) and all(isinstance(nics, list) and nics for nics in value)
+    if not is_lists or len(value) != num_gpus:
+        raise NimbleError(
+            f"nics.of_gpu must have one non-empty list of NIC numbers for each of the {num_gpus} "
+            "GPUs, like [[0], [1, 2]] for two GPUs."
+        )
+    nics_of_gpu = tuple(
+        tuple(sorted({parse_int(nic, "A NIC in nics.of_gpu", 0, num_nics - 1) for nic in nics}))
+        for nics in value
+    )
+    rails = set(nics_of_gpu)
+    if sum(map(len, rails)) != len(set().union(*rails)):
+        raise NimbleError("In nics.of_gpu, GPUs that share a NIC must list the same NICs.")
+    return () if nics_of_gpu == distribute_nics(num_gpus, list(range(num_nics))) else nics_of_gpu
+
+
+def _parse_network(section: Any) -> Network:
+    kind = parse_kind(section, "network", "flat", NETWORK_KEYS)
+    keys = NETWORK_KEYS[kind]
+    check_object(section, f'a {kind} "network"', keys.required, ["kind", "pxn", *keys.allowed])
     pxn = section.get("pxn", kind == "rail")
     if not isinstance(pxn, bool):
         raise NimbleError(f"network.pxn is {reprlib.repr(pxn)}. Set it to true or false.")
     if kind == "rail" and not pxn:
-        raise NimbleError("Without PXN, NCCL cannot send across pure rails. Leave pxn out.")
-    network = Network(kind, pxn=pxn, oversubscription=_ratio(section, "oversubscription"))
+        raise NimbleError(
+            'network.pxn is false and network.kind is "rail", but without PXN, NCCL cannot send '
+            'across pure rails. Remove "pxn".'
+        )
+    network = Network(kind, pxn=pxn, oversubscription=parse_ratio(section, "oversubscription"))
     if "nodes_per_group" in section:
-        nodes = _count(section["nodes_per_group"], "network.nodes_per_group", 1, MOST_NODES)
-        network = replace(network, nodes_per_group=nodes)
+        size = parse_int(section["nodes_per_group"], "network.nodes_per_group", 1, MAX_NODES)
+        network = replace(network, nodes_per_group=size)
     if "bandwidth" in section:
         network = replace(network, rate=parse_rate(section["bandwidth"], "network.bandwidth"))
     return network
 
 
-def _domains(section: Any, nodes: int) -> tuple[tuple[int, ...], float]:
-    if section is None:
-        return (), 1.0
-    _expect(section, '"nvlink_domains"', [], ["nodes_per_domain", "of_node", "taper"])
-    if ("of_node" in section) == ("nodes_per_domain" in section):
-        raise NimbleError('Give "nvlink_domains" either "nodes_per_domain" or "of_node".')
-    if "nodes_per_domain" in section:
-        size = _count(section["nodes_per_domain"], "nodes_per_domain", 1, MOST_NODES)
-        return tuple(node // size for node in range(nodes)), _ratio(section, "taper")
-    if not isinstance(listed := section["of_node"], list) or len(listed) != nodes:
-        raise NimbleError(f"nvlink_domains.of_node needs a number for each of the {nodes} nodes.")
-    domains = tuple(_count(domain, "A domain", 0, MOST_NODES) for domain in listed)
-    return domains, _ratio(section, "taper")
+def _parse_links(
+    section: Any, nodes: list[Node], network: Network, taper: float
+) -> dict[str, float]:
+    """Return the rates in "links", by each link's canonical name."""
+    links = check_object(section, '"links"')
+    check_override_count(len(links))
+    overrides = {}
+    for given_name, rate in links.items():
+        name = canonical_link_name(given_name, nodes, network, taper)
+        if name in overrides:
+            raise NimbleError(f'The link {name} is given twice in "links". Keep one.')
+        overrides[name] = parse_rate(rate, f"links.{name}")
+    return overrides
 
 
-def _placement(names: Any, nodes: list[Node]) -> tuple[tuple[int, int], ...]:
-    places: dict[tuple[int, int], None] = {}
-    for name in _texts(names, "ranks"):
+def _parse_placement(names: Any, nodes: list[Node]) -> tuple[tuple[int, int], ...]:
+    """Turn "ranks" into the (node, GPU) of each rank."""
+    placement: dict[tuple[int, int], None] = {}  # used as an ordered set
+    for name in parse_strings(names, "ranks"):
         match = re.fullmatch(r"node(\d{1,9})\.gpu(\d{1,9})", name)
-        node, gpu = map(int, match.groups()) if match else (len(nodes), 0)
-        if node >= len(nodes) or gpu >= nodes[node].gpus or (node, gpu) in places:
+        node, gpu = map(int, match.groups()) if match else (len(nodes), 0)  # refused next
+        if node >= len(nodes) or gpu >= nodes[node].gpus or (node, gpu) in placement:
             raise NimbleError(
-                f"ranks has {reprlib.repr(name)}. Give each rank its own GPU, like node0.gpu0."
+                f'{reprlib.repr(name)} in "ranks" is repeated or is not a GPU of this topology. '
+                "Give each rank its own GPU, like node0.gpu0."
             )
-        places[node, gpu] = None
-    return tuple(places)
-
-
-def _link_name(name: str, nodes: list[Node], network: Network, taper: float) -> str:
-    """The one spelling of a link's name, if the topology has that link."""
-    form, numbers = re.sub(r"\d{1,9}", "#", name), list(map(int, re.findall(r"\d{1,9}", name)))
-    limits: dict[str, list[int]] = {}  # what each form's numbers must stay below
-    count, groups = len(nodes), network.group_of(len(nodes) - 1) + 1
-    node = nodes[min([*numbers[:1], count - 1])]
-    limits["node#.nic#"] = [count, node.nics]
-    if node.nvlink_kind == "switch":
-        limits["node#.gpu#"] = [count, node.gpus]
-    elif node.nvlink_pairs:
-        limits["node#.gpu#-gpu#"] = [count, node.gpus, node.gpus]
-    if node.pcie_rate:
-        limits["node#.pcie#"] = [count, node.gpus]
-    if taper > 1:
-        limits["node#.trunk"] = [count]
-    limits |= {
-        "rail_spine": {"leaf#.rail#": [groups, len(node.rails)]},
-        "leaf_spine": {"leaf#": [groups]},
-        "dragonfly": {"group#-group#": [groups, groups]},
-    }.get(network.kind, {})
-
-    exists = "#" not in name and form in limits and all(map(int.__lt__, numbers, limits[form]))
-    if exists and "-" in form:
-        a, b = numbers[-2:] = sorted(numbers[-2:])
-        exists = a != b and ("group" in form or node.nvlink_between(a, b) > 0)
-    if exists:
-        return form.replace("#", "{}").format(*numbers)
-    examples = (each.replace("#-", "0-").replace("-gpu#", "-gpu1") for each in limits)
-    examples = (each.replace("-group#", "-group1").replace("#", "0") for each in examples)
-    raise NimbleError(
-        f"There is no link {reprlib.repr(name)} among {count} nodes of {node.gpus} GPUs and "
-        f"{node.nics} NICs. Count from 0, and name links like {' or '.join(examples)}."
-    )
-
-
-def _expect(
-    section: Any,
-    where: str,
-    required: Collection[str] = (),
-    optional: Collection[str] | None = None,
-) -> dict[str, Any]:
-    """An object with these keys. Without `optional`, it may have any."""
-    if not isinstance(section, dict):
-        keys = f" with the keys {', '.join(required)}" if required else ""
-        raise NimbleError(f"Expected an object{keys} as {where}.")
-    for key in section:
-        if optional is not None and key not in required and key not in optional:
-            raise unknown(f"key in {where}:", key, dict.fromkeys([*required, *optional]))
-    if missing := [f'"{key}"' for key in required if key not in section]:
-        raise NimbleError(f"Add {' and '.join(missing)} to {where}.")
-    return section
-
-
-def _kind(section: Any, where: str, default: str, kinds: Collection[str]) -> str:
-    given = _expect(section, f'"{where}"').get("kind", default)
-    kind = unicodedata.normalize("NFKC", given).strip().lower() if isinstance(given, str) else ""
-    if kind not in kinds:
-        raise unknown(f"{where}.kind", given, kinds)
-    return kind
-
-
-def _number(value: Any) -> Any:
-    """16 for 16.0 and for "16", as other programs write it. What is no number stays as it is."""
-    if isinstance(value, str) and re.fullmatch(r"\s*\d{1,15}(\.\d{1,2})?\s*", value):
-        value = float(value)
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _count(value: Any, where: str, least: int, most: int) -> int:
-    value = _number(value)
-    if type(value) is not int or not least <= value <= most:
-        raise NimbleError(
-            f"{where} is {reprlib.repr(value)}. Use a whole number from {least} to {most}."
-        )
-    return value
-
-
-def _ratio(section: dict[str, Any], key: str) -> float:
-    value = _number(section.get(key, 1))
-    if type(value) not in (int, float) or not 1 <= value <= 1000:
-        raise NimbleError(
-            f"{key} is {reprlib.repr(value)}. Use a number from 1 to 1000, such as 2 for 2:1."
-        )
-    return float(value)
-
-
-def _texts(value: Any, where: str, count: int | None = None) -> tuple[str, ...]:
-    texts = isinstance(value, list) and all(isinstance(each, str) for each in value)
-    if not texts or (value and count not in (None, len(value))):
-        raise NimbleError(f"{where} must be a list of {count or 'some'} strings.")
-    return tuple(value)
+        placement[node, gpu] = None
+    return tuple(placement)

@@ -1,9 +1,15 @@
-"""NCCL's topology XML: a full dump, or the PCI skeleton that clouds give as NCCL_TOPO_FILE."""
+"""Reads NCCL's topology XML.
+
+The XML is either a full dump from NCCL_TOPO_DUMP_FILE, or the bare PCI tree that clouds provide as
+NCCL_TOPO_FILE. A bare tree has no <gpu> or <nic> elements, so there a device is recognised by its
+PCI class.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
@@ -11,144 +17,210 @@ from nimble_moe.errors import NimbleError
 from nimble_moe.topology.devices import (
     Gpu,
     Nic,
-    Place,
+    PciLocation,
+    location_below,
     nvlink_rate,
     path_type,
     pcie_rate,
-    place_below,
 )
-from nimble_moe.topology.survey import Survey, check_counts
+from nimble_moe.topology.host import DEFAULT_NIC_RATE, HostInfo
+from nimble_moe.topology.limits import check_device_counts
 
-MOST_DEPTH = 32  # of elements. A real machine has under ten.
-_START = re.compile(r"<system[\s>]")
-_GPU, _NIC, _NVSWITCH = "0x03", "0x02", "0x068000"
-_Found = list[tuple[Element, Place]]
+MAX_DEPTH = 32  # of nested <pci> elements. A real machine has under ten.
+_SYSTEM_TAG = re.compile(r"<system[\s>]")
+_GPU_CLASS = "0x03"
+_NIC_CLASS = "0x02"
+_NVSWITCH_CLASS = "0x068000"
+_SWITCH = -1  # stands for an NVSwitch where a GPU's position would be
+
+
+class _Device(NamedTuple):
+    """A <pci> element, or a <cpu> element, since a NIC with no PCI address is a CPU's child."""
+
+    element: Element
+    location: PciLocation
+
+    @property
+    def bus(self) -> str:
+        """The PCI address in lower case, or ""."""
+        return self.element.get("busid", "").lower()
+
+    def is_a(self, tag: str, pci_class: str) -> bool:
+        """Return whether the device has a child with this tag, or is of this PCI class."""
+        has_child = self.element.find(tag) is not None
+        return has_child or self.element.get("class", "").startswith(pci_class)
+
+
+class _Port(NamedTuple):
+    """A network port: a <net> element, or in a bare tree the NIC's <pci> element itself."""
+
+    element: Element
+    device: _Device
 
 
 def recognises(text: str) -> bool:
-    return bool(_START.search(text))
+    """Return whether the text has a <system> element."""
+    return bool(_SYSTEM_TAG.search(text))
 
 
-def read(text: str) -> Iterator[Survey]:
-    """A survey for each host. NCCL puts several in one dump only if NVLink joins them."""
-    for number, system in enumerate(_systems(text)):
-        hosts: dict[str, list[Element]] = {}
+def read(text: str) -> Iterator[HostInfo]:
+    """Yield each host of each <system> in the text, and raise NimbleError for invalid XML.
+
+    NCCL puts several hosts in one <system> only if NVLink joins them, so they form a domain.
+    """
+    for number, system in enumerate(_parse_systems(text)):
+        cpus_by_host: dict[str, list[Element]] = {}
         for cpu in system.findall("cpu"):
-            hosts.setdefault(cpu.get("host_hash", ""), []).append(cpu)
-        for cpus in hosts.values() or [[]]:
+            cpus_by_host.setdefault(cpu.get("host_hash", ""), []).append(cpu)
+        domain = f"dump {number}" if len(cpus_by_host) > 1 else ""
+        for cpus in cpus_by_host.values() or [[]]:  # an empty <system> is refused for having no GPU
             try:
-                survey = _survey(list(_devices(cpus)))
+                host = _read_host(list(_walk_devices(cpus)))
             except NimbleError:
                 raise
             except ValueError as error:
-                cause = str(error)[:100]
-                raise NimbleError(f"A number in the XML cannot be read: {cause}.") from None
-            yield replace(survey, domain=f"dump {number}" if len(hosts) > 1 else "")
+                raise NimbleError(
+                    f"A number in the XML cannot be read ({str(error)[:100]}). Give the file that "
+                    "NCCL_TOPO_DUMP_FILE writes, unedited."
+                ) from None
+            yield replace(host, nvlink_domain=domain)
 
 
-def places(text: str) -> dict[str, Place]:
-    """Where each PCI address is."""
-    found = (each for system in _systems(text) for each in _devices(system.findall("cpu")))
-    return {pci.get("busid", "").lower(): where for pci, where in found}
+def pci_locations(text: str) -> dict[str, PciLocation]:
+    """Return the location of each device in the XML, by bus id."""
+    return {
+        device.bus: device.location
+        for system in _parse_systems(text)
+        for device in _walk_devices(system.findall("cpu"))
+    }
 
 
-def _systems(text: str) -> Iterator[Element]:
-    # Cutting the elements out drops prompts around them, and any entities that precede them.
+def _parse_systems(text: str) -> Iterator[Element]:
+    """Cut each <system> out of the text and parse it.
+
+    Cutting drops shell prompts around the XML, and any entity definitions that precede it.
+    """
     text = re.sub(r"<!--.*?(-->|\Z)", "", text, flags=re.DOTALL)
-    parts = re.split(f"(?={_START.pattern})", text)[1:]
+    parts = re.split(f"(?={_SYSTEM_TAG.pattern})", text)[1:]
     if not parts:
         raise NimbleError("The XML's <system> is inside a comment. Close the comment with -->.")
     for part in parts:
+        up_to_closing_tag = "".join(re.split(r"(</system\s*>)", part)[:2])
         try:
-            yield ElementTree.fromstring("".join(re.split(r"(</system\s*>)", part)[:2]))
+            yield ElementTree.fromstring(up_to_closing_tag)
         except ElementTree.ParseError as error:
             raise NimbleError(
-                f"The XML is broken or cut short ({error}). Copy all of it."
+                f"The XML is broken or cut short ({error}). Copy the whole file again."
             ) from None
 
 
-def _devices(cpus: list[Element]) -> Iterator[tuple[Element, Place]]:
-    """In the file's order. A CPU is among them, since a NIC with no PCI address is its child."""
-    pending: list[tuple[Element, Place, dict[str, str], int]]
-    pending = [(cpu, (f"cpu{number}",), {}, 0) for number, cpu in enumerate(cpus)]
-    pending.reverse()
-    while pending:
-        element, place, above, depth = pending.pop()
-        if depth > MOST_DEPTH:
+def _walk_devices(cpus: list[Element]) -> Iterator[_Device]:
+    """Yield the CPUs and all PCI devices under them, in the file's order."""
+
+    def walk(device: _Device, parent: dict[str, str], depth: int) -> Iterator[_Device]:
+        if depth > MAX_DEPTH:
             raise NimbleError(
-                f"The XML nests PCI devices over {MOST_DEPTH} deep, which no machine does. "
+                f"The XML nests PCI devices over {MAX_DEPTH} deep, which no machine does. "
                 "Give the file that NCCL_TOPO_DUMP_FILE writes."
             )
-        yield element, place
-        if children := element.findall("pci"):
-            below = place_below(place, element.attrib, above) if depth else place
-            pending += [(pci, below, element.attrib, depth + 1) for pci in reversed(children)]
+        yield device
+        if children := device.element.findall("pci"):
+            attributes = device.element.attrib
+            is_cpu = depth == 0
+            below = (
+                device.location if is_cpu else location_below(device.location, attributes, parent)
+            )
+            for child in children:
+                yield from walk(_Device(child, below), attributes, depth + 1)
+
+    for number, cpu in enumerate(cpus):
+        yield from walk(_Device(cpu, (f"cpu{number}",)), {}, 0)
 
 
-def _survey(found: _Found) -> Survey:
-    def those(tag: str, kind: str) -> _Found:
-        return [
-            (pci, where)
-            for pci, where in found
-            if pci.find(tag) is not None or pci.get("class", "").startswith(kind)
-        ]
-
-    cards = those("gpu", _GPU)
-    if not cards:
+def _read_host(devices: list[_Device]) -> HostInfo:
+    gpu_devices = [device for device in devices if device.is_a("gpu", _GPU_CLASS)]
+    if not gpu_devices:
         raise NimbleError(
-            "It lists no GPU. A cloud's NCCL_TOPO_FILE may hold only part of the PCI tree. Give "
-            "the file that NCCL_TOPO_DUMP_FILE writes, the output of nvidia-smi topo -m, or a "
+            "The XML lists no GPU. A cloud's NCCL_TOPO_FILE may hold only part of the PCI tree. "
+            "Give the file that NCCL_TOPO_DUMP_FILE writes, the output of nvidia-smi topo -m, or a "
             "preset such as p5."
         )
-    nets = [
-        (net, pci, where)
-        for pci, where in those("nic", _NIC)
-        for net in pci.findall("nic/net") or [pci]
-        if net.get("net") != "0"  # NCCL does not send through it
+    ports = [
+        _Port(element, device)
+        for device in devices
+        if device.is_a("nic", _NIC_CLASS)
+        for element in device.element.findall("nic/net") or [device.element]
+        if element.get("net") != "0"  # NCCL does not send through such a port
     ]
-    check_counts(len(cards), len(nets))
-    described = [gpu for pci, _ in cards for gpu in pci.findall("gpu")[:1]]
-    numbers = list(range(len(cards)))
-    if len(described) == len(cards):  # ranks fill a node in the order of these numbers
-        numbers = [int(gpu.get("dev", i)) for i, gpu in enumerate(described)]
-        cards = [cards[i] for i in sorted(range(len(cards)), key=numbers.__getitem__)]
+    check_device_counts(len(gpu_devices), len(ports))
 
-    position = {pci.get("busid", "").lower(): i for i, (pci, _) in enumerate(cards)}
-    gpus = []
-    for number, (pci, where) in zip(sorted(numbers), cards, strict=True):
-        links: Counter[int] = Counter()  # -1 for switches
-        for link in pci.findall("gpu/nvlink"):
-            target = link.get("target", "").lower()
-            if link.get("tclass") == _NVSWITCH or target in position:
-                links[position.get(target, -1)] += _count(link.get("count", "1"))
-        paths = tuple(path_type(where, other) for _, _, other in nets)
-        gpus.append(Gpu(number, paths, links.pop(-1, 0), dict(links)))
-
-    gpu_direct = all(gpu.get("gdr") != "0" for gpu in described)
-    nics = [
-        Nic(
-            net.get("name") or pci.get("busid", f"nic{i}"),
-            _count(net.get("speed", "0")) * 1e6 / 8,
-            card=pci.get("busid", "") if net is not pci else "",
-            gpu_direct=gpu_direct and net.get("gdr") != "0",
-        )
-        for i, (net, pci, _) in enumerate(nets)
+    gpu_elements = [gpu for device in gpu_devices for gpu in device.element.findall("gpu")[:1]]
+    indices = list(range(len(gpu_devices)))
+    if len(gpu_elements) == len(gpu_devices):  # ranks fill a node in the order of "dev"
+        indices = [int(gpu.get("dev", i)) for i, gpu in enumerate(gpu_elements)]
+        order = sorted(range(len(gpu_devices)), key=indices.__getitem__)
+        gpu_devices = [gpu_devices[i] for i in order]
+    position_of_bus = {device.bus: i for i, device in enumerate(gpu_devices)}
+    gpus = [
+        _read_gpu(index, device, position_of_bus, ports)
+        for index, device in zip(sorted(indices), gpu_devices, strict=True)
     ]
-    link_rate = nvlink_rate(int(described[0].get("sm", 70))) if described else 0.0
-    slot = _slot_rate(cards[0][0])
-    # A NIC is usually as fast as its slot allows.
-    nic_rate = 50e9 if slot > 50e9 else 25e9 if slot > 25e9 else 12.5e9
-    c2c = any(gpu.find("c2c") is not None for gpu in described)
-    return Survey(gpus, nics, link_rate, slot, nic_rate, c2c=c2c)
+
+    gpu_direct = all(gpu.get("gdr") != "0" for gpu in gpu_elements)
+    nics = [_read_nic(i, port, gpu_direct) for i, port in enumerate(ports)]
+    link_rate = nvlink_rate(int(gpu_elements[0].get("sm", 70))) if gpu_elements else 0.0
+    slot_rate = _slot_rate(gpu_devices[0].element)
+    return HostInfo(
+        gpus,
+        nics,
+        link_rate,
+        pcie_rate=slot_rate,
+        typical_nic_rate=_typical_nic_rate(slot_rate),
+        c2c=any(gpu.find("c2c") is not None for gpu in gpu_elements),
+    )
 
 
-def _count(text: str) -> int:
-    """NCCL writes -1 for what it does not know."""
-    if not (number := float(text)) < 1e9:
+def _read_gpu(
+    index: int, device: _Device, position_of_bus: dict[str, int], ports: list[_Port]
+) -> Gpu:
+    num_links: Counter[int] = Counter()
+    for link in device.element.findall("gpu/nvlink"):
+        target = link.get("target", "").lower()
+        if link.get("tclass") == _NVSWITCH_CLASS or target in position_of_bus:
+            num_links[position_of_bus.get(target, _SWITCH)] += _parse_count(link.get("count", "1"))
+    switch_links = num_links.pop(_SWITCH, 0)
+    nic_paths = tuple(path_type(device.location, port.device.location) for port in ports)
+    return Gpu(index, nic_paths, switch_links, peer_links=dict(num_links))
+
+
+def _read_nic(position: int, port: _Port, gpus_have_gpu_direct: bool) -> Nic:
+    net, pci = port.element, port.device.element
+    megabits = _parse_count(net.get("speed", "0"))
+    return Nic(
+        name=net.get("name") or pci.get("busid", f"nic{position}"),
+        rate=megabits * 1e6 / 8,
+        adapter=pci.get("busid", "") if net is not pci else "",
+        gpu_direct=gpus_have_gpu_direct and net.get("gdr") != "0",
+    )
+
+
+def _parse_count(text: str) -> int:
+    """Parse an attribute's number. NCCL writes -1 for an unknown value, which becomes 0."""
+    number = float(text)
+    if not number < 1e9:  # NaN fails this too
         raise ValueError(f"{text} is too large")
     return int(max(number, 0))
 
 
 def _slot_rate(pci: Element) -> float:
-    speed = re.match(r"\d{1,3}(\.\d+)?", pci.get("link_speed", ""))
-    return pcie_rate(float(speed[0]), _count(pci.get("link_width") or "0") or 16) if speed else 0.0
+    """Return the bytes a second of a device's PCIe link, or 0 if the XML does not give it."""
+    gigatransfers = re.match(r"\d{1,3}(\.\d+)?", pci.get("link_speed", ""))
+    if not gigatransfers:
+        return 0.0
+    lanes = _parse_count(pci.get("link_width") or "0") or 16
+    return pcie_rate(float(gigatransfers[0]), lanes)
+
+
+def _typical_nic_rate(slot_rate: float) -> float:
+    """Guess that a NIC has the fastest standard rate that its PCIe slot can carry."""
+    return next((rate for rate in (50e9, 25e9) if slot_rate > rate), DEFAULT_NIC_RATE)

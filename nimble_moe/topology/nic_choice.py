@@ -1,143 +1,200 @@
-"""Which NICs NCCL gives each GPU, after ncclTopoGetLocalNet and ncclTopoComputePaths.
+"""Predicts which NICs NCCL gives each GPU, following ncclTopoGetLocalNet and ncclTopoComputePaths.
 
-A GPU takes the NICs with the widest path, and of those the nearest. So it leaves a NIC that has
-trained down, even one under its own PCIe switch.
+A GPU takes the NICs to which it has the most bandwidth, and among them the nearest. So it avoids a
+NIC whose link has trained down to a lower rate, even a NIC under its own PCIe switch.
+
+In this module a *port* is a position in `HostInfo.nics`, and a *device* is a group of ports that
+NCCL treats as one NIC. A GPU's *stripe* is the list of devices that its NCCL channels use in turn.
 """
 
 from collections import Counter
 from typing import NamedTuple
 
-from nimble_moe.topology.devices import Gpu, Nic, PathType
+from nimble_moe.topology.devices import Gpu, PathType
+from nimble_moe.topology.host import HostInfo
 from nimble_moe.topology.nccl_settings import NicRules
-from nimble_moe.topology.node import deal
+from nimble_moe.topology.node import distribute_nics
 
-_BETWEEN_CPUS = 16e9  # NCCL takes 6 to 40 GB/s by the CPU's model, and this for AMD's
-_NCCL_PCIE_SHARE = 15 / 16  # NCCL's rate for a slot against ours: 24 GB/s, and not 25.6
+_INTER_CPU_RATE = 16e9  # NCCL assumes 6 to 40 GB/s, by the CPU's model. This is AMD's figure.
+_NCCL_PCIE_FACTOR = 15 / 16  # NCCL rates a slot at 24 GB/s where devices.pcie_rate gives 25.6
 
 
 class _Path(NamedTuple):
-    """The least is the best."""
+    """A path from a GPU to a device. The smallest is the best: the fastest, then the nearest."""
 
-    minus_rate: float
-    type: int
+    negative_rate: float
+    type: int  # a PathType
 
 
 class NicChoice(NamedTuple):
-    by_nccl: list[tuple[int, ...]]  # for each GPU, the NICs that NCCL stripes it over
-    rails: list[tuple[int, ...]]  # the same, cut down so that no two overlap unless they are equal
+    """The ports of each GPU of a host."""
+
+    by_nccl: list[tuple[int, ...]]  # for each GPU, the ports that NCCL stripes its traffic over
+    rails: list[tuple[int, ...]]  # the same, trimmed so that two GPUs share all ports or none
     pxn: bool  # whether a send moves to the receiver's rail first
 
 
-def choose_nics(
-    gpus: list[Gpu], nics: list[Nic], rules: NicRules, pcie_rate: float, c2c: bool
-) -> NicChoice:
-    """Each GPU's NICs, as positions in `nics`.
+def choose_nics(host: HostInfo) -> NicChoice:
+    """Choose each GPU's NICs as NCCL would.
 
     Args:
-        gpus: those of one host that are in the group.
-        nics: all of the host's in PCI order, with rates. At least one is usable.
-        rules: NCCL's settings.
-        pcie_rate: of a GPU's slot, or 0 if it is not known.
-        c2c: whether GPUs reach their CPU by NVLink-C2C, and so past that slot.
+        host: A host with only the GPUs that are in the group. At least one of its NICs must be
+            usable, and all must have a rate.
     """
-    devices = _devices(gpus, nics, rules)
-    slot = pcie_rate * _NCCL_PCIE_SHARE if pcie_rate and not c2c else float("inf")
+    devices = _group_ports(host)
+    direct = [[_direct_path(host, gpu, ports) for ports in devices] for gpu in host.gpus]
+    nearest_gpus = [_positions_of_min(list(column)) for column in zip(*direct, strict=True)]
 
-    def path(gpu: Gpu, ports: tuple[int, ...]) -> _Path:
-        kind = gpu.paths[ports[0]]
-        kind = PathType.P2C if c2c and kind == PathType.PHB else kind
-        if kind > rules.gpu_direct_level or not nics[ports[0]].gpu_direct:
-            kind = max(kind, PathType.PHB)
-        most = 0 if kind == PathType.DIS else _BETWEEN_CPUS if kind == PathType.SYS else slot
-        return _Path(-min(sum(nics[port].rate for port in ports), slot, most), kind)
+    paths, devices_with_proxy = _add_pxn_paths(host, direct, nearest_gpus)
+    stripes = _choose_stripes(host, paths, nearest_gpus)
+    rails = _remove_overlaps(stripes, [min(row).type for row in paths])
 
-    direct = [[path(gpu, ports) for ports in devices] for gpu in gpus]
-    nearest_gpus = [_least(list(column)) for column in zip(*direct, strict=True)]
+    has_nvlink = len(host.gpus) == 1 or any(gpu.switch_links or gpu.peer_links for gpu in host.gpus)
+    all_have_proxies = devices_with_proxy >= set().union(*rails)
 
-    def stripes(paths: list[list[_Path]]) -> list[list[int]]:
-        best = map(_least, paths)
-        return [
-            _stripe(gpu.index, own, len(nearest_gpus[own[0]]), rules)
-            for gpu, own in zip(gpus, best, strict=True)
-        ]
+    def ports_in(stripe: list[int]) -> tuple[int, ...]:
+        return tuple(sorted(port for device in stripe for port in devices[device]))
 
-    # Under PXN, other GPUs reach a NIC through the GPU next to it that uses it.
-    first, paths, proxies = stripes(direct), [list(row) for row in direct], set()
-    for device, near in enumerate(nearest_gpus):
-        users = [(first[gpu].index(device), gpu) for gpu in near if device in first[gpu]]
-        if users and (best := direct[proxy := min(users)[1]][device]).type <= rules.pxn_level:
-            proxies.add(device)
-            for gpu, row in zip(gpus, paths, strict=True):
-                if rules.pxn and gpu.has_nvlink_to(proxy) and row[device].type != PathType.DIS:
-                    row[device] = min(row[device], best._replace(type=PathType.PXN))
-
-    chosen = stripes(paths)
-    rails = _without_overlaps(chosen, [min(row).type for row in paths])
-    joined = len(gpus) == 1 or any(gpu.switch_links or gpu.peer_links for gpu in gpus)
-
-    def ports_of(lists: list[list[int]]) -> list[tuple[int, ...]]:
-        return [tuple(sorted(port for device in own for port in devices[device])) for own in lists]
-
-    pxn = rules.pxn_to_receivers_rail and joined and proxies >= set().union(*rails)
-    return NicChoice(ports_of(chosen), ports_of(rails), pxn)
+    return NicChoice(
+        by_nccl=[ports_in(stripe) for stripe in stripes],
+        rails=[ports_in(rail) for rail in rails],
+        pxn=host.rules.pxn_to_receivers_rail and has_nvlink and all_have_proxies,
+    )
 
 
-def _devices(gpus: list[Gpu], nics: list[Nic], rules: NicRules) -> list[tuple[int, ...]]:
-    """The usable NICs, grouped into what NCCL sees as one.
+def _group_ports(host: HostInfo) -> list[tuple[int, ...]]:
+    """Group the usable ports into devices.
 
-    NCCL fuses the ports of a card. The EFA plugin shares NICs out among the GPUs nearest to them.
+    NCCL merges the ports of one adapter. The EFA plugin divides ports among their nearest GPUs.
     """
-    fused: dict[object, list[int]] = {}
-    efa: dict[tuple[int, ...], list[int]] = {}
-    for i, nic in enumerate(nics):
+    merged: dict[object, list[int]] = {}
+    efa_by_nearest_gpus: dict[tuple[int, ...], list[int]] = {}
+    for port, nic in enumerate(host.nics):
         if nic.unused_because:
             continue
         if nic.link_layer == "EFA":
-            efa.setdefault(tuple(_least([gpu.paths[i] for gpu in gpus])), []).append(i)
+            nearest = _positions_of_min([gpu.nic_paths[port] for gpu in host.gpus])
+            efa_by_nearest_gpus.setdefault(tuple(nearest), []).append(port)
         else:
-            fused.setdefault(nic.card if nic.card and rules.merge_ports else i, []).append(i)
-    shared = {share for near, ports in efa.items() for share in deal(len(near), ports)}
-    return sorted([*map(tuple, fused.values()), *shared])
+            key = nic.adapter if nic.adapter and host.rules.merge_ports else port
+            merged.setdefault(key, []).append(port)
+    efa_devices = {
+        device
+        for gpus, ports in efa_by_nearest_gpus.items()
+        for device in distribute_nics(len(gpus), ports)
+    }
+    return sorted([*map(tuple, merged.values()), *efa_devices])
 
 
-def _least(values: list[_Path] | list[int]) -> list[int]:
-    """Where the least value is."""
-    least = min(values)
-    return [i for i, value in enumerate(values) if value == least]
+def _direct_path(host: HostInfo, gpu: Gpu, ports: tuple[int, ...]) -> _Path:
+    """Return the path from a GPU to the device with these ports, without PXN."""
+    kind = gpu.nic_paths[ports[0]]
+    if host.c2c and kind == PathType.PHB:
+        kind = PathType.P2C
+    if kind > host.rules.gpu_direct_level or not host.nics[ports[0]].gpu_direct:
+        kind = max(kind, PathType.PHB)  # without GPUDirect RDMA, data go through the CPU
+
+    rate = sum(host.nics[port].rate for port in ports)
+    if host.pcie_rate and not host.c2c:
+        rate = min(rate, host.pcie_rate * _NCCL_PCIE_FACTOR)
+    if kind == PathType.SYS:
+        rate = min(rate, _INTER_CPU_RATE)
+    elif kind == PathType.DIS:
+        rate = 0
+    return _Path(-rate, kind)
 
 
-def _stripe(index: int, devices: list[int], sharers: int, rules: NicRules) -> list[int]:
-    """Of a GPU's best devices, those that its channels take in turn.
+def _add_pxn_paths(
+    host: HostInfo, direct: list[list[_Path]], nearest_gpus: list[list[int]]
+) -> tuple[list[list[_Path]], set[int]]:
+    """Let GPUs reach a device over NVLink through its *proxy*, a nearest GPU that uses it.
 
-    It starts at the GPU's index, with the bits reversed if there are 2, 4, 8... devices. So four
-    GPUs that share four NICs take 0, 2, 1 and 3.
+    Args:
+        host: The host.
+        direct: The paths without PXN, [GPUs][devices].
+        nearest_gpus: For each device, the GPUs with the best direct path to it.
+
+    Returns:
+        The better of the direct path and the PXN path, [GPUs][devices], and the devices that have
+        a proxy near enough for PXN.
+    """
+    stripes = _choose_stripes(host, direct, nearest_gpus)
+    paths = [list(row) for row in direct]
+    devices_with_proxy = set()
+    for device, nearest in enumerate(nearest_gpus):
+        # The proxy is the GPU that has the device earliest in its stripe.
+        users = [(stripes[gpu].index(device), gpu) for gpu in nearest if device in stripes[gpu]]
+        if not users:
+            continue
+        _, proxy = min(users)
+        if direct[proxy][device].type > host.rules.pxn_level:
+            continue
+        devices_with_proxy.add(device)
+        through_proxy = direct[proxy][device]._replace(type=PathType.PXN)
+        for gpu, row in zip(host.gpus, paths, strict=True):
+            if host.rules.pxn and gpu.has_nvlink_to(proxy) and row[device].type != PathType.DIS:
+                row[device] = min(row[device], through_proxy)
+    return paths, devices_with_proxy
+
+
+def _choose_stripes(
+    host: HostInfo, paths: list[list[_Path]], nearest_gpus: list[list[int]]
+) -> list[list[int]]:
+    """Return each GPU's stripe, given its path to each device."""
+    stripes = []
+    for gpu, row in zip(host.gpus, paths, strict=True):
+        best = _positions_of_min(row)
+        stripes.append(_stripe(gpu.index, best, len(nearest_gpus[best[0]]), host.rules))
+    return stripes
+
+
+def _stripe(gpu_index: int, devices: list[int], num_sharers: int, rules: NicRules) -> list[int]:
+    """Pick one GPU's stripe from its best `devices`, which are nearest to `num_sharers` GPUs.
+
+    The stripe starts at the GPU's index, with the bits reversed if the number of devices is a
+    power of two. So four GPUs that share four NICs take 0, 2, 1 and 3.
     """
     count = len(devices)
-    start = index % sharers if rules.version >= 23007 else index
+    start = gpu_index % num_sharers if rules.version >= 23007 else gpu_index
     if count.bit_count() == 1:
-        start = int(f"{start % count:0{count.bit_length() - 1}b}"[::-1], 2)
-    width = min(rules.most_per_gpu or -(-count // sharers), count)
+        bits = f"{start % count:0{count.bit_length() - 1}b}"
+        start = int(bits[::-1], 2)
+    width = min(rules.max_nics_per_gpu or -(-count // num_sharers), count)
     return [devices[(start + channel) % count] for channel in range(width)]
 
 
-def _without_overlaps(stripes: list[list[int]], path_types: list[int]) -> list[list[int]]:
-    """Planning needs GPUs that share one device to share all.
+def _remove_overlaps(stripes: list[list[int]], path_types: list[int]) -> list[list[int]]:
+    """Trim stripes into rails: the planner needs GPUs that share one device to share them all.
 
-    The nearest GPUs choose first. One whose stripe overlaps another's keeps only the part of it
-    that has the fewest GPUs so far.
+    GPUs with nearer devices choose first. A GPU whose stripe overlaps a different stripe keeps only
+    the device, or the existing rail, that has the fewest GPUs for each device so far.
+
+    Args:
+        stripes: Each GPU's stripe.
+        path_types: The PathType of each GPU's best path.
     """
-    rails: dict[int, list[int]] = {}
-    rail_of: dict[int, list[int]] = {}  # by device
-    load: Counter[int] = Counter()
+    rail_of_gpu: dict[int, list[int]] = {}
+    rail_of_device: dict[int, list[int]] = {}
+    num_gpus_on: Counter[int] = Counter()
+
+    def load(device: int) -> float:
+        return num_gpus_on[device] / len(rail_of_device.get(device, [device]))
+
     for kind in sorted(set(path_types)):
-        peers = [gpu for gpu, own in enumerate(path_types) if own == kind]
-        claims = Counter(d for own in {frozenset(stripes[gpu]) for gpu in peers} for d in own)
-        for gpu in peers:
-            own = stripes[gpu]
-            if any(claims[device] > 1 or device in rail_of for device in own):
-                device = min(own, key=lambda each: load[each] / len(rail_of.get(each, [each])))
-                own = rail_of.get(device, [device])
-            rails[gpu] = own
-            rail_of |= dict.fromkeys(own, own)
-            load.update(own)
-    return [rails[gpu] for gpu in range(len(stripes))]
+        gpus = [gpu for gpu, path_type in enumerate(path_types) if path_type == kind]
+        distinct_stripes = {frozenset(stripes[gpu]) for gpu in gpus}
+        num_stripes_with = Counter(device for stripe in distinct_stripes for device in stripe)
+        for gpu in gpus:
+            rail = stripes[gpu]
+            if any(num_stripes_with[device] > 1 or device in rail_of_device for device in rail):
+                least_loaded = min(rail, key=load)
+                rail = rail_of_device.get(least_loaded, [least_loaded])
+            rail_of_gpu[gpu] = rail
+            rail_of_device |= dict.fromkeys(rail, rail)
+            num_gpus_on.update(rail)
+    return [rail_of_gpu[gpu] for gpu in range(len(stripes))]
+
+
+def _positions_of_min(values: list[_Path] | list[int]) -> list[int]:
+    smallest = min(values)
+    return [i for i, value in enumerate(values) if value == smallest]

@@ -1,4 +1,8 @@
-"""What NVML says of one GPU. A call that it does not support costs that fact alone."""
+"""Reads GPUs through NVML.
+
+Drivers and GPUs differ in which NVML calls they support. An unsupported call loses only the one
+fact that it would have given, and a default takes its place.
+"""
 
 import ctypes
 import os
@@ -11,21 +15,23 @@ import pynvml
 from nimble_moe.errors import NimbleError
 from nimble_moe.topology.devices import nvlink_rate, pcie_rate
 
-SWITCH = "switch"
-_FABRIC_STATE_COMPLETED = 3
-_C2C_LINK_COUNT = 170  # a field's id
-_GIGATRANSFERS = {1: 2.5, 2: 5, 3: 8, 4: 16, 5: 32, 6: 64}
+SWITCH = "switch"  # stands for an NVSwitch where a GPU's bus id would be
+_FABRIC_STATE_COMPLETED = 3  # NVML_GPU_FABRIC_STATE_COMPLETED
+_C2C_LINK_COUNT = 170  # the field id NVML_FI_DEV_C2C_LINK_COUNT
+_GIGATRANSFERS = {1: 2.5, 2: 5, 3: 8, 4: 16, 5: 32, 6: 64}  # a lane's GT/s, by PCIe generation
 
 
-class Card(NamedTuple):
-    bus: str
-    links: dict[str, int]  # active NVLinks, by the bus id at their far end, or SWITCH
-    link_rate: float
-    pcie_rate: float
-    cluster: str  # of NVLink switches that span hosts, or ""
-    clique: int  # the part of that cluster that this GPU may reach
-    number: int  # NVML's index
-    c2c: bool  # it reaches a Grace CPU by NVLink
+class GpuInfo(NamedTuple):
+    """What NVML says about one GPU. Rates are bytes a second in one direction."""
+
+    bus: str  # the PCI address, as sysfs writes it
+    nvlinks: dict[str, int]  # the number of active NVLinks, by their remote bus id or SWITCH
+    link_rate: float  # of one NVLink
+    pcie_rate: float  # of the GPU's slot, or 0 if unknown
+    cluster: str  # the UUID of the multi-node NVLink fabric that the GPU is in, or ""
+    clique: int  # the partition of that fabric that the GPU can reach
+    nvml_index: int
+    c2c: bool  # whether the GPU reaches a Grace CPU by NVLink-C2C
 
 
 class _FabricInfo(ctypes.Structure):
@@ -41,16 +47,36 @@ class _FabricInfo(ctypes.Structure):
     )
 
 
-def ask(call: Callable[..., Any], *arguments: Any, otherwise: Any = None) -> Any:
+def ask(function: Callable[..., Any], *arguments: Any, default: Any = None) -> Any:
+    """Call an NVML function that may fail.
+
+    Args:
+        function: A function of pynvml.
+        *arguments: Its arguments.
+        default: What to return if NVML reports an error.
+
+    Returns:
+        The function's result, or `default`.
+    """
     try:
-        return call(*arguments)
+        return function(*arguments)
     except pynvml.NVMLError:
-        return otherwise
+        return default
 
 
 def handle_of(uuid: str) -> Any:
-    """Never by index: NVML numbers GPUs its own way, and knows no CUDA_VISIBLE_DEVICES."""
-    _start()
+    """Look up a GPU by UUID. An index would not do, since NVML and CUDA number GPUs differently.
+
+    Args:
+        uuid: The GPU's UUID, with or without its "GPU-" or "MIG-" prefix.
+
+    Returns:
+        The NVML handle.
+
+    Raises:
+        NimbleError: If NVML cannot start, or does not know the GPU.
+    """
+    _init_nvml()
     for prefix in ("", "GPU-", "MIG-"):
         if (handle := ask(pynvml.nvmlDeviceGetHandleByUUID, prefix + uuid)) is not None:
             return handle
@@ -58,87 +84,127 @@ def handle_of(uuid: str) -> Any:
 
 
 def all_handles() -> list[Any]:
-    """This machine's GPUs by index, with None for one that may not be opened."""
-    _start()
-    count = ask(pynvml.nvmlDeviceGetCount, otherwise=0)
+    """Return this machine's GPUs by NVML index, with None for a GPU that may not be opened."""
+    _init_nvml()
+    count = ask(pynvml.nvmlDeviceGetCount, default=0)
     return [ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
 
 
 def visible_handles() -> list[Any]:
-    """This machine's GPUs, as far as CUDA_VISIBLE_DEVICES shows them."""
-    count = len(handles := all_handles())
-    uuids = [ask(pynvml.nvmlDeviceGetUUID, each, otherwise="") if each else "" for each in handles]
+    """Return the GPUs that CUDA_VISIBLE_DEVICES names, by index or by the start of a UUID."""
+    handles = all_handles()
+    uuids = [
+        ask(pynvml.nvmlDeviceGetUUID, handle, default="") if handle else "" for handle in handles
+    ]
+    all_indices = ",".join(str(index) for index in range(len(handles)))
     visible = []
-    for name in os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(","):
-        name = name.strip()
-        named = [i for i in range(count) if name == str(i) or (name and uuids[i].startswith(name))]
-        if len(named) != 1:  # CUDA too stops at the first entry that names no GPU
+    for entry in os.environ.get("CUDA_VISIBLE_DEVICES", all_indices).split(","):
+        entry = entry.strip()
+        matches = [
+            handles[index]
+            for index, uuid in enumerate(uuids)
+            if entry == str(index) or (entry and uuid.startswith(entry))
+        ]
+        if len(matches) != 1:  # CUDA also stops at the first entry that names no GPU
             break
-        visible += [handles[named[0]]] * (handles[named[0]] is not None)
+        if matches[0] is not None:
+            visible.append(matches[0])
     return visible
 
 
-def read_card(handle: Any) -> Card:
+def read_card(handle: Any) -> GpuInfo:
+    """Read a GPU's address, links and rates.
+
+    Args:
+        handle: The GPU's NVML handle.
+
+    Returns:
+        The GPU's description, with defaults for what NVML does not support.
+
+    Raises:
+        NimbleError: If NVML does not give the PCI address, for which there is no default.
+    """
     if (pci := ask(pynvml.nvmlDeviceGetPciInfo, handle)) is None:
         raise NimbleError("NVML does not give the GPU's PCI address")
-    major, minor = ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle, otherwise=(7, 0))
-    generation = ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)  # the current one idles
-    lanes = ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle, otherwise=16)
-    return Card(
-        _bus(pci),
-        dict(Counter(far_ends(handle).values())),
-        nvlink_rate(10 * major + minor),
-        pcie_rate(_GIGATRANSFERS.get(generation, 0), lanes),
-        *_fabric(handle),
-        ask(pynvml.nvmlDeviceGetIndex, handle, otherwise=0),
-        bool(field_values(handle, [(_C2C_LINK_COUNT, 0)])[0]),
+    major, minor = ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle, default=(7, 0))
+    # Not the current generation, which drops while the GPU is idle.
+    generation = ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
+    lanes = ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle, default=16)
+    cluster, clique = _read_fabric(handle)
+    return GpuInfo(
+        bus=_bus_id(pci),
+        nvlinks=dict(Counter(far_ends(handle).values())),
+        link_rate=nvlink_rate(10 * major + minor),
+        pcie_rate=pcie_rate(_GIGATRANSFERS.get(generation, 0), lanes),
+        cluster=cluster,
+        clique=clique,
+        nvml_index=ask(pynvml.nvmlDeviceGetIndex, handle, default=0),
+        c2c=bool(field_values(handle, [(_C2C_LINK_COUNT, 0)])[0]),
     )
 
 
 def field_values(handle: Any, fields: list[tuple[int, int]]) -> list[int | None]:
-    """In one call, the value of each (field, link), or None where the GPU has none."""
+    """Read several of a GPU's fields, such as NVLink counters, in one NVML call.
+
+    Args:
+        handle: The GPU's NVML handle.
+        fields: Pairs of an NVML field id and the number of an NVLink.
+
+    Returns:
+        The value of each pair, or None where the GPU has none.
+    """
     values = ask(pynvml.nvmlDeviceGetFieldValues, handle, fields) if fields else None
     if values is None:
         return [None] * len(fields)
+    return [_field_value(field) for field in values]
 
-    def number(field: Any) -> int:
-        is_short = field.valueType == pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
-        return field.value.uiVal if is_short else field.value.ullVal
 
-    return [number(each) if each.nvmlReturn == pynvml.NVML_SUCCESS else None for each in values]
+def _field_value(field: Any) -> int | None:
+    if field.nvmlReturn != pynvml.NVML_SUCCESS:
+        return None
+    is_32_bit = field.valueType == pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
+    return field.value.uiVal if is_32_bit else field.value.ullVal
 
 
 def far_ends(handle: Any) -> dict[int, str]:
-    """For each NVLink that is up: the bus id of the GPU at its far end, or SWITCH."""
-    ends = {}
+    """Find what a GPU's NVLinks connect to. Links that are down or lead to a CPU are left out.
+
+    Args:
+        handle: The GPU's NVML handle.
+
+    Returns:
+        By each NVLink's number, the bus id of the GPU at its remote end, or SWITCH.
+    """
+    remotes = {}
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         if ask(pynvml.nvmlDeviceGetNvLinkState, handle, link):
             kind = ask(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
             pci = ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
             if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
-                ends[link] = SWITCH
+                remotes[link] = SWITCH
             elif pci is not None and kind != pynvml.NVML_NVLINK_DEVICE_TYPE_IBMNPU:
-                ends[link] = _bus(pci)
-    return ends
+                remotes[link] = _bus_id(pci)
+    return remotes
 
 
-def _start() -> None:
+def _init_nvml() -> None:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         raise NimbleError(f"NVML cannot start ({error})") from None
 
 
-def _bus(pci: Any) -> str:
-    """As sysfs writes it. NVML gives the PCI domain eight digits."""
+def _bus_id(pci: Any) -> str:
+    """Format a PCI address as sysfs does, with four digits for the domain where NVML has eight."""
     domain, _, rest = os.fsdecode(pci.busId).lower().partition(":")
     return f"{int(domain, 16):04x}:{rest}"
 
 
-def _fabric(handle: Any) -> tuple[str, int]:
-    fabric = _FabricInfo(version=2 << 24 | ctypes.sizeof(_FabricInfo))
+def _read_fabric(handle: Any) -> tuple[str, int]:
+    """Return the GPU's `cluster` and `clique`."""
+    fabric = _FabricInfo(version=2 << 24 | ctypes.sizeof(_FabricInfo))  # NVML_STRUCT_VERSION
     if hasattr(pynvml, "nvmlDeviceGetGpuFabricInfoV"):
         ask(pynvml.nvmlDeviceGetGpuFabricInfoV, handle, ctypes.pointer(fabric))
     cluster = bytes(fabric.clusterUuid)
-    joined = fabric.state == _FABRIC_STATE_COMPLETED and any(cluster)
-    return cluster.hex() if joined else "", fabric.cliqueId
+    has_joined = fabric.state == _FABRIC_STATE_COMPLETED and any(cluster)
+    return (cluster.hex() if has_joined else ""), fabric.cliqueId

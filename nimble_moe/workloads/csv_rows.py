@@ -1,4 +1,7 @@
-"""A CSV's text as rows of cells, and its cells as numbers."""
+"""Splits the bytes of a CSV into rows and cells.
+
+This detects the encoding and the separator, and removes colour codes and launcher prefixes.
+"""
 
 import csv
 import io
@@ -9,149 +12,128 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from nimble_moe.errors import NimbleError, quoted
-from nimble_moe.topology.text import split_launcher_prefixes
-from nimble_moe.workloads.limits import MOST_TRAFFIC
+from nimble_moe.errors import NimbleError
+from nimble_moe.topology.launcher_prefixes import TaskLine, split_launcher_prefixes
+from nimble_moe.workloads.csv_numbers import is_number
 
-MOST_CSV_BYTES = 1 << 27  # numpy.savetxt writes 105 MB for the largest group
-MOST_LINES = 1 << 16
-MOST_LINE_LENGTH = 1 << 17
-MOST_SIDE = 2048 + 64  # rows or columns: the largest group, with its titles and labels
+MAX_CSV_BYTES = 1 << 27  # numpy.savetxt writes 105 MB for the largest group
+MAX_LINES = 1 << 16
+MAX_LINE_LENGTH = 1 << 17
+MAX_TABLE_SIZE = 2048 + 64  # rows or columns: the largest group, plus titles and labels
 
-_LONGEST_PREFIX = 256  # a host's name
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_OWN_PREFIX = re.compile(r"^ *([\w.-]+:) +(?=[^\s,;|]|[,;|]\S)")  # "3: ", before rank 3's row
-_NUMBER = re.compile(r"[-+]?\.?\d[\d.,'_\s]*(?:[eE][-+]?\d+)?(?: ?[a-zA-Z/%]{1,4})?")
-_PLAIN = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
-_GROUPED = re.compile(r"([1-9]\d{0,2}([.,'_\s])(?:\d{2,3}\2)*\d{3})((?!\2)[.,]\d*)?")
-_TWO_WAYS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
+_SEPARATORS = "\t;|, "  # in a tie, the first wins
+_NUM_SAMPLE_LINES = 9  # from the middle of the file, to detect the separator
+_MAX_PREFIX_LENGTH = 256  # enough for a host name
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
+# The "3: " that `srun -l` puts before the row that rank 3 printed. It becomes the row's label.
+_ROW_PREFIX = re.compile(r"^ *([\w.-]+:) +(?=[^\s,;|]|[,;|]\S)")
 
 
 class Row(NamedTuple):
-    line: int
+    """One non-empty row of a CSV."""
+
+    line: int  # its line's number in the file, from 1
     cells: list[str]
-    numbers: int  # of those cells; none in a comment
-    task: str  # that printed it, under a launcher
+    num_numbers: int  # how many cells are numbers, or 0 if the row is a comment
+    task: str  # the launcher's task that printed it, or ""
 
 
 def read_rows(raw: bytes) -> tuple[list[Row], str]:
-    """The rows that hold anything, and the separator."""
-    tasks, lines = zip(*_without_prefixes(_lines(raw)), strict=True)
-    filled = [line for line in lines if line.strip(" \t;|,")]
-    middle = filled[max(len(filled) // 2 - 4, 0) :][:9]
-    separator = max("\t;|, ", key=partial(_share_of_numbers, middle))
+    """Return a CSV's non-empty rows and its separator. Raise NimbleError if it is too large."""
+    task_lines = _strip_prefixes(_decode_lines(raw))
+    lines = [line.text for line in task_lines]
+    separator = _detect_separator(lines)
     rows: list[Row] = []
-    for line, cells in _split(lines, separator):
+    for line_number, cells in _split_cells(lines, separator):
         if not any(cells):
             continue
-        if len(cells) > MOST_SIDE or len(rows) == MOST_SIDE:
+        if len(cells) > MAX_TABLE_SIZE or len(rows) == MAX_TABLE_SIZE:
             raise NimbleError(
-                f"By line {line} it has over {MOST_SIDE:,} rows or columns, which is more than "
-                "any group has ranks. Give one square table, with a row for each sender."
+                f"By line {line_number} the table has over {MAX_TABLE_SIZE:,} rows or columns, "
+                "more than the largest supported group has ranks. Give one square table, with a "
+                "row for each sender."
             )
-        is_comment = cells[0].startswith("#")  # numpy.savetxt writes its header as one
-        if is_comment:
+        is_comment = cells[0].startswith("#")
+        if is_comment:  # it is kept, because numpy.savetxt writes its header as a comment
             first = cells[0].lstrip("# ")
             cells = [first, *cells[1:]] if first or separator != " " else cells[1:]
-        numbers = 0 if is_comment else sum(map(is_number, cells))
-        rows.append(Row(line, cells, numbers, tasks[line - 1]))
+        num_numbers = 0 if is_comment else sum(map(is_number, cells))
+        rows.append(Row(line_number, cells, num_numbers, task_lines[line_number - 1].task))
     return rows, separator
 
 
-def _lines(raw: bytes) -> list[str]:
-    if len(raw) > MOST_CSV_BYTES:
-        raise NimbleError(f"It is over a CSV's limit of {MOST_CSV_BYTES >> 20} MiB. Use npy.")
-    text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), "replace")
-    lines = list(islice(iter(partial(text.readline, MOST_LINE_LENGTH), ""), MOST_LINES + 1))
-    if len(lines) > MOST_LINES or any(len(line) == MOST_LINE_LENGTH for line in lines):
+def _decode_lines(raw: bytes) -> list[str]:
+    if len(raw) > MAX_CSV_BYTES:
         raise NimbleError(
-            f"It has over {MOST_LINES:,} lines, or a line of {MOST_LINE_LENGTH:,} characters. "
-            "Give one square table of bytes, with a row for each sender."
+            f"The file is over the limit of {MAX_CSV_BYTES >> 20} MiB for a CSV. Save the matrix "
+            "with numpy.save instead."
         )
-    return [_COLOUR.sub("", line).rstrip("\n\x1a") for line in lines] or [""]
-
-
-def _without_prefixes(whole: list[str]) -> list[tuple[str, str]]:
-    """Each line's task and text. Tasks that printed the same as an earlier one are left blank."""
-    starts = split_launcher_prefixes([line[:_LONGEST_PREFIX] for line in whole])
-    lines = [
-        (task, start + line[_LONGEST_PREFIX:])
-        for (task, start), line in zip(starts, whole, strict=True)
-    ]
-    printed: dict[str, list[str]] = {}
-    for task, line in lines:
-        printed.setdefault(task, []).append(line)
-    kept = set({tuple(own): task for task, own in reversed(printed.items())}.values())
-    return [(task, line if task in kept else "") for task, line in lines]
-
-
-def _split(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    def prepared(line: str) -> str:
-        line = line.strip(" ")
-        if line.startswith("[") and line.rstrip(",").endswith("]"):  # as Python prints a matrix
-            line = line.strip("[], ")
-        return _OWN_PREFIX.sub(rf"\1{separator}", line, count=1).rstrip(f"{separator} ") + "\n"
-
-    reader = csv.reader(map(prepared, lines), delimiter=separator, skipinitialspace=True)
-    try:
-        for cells in reader:
-            yield reader.line_num, list(map(str.strip, cells))
-    except csv.Error as error:
+    text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors="replace")
+    bounded_lines = iter(partial(text.readline, MAX_LINE_LENGTH), "")
+    lines = list(islice(bounded_lines, MAX_LINES + 1))
+    if len(lines) > MAX_LINES or any(len(line) == MAX_LINE_LENGTH for line in lines):
         raise NimbleError(
-            f"Line {reader.line_num} cannot be read ({error}). Close every quotation mark."
-        ) from None
+            f"The file has over {MAX_LINES:,} lines, or a line of {MAX_LINE_LENGTH:,} characters "
+            "or more. Give one square table of bytes, with a row for each sender."
+        )
+    # \x1a is the end-of-file mark of some Windows programs.
+    return [_COLOUR_CODE.sub("", line).rstrip("\n\x1a") for line in lines] or [""]
+
+
+def _strip_prefixes(lines: list[str]) -> list[TaskLine]:
+    """Split off launcher prefixes. If several tasks printed the same text, keep only the first.
+
+    The other tasks' lines become blank and are not removed, so that line numbers stay right.
+    """
+    starts = split_launcher_prefixes([line[:_MAX_PREFIX_LENGTH] for line in lines])
+    task_lines = [
+        TaskLine(start.task, start.text + line[_MAX_PREFIX_LENGTH:])
+        for start, line in zip(starts, lines, strict=True)
+    ]
+    output_of_task: dict[str, list[str]] = {}
+    for task, text in task_lines:
+        output_of_task.setdefault(task, []).append(text)
+    first_task_with: dict[tuple[str, ...], str] = {}
+    for task, output in output_of_task.items():
+        first_task_with.setdefault(tuple(output), task)
+    kept = set(first_task_with.values())
+    return [TaskLine(task, text if task in kept else "") for task, text in task_lines]
+
+
+def _detect_separator(lines: list[str]) -> str:
+    """Pick the separator that gives the largest share of numbers. Titles mislead csv.Sniffer."""
+    filled = [line for line in lines if line.strip(_SEPARATORS)]
+    start = max(len(filled) // 2 - _NUM_SAMPLE_LINES // 2, 0)
+    sample = filled[start : start + _NUM_SAMPLE_LINES]
+    return max(_SEPARATORS, key=partial(_share_of_numbers, sample))
 
 
 def _share_of_numbers(lines: list[str], separator: str) -> float:
-    """Of the cells that this separator would give. csv.Sniffer is misled by titles."""
-    rows = [cells for line in lines for _, cells in _split([line], separator)]
-    numbers = sum(
-        is_number(cell) and not cell.startswith("00")  # part of 2,000,000
+    rows = [cells for line in lines for _, cells in _split_cells([line], separator)]
+    num_numbers = sum(
+        is_number(cell) and not cell.startswith("00")  # "000" is a piece of 2,000,000
         for cells in rows
         for cell in cells
         if len(cells) > 1
     )
-    return numbers / max(sum(bool(cell) for cells in rows for cell in cells), 1)
+    num_cells = sum(bool(cell) for cells in rows for cell in cells)
+    return num_numbers / max(num_cells, 1)
 
 
-def is_number(cell: str) -> bool:
-    """Whether it is meant as one, even if with a sign or a unit that is then refused."""
-    return cell.isdecimal() or _NUMBER.fullmatch(cell) is not None
+def _split_cells(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row's line number and its cells, without surrounding spaces."""
 
+    def clean(line: str) -> str:
+        line = line.strip(" ")
+        if line.startswith("[") and line.rstrip(",").endswith("]"):  # as Python prints a matrix
+            line = line.strip("[], ")
+        return _ROW_PREFIX.sub(rf"\1{separator}", line, count=1).rstrip(f"{separator} ") + "\n"
 
-def meanings_of_marks(cells: Iterable[str], separator: str) -> dict[str, str]:
-    """What to put for the point in 1.500 and the comma in 1,500, where other cells show it."""
-    seen: dict[str, set[str]] = {".": set(), ",": set()}
-    for cell in cells:
-        if ("." in cell or "," in cell) and not _TWO_WAYS.fullmatch(cell):
-            grouped = _GROUPED.fullmatch(cell)
-            for mark, meanings in seen.items():
-                if mark in cell:
-                    meanings.add("" if grouped and grouped[2] == mark else ".")
-    if separator == "," and not seen[","]:  # those who write 1,5 separate cells with semicolons
-        seen[","].add("")
-    return {mark: meanings.pop() for mark, meanings in seen.items() if len(meanings) == 1}
-
-
-def to_bytes(cell: str, line: int, marks: dict[str, str]) -> int:
-    """The cell's number. `marks` are those of `meanings_of_marks`."""
-    if cell.isdecimal():
-        text = cell
-    elif two_ways := _TWO_WAYS.fullmatch(cell):
-        if two_ways[1] not in marks:
-            raise NimbleError(
-                f"Line {line} has {quoted(cell)}, which reads two ways: the mark may set off "
-                "thousands or decimals. Write plain digits."
-            )
-        text = cell.replace(two_ways[1], marks[two_ways[1]])
-    elif grouped := _GROUPED.fullmatch(cell):
-        text = grouped[1].replace(grouped[2], "") + (grouped[3] or "").replace(",", ".")
-    else:
-        text = cell.replace(",", ".")
-    value = float(text) if _PLAIN.fullmatch(text) else -1.0
-    if not 0 <= value <= MOST_TRAFFIC or value % 1:
+    reader = csv.reader(map(clean, lines), delimiter=separator, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield reader.line_num, [cell.strip() for cell in cells]
+    except csv.Error as error:
         raise NimbleError(
-            f"Line {line} has {quoted(cell)}. Write a whole number of bytes from 0 to 64 TiB, "
-            "with no unit."
-        )
-    return int(value)
+            f"Line {reader.line_num} cannot be read ({error}). Look for an unclosed quotation mark."
+        ) from None

@@ -2,27 +2,55 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from nimble_moe.workloads.routing import Routing, balanced
 
 
 class Model(NamedTuple):
+    """The shape of a model's MoE layer.
+
+    Attributes:
+        title: The model's name, for display.
+        hidden: The hidden size.
+        experts: The number of routed experts. Shared experts cause no traffic.
+        top_k: The number of experts that each token chooses.
+        groups: Group-limited routing, as (groups that a token may use, groups of experts).
+    """
+
     title: str
     hidden: int
-    experts: int  # that are routed to
+    experts: int
     top_k: int
-    groups: tuple[int, int] = (1, 1)  # a token keeps to so many of so many groups of experts
+    groups: tuple[int, int] = (1, 1)
 
     def routing(self, seed: int, ranks: int, tokens: int) -> Routing:
-        """Uniformly random choices for `tokens` on each rank. One rank at a time saves memory."""
-        shape = [tokens], self.experts, self.top_k, self.groups
-        ids = (balanced(seed * ranks + rank, *shape).expert_ids[0].copy() for rank in range(ranks))
-        return Routing(self.experts, list(ids))
+        """Draw uniformly random experts for this layer.
+
+        Args:
+            seed: The random seed.
+            ranks: The number of ranks.
+            tokens: The number of tokens on each rank.
+
+        Returns:
+            A routing with int64 ids [tokens, top_k] for each rank.
+
+        Raises:
+            NimbleError: If one rank would have too many expert ids.
+        """
+
+        # Drawing one rank at a time, and copying its slice, frees each [tokens, experts] temporary.
+        def draw(rank: int) -> np.ndarray:
+            drawn = balanced(seed * ranks + rank, [tokens], self.experts, self.top_k, self.groups)
+            return drawn.expert_ids[0].copy()
+
+        return Routing(self.experts, [draw(rank) for rank in range(ranks)])
 
 
 MODELS = {
-    "mixtral-8x7b": Model("Mixtral 8x7B", 4096, 8, 2),
-    "mixtral-8x22b": Model("Mixtral 8x22B", 6144, 8, 2),
-    "qwen3-30b": Model("Qwen3-30B-A3B", 2048, 128, 8),
-    "qwen3-235b": Model("Qwen3-235B-A22B", 4096, 128, 8),
-    "deepseek-v3": Model("DeepSeek-V3", 7168, 256, 8, (4, 8)),
+    "mixtral-8x7b": Model("Mixtral 8x7B", hidden=4096, experts=8, top_k=2),
+    "mixtral-8x22b": Model("Mixtral 8x22B", hidden=6144, experts=8, top_k=2),
+    "qwen3-30b": Model("Qwen3-30B-A3B", hidden=2048, experts=128, top_k=8),
+    "qwen3-235b": Model("Qwen3-235B-A22B", hidden=4096, experts=128, top_k=8),
+    "deepseek-v3": Model("DeepSeek-V3", hidden=7168, experts=256, top_k=8, groups=(4, 8)),
 }

@@ -1,8 +1,24 @@
-"""The format of a recording: a folder, with a file for each rank of one group.
+"""The file format in which a job records its calls, and the reader for it.
 
-A file is MAGIC and then frames. A frame is its length and its CRC-32, as little-endian uint32, and
-then zlib data: a line of JSON, and the bytes of an array. The first frame is the header. Files only
-grow, so after a crash a reader takes the calls that are whole on every rank.
+A recording is a folder with one file for each rank of one group. A file is MAGIC followed by
+*frames*. A frame is the length and the CRC-32 of its *body*, as little-endian uint32, and then the
+body. A body is zlib data: one line of JSON, the *metadata*, and then the bytes of an integer array.
+All metadata has the array's "dtype" and "shape".
+
+The first frame is the header. Its metadata has "version", "topology" and "rank", and its array
+lists the group's global ranks. Each further frame is one call, with this metadata:
+
+    "call"       the call's number
+    "layer"      the layer's name
+    "experts"    the number of experts, or 0 for a plain all-to-all
+    "row_bytes"  the size of a row
+    "slow"       the bytes a second of each link that was slow, by its cable's name
+
+The array of a call is the rank's expert ids [tokens, top_k], or for a plain all-to-all the bytes
+that it sent to each rank.
+
+Files are only appended to. So after a crash the reader can still use every call that is complete in
+all ranks' files.
 """
 
 import json
@@ -12,7 +28,6 @@ import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -20,17 +35,21 @@ import numpy as np
 
 from nimble_moe.errors import NimbleError, name_ranks, quoted, shorten
 from nimble_moe.topology import Topology
-from nimble_moe.workloads.limits import MOST_BYTES, MOST_EXPERTS, MOST_NUMBERS, MOST_TRAFFIC
+from nimble_moe.workloads.limits import MAX_ELEMENTS, MAX_EXPERTS, MAX_FILE_BYTES, MAX_PAIR_BYTES
 from nimble_moe.workloads.routing import Routing
 
 FORMAT_VERSION = 1
 MAGIC = b"nimble-moe recording\n"
 SUFFIX = ".nimble"
-_FRAME = struct.Struct("<II")
-_MOST_HEADER_BYTES, _MOST_FACTS_BYTES = 1 << 24, 1 << 16  # of the JSON in a frame
-_MOST_ROW_BYTES = 1 << 31
+_FRAME_PREFIX = struct.Struct("<II")  # the body's length and CRC-32
 _DTYPES = ("<i2", "<i4", "<i8")
-_DAMAGE = (
+_MAX_HEADER_METADATA_BYTES = 1 << 24
+_MAX_CALL_METADATA_BYTES = 1 << 16
+_MAX_RANKS = 1 << 20
+_MAX_ROW_BYTES = 1 << 31
+_MAX_LINK_RATE = 1e15
+# Metadata is used without checking its keys and types first. Bad metadata raises one of these.
+_DAMAGE_ERRORS = (
     ValueError,
     LookupError,
     TypeError,
@@ -39,203 +58,314 @@ _DAMAGE = (
     RecursionError,
     zlib.error,
 )
+_MIXED_RUNS = "The folder mixes the files of several runs. Keep one run's file for each rank."
 
 
-def frame(facts: dict[str, Any], array: np.ndarray) -> bytes:
+def frame(metadata: dict[str, Any], array: np.ndarray) -> bytes:
+    """Encode one frame.
+
+    Args:
+        metadata: The frame's JSON, without "dtype" and "shape".
+        array: int16, int32 or int64, with at most two dimensions.
+
+    Returns:
+        The bytes to append to a rank's file.
+    """
     array = array.astype(array.dtype.newbyteorder("<"))
-    facts = facts | {"dtype": array.dtype.str, "shape": array.shape}
-    body = zlib.compress(json.dumps(facts).encode() + b"\n" + array.tobytes(), 1)
-    return _FRAME.pack(len(body), zlib.crc32(body)) + body
+    metadata = metadata | {"dtype": array.dtype.str, "shape": array.shape}
+    body = zlib.compress(json.dumps(metadata).encode() + b"\n" + array.tobytes(), level=1)
+    return _FRAME_PREFIX.pack(len(body), zlib.crc32(body)) + body
 
 
 def header(topology: Topology, ranks: list[int], rank: int) -> bytes:
-    """`topology` is of the group alone, `ranks` are the job's numbers, and `rank` is a place."""
-    facts = {"version": FORMAT_VERSION, "topology": topology.to_dict(), "rank": rank}
-    return MAGIC + frame(facts, np.array(ranks, np.int32))
+    """Encode the start of a rank's file.
+
+    Args:
+        topology: The topology of the group alone, from `Topology.of_ranks`.
+        ranks: The global ranks of the group.
+        rank: This rank's position in the group.
+
+    Returns:
+        MAGIC and the header frame.
+    """
+    metadata = {"version": FORMAT_VERSION, "topology": topology.to_dict(), "rank": rank}
+    return MAGIC + frame(metadata, np.array(ranks, np.int32))
 
 
-class Call(NamedTuple):
+class RecordedCall(NamedTuple):
+    """One dispatch or all-to-all, with the data of all ranks.
+
+    Attributes:
+        layer: The layer's name.
+        workload: A dispatch's Routing, or an all-to-all's int64 bytes [senders, receivers].
+        row_bytes: The size of a row.
+        slow_links: The bytes a second that each slow link delivered, by its cable's name.
+    """
+
     layer: str
-    workload: np.ndarray | Routing  # bytes [sources, destinations], or each rank's expert ids
+    workload: np.ndarray | Routing
     row_bytes: int
-    slow: dict[str, float]  # the bytes a second that each slow link delivered
+    slow_links: dict[str, float]
 
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """Calls are unpacked one at a time."""
+    """A sequence of RecordedCall. Calls stay compressed, and each is unpacked when it is indexed.
+
+    Attributes:
+        folder: The folder with the ranks' files.
+        topology: The topology of the recorded group, with every link at its nominal rate.
+    """
 
     folder: Path
     topology: Topology
-    _frames: list[tuple[bytes, ...]]  # [calls][ranks]
+    _bodies: list[tuple[bytes, ...]]  # [calls][ranks]
 
     def __len__(self) -> int:
-        return len(self._frames)
+        return len(self._bodies)
 
-    def __getitem__(self, call: int) -> Call:
-        frames = self._frames[call]
+    def __getitem__(self, call: int) -> RecordedCall:
+        """Unpack a call. This raises NimbleError if the call is damaged or over a limit."""
+        bodies = self._bodies[call]
         try:
-            facts = [_facts(body) for body in frames]
-            if (numbers := sum(map(_count, facts))) > MOST_NUMBERS:
-                raise NimbleError(
-                    f"A call unpacks to {numbers:,} numbers, and may have {MOST_NUMBERS:,}. "
-                    "Record a smaller batch."
-                )
-            return _call(facts, list(map(_array, frames, facts)))
+            return _decode_call(bodies)
         except NimbleError as error:
             raise NimbleError(f"Recording {quoted(str(self.folder))}: {error}") from None
-        except _DAMAGE as error:
-            raise _damaged(self.folder, error) from None
-
-    @cached_property
-    def dispatches(self) -> list[int]:
-        """The calls that hold routing."""
-        return [i for i, frames in enumerate(self._frames) if _facts(frames[0]).get("experts")]
+        except _DAMAGE_ERRORS as error:
+            raise _damage_error(self.folder, error) from None
 
     def as_found(self) -> Topology:
-        """The topology, with the links that were slow at the last call."""
+        """Return the topology, with the measured rates of links that were slow at the last call."""
         rates = dict(self.topology.overrides)
-        for link, rate in self[-1].slow.items():
-            owner, dot, ports = link.rpartition(".")  # a GPU may stripe over "nic0+nic1"
-            rates |= {owner + dot + port: rate / len(ports.split("+")) for port in ports.split("+")}
+        for cable, rate in self[-1].slow_links.items():
+            # A GPU that stripes over several NICs has a cable such as "node0.nic0+nic1".
+            node, dot, joined_parts = cable.rpartition(".")
+            parts = joined_parts.split("+")
+            rates |= {node + dot + part: rate / len(parts) for part in parts}
         return replace(self.topology, overrides=tuple(sorted(rates.items())))
 
 
+class _RankFile(NamedTuple):
+    """The contents of one rank's file."""
+
+    metadata: dict[str, Any]  # of the header frame
+    global_ranks: np.ndarray
+    bodies: dict[int, bytes]  # by the call's number
+
+
 def is_recording(path: Path) -> bool:
+    """Tell a recording from a traffic file, without reading it.
+
+    Args:
+        path: A path that the user gave.
+
+    Returns:
+        Whether the path is a folder or ends in SUFFIX.
+    """
     return os.path.isdir(path) or path.suffix == SUFFIX
 
 
 def read_recording(path: Path) -> Recording:
-    """From its folder, from any file in it, or from a folder that holds just that one."""
+    """Open a recording.
+
+    Args:
+        path: The recording's folder, any file in it, or a folder that holds only this recording.
+
+    Returns:
+        The calls that are complete in every rank's file, in order.
+
+    Raises:
+        NimbleError: If the path does not lead to exactly one recording, if a rank's file is
+            missing, damaged or from another run, or if no call is complete.
+    """
     try:
-        folder = _find(path)
-        files = [_read_file(file) for file in _files(folder)]
-        (facts, ranks), _ = files[0]
-        calls = {own["rank"]: frames for (own, _), frames in files}
-        if absent := [rank for i, rank in enumerate(ranks.tolist()) if i not in calls]:
-            raise NimbleError(f"It lacks {name_ranks(absent)}. Copy every node's files into it.")
-        if len(files) > len(ranks) or any(
-            own["topology"] != facts["topology"] for (own, _), _ in files
-        ):
-            raise NimbleError("It mixes the files of several runs. Keep one for each rank.")
-        topology = Topology.from_dict(facts["topology"])
-        whole = set.intersection(*map(set, calls.values()))
-        if not whole or topology.ranks != len(ranks):
-            raise NimbleError("No call is whole in it. Record for longer, or raise record_bytes.")
-        frames = [tuple(calls[rank][n] for rank in range(len(ranks))) for n in sorted(whole)]
-        return Recording(folder, topology, frames)
+        folder = _find_folder(path)
+        return _join_ranks(folder, [_read_file(file) for file in _list_files(folder)])
     except NimbleError as error:
         raise NimbleError(f"Recording {quoted(str(path))}: {error}") from None
     except OSError as error:
         raise NimbleError(f"Recording {quoted(str(path))} cannot be read: {error}.") from None
-    except _DAMAGE as error:
-        raise _damaged(path, error) from None
+    except _DAMAGE_ERRORS as error:
+        raise _damage_error(path, error) from None
 
 
-def _damaged(path: Path, error: Exception) -> NimbleError:
+def _damage_error(path: Path, error: Exception) -> NimbleError:
     return NimbleError(
         f"Recording {quoted(str(path))} is damaged: {shorten(str(error))}. Copy it again from "
         "the job's folder."
     )
 
 
-def _files(folder: Path, within: str = "") -> list[Path]:
-    """Without hidden ones, such as the ._ files in which macOS keeps attributes."""
-    return sorted(folder.glob(f"{within}[!.]*{SUFFIX}"))
+def _list_files(folder: Path, subfolders: str = "") -> list[Path]:
+    """List rank files, without hidden ones such as the ._ files that macOS adds to archives."""
+    return sorted(folder.glob(f"{subfolders}[!.]*{SUFFIX}"))
 
 
-def _find(path: Path) -> Path:
+def _find_folder(path: Path) -> Path:
     if not path.is_dir():
-        path.stat()
+        path.stat()  # raises OSError if the file does not exist
         path = path.parent
-    if _files(path):
+    if _list_files(path):
         return path
-    found = sorted({file.parent for file in _files(path, "*/")})
-    if len(found) != 1:
-        listed = ", ".join(folder.name for folder in found[-4:])
+    folders = sorted({file.parent for file in _list_files(path, subfolders="*/")})
+    if not folders:
         raise NimbleError(
-            f"It holds {len(found)} recordings. Name one, such as: {listed}."
-            if found
-            else f"It holds no {SUFFIX} file. Name the folder that Config.record was set to."
+            f"The folder holds no {SUFFIX} file. Give the folder that NIMBLE_RECORD or "
+            "Config.record was set to."
         )
-    return found[0]
+    if len(folders) > 1:
+        examples = ", ".join(folder.name for folder in folders[-4:])
+        raise NimbleError(
+            f"The folder holds {len(folders)} recordings. Give one of its subfolders, such as: "
+            f"{examples}."
+        )
+    return folders[0]
 
 
-def _read_file(path: Path) -> tuple[tuple[dict[str, Any], np.ndarray], dict[int, bytes]]:
-    """Its header, and its frames by their call's number."""
+def _read_file(path: Path) -> _RankFile:
     if not path.is_file():
         raise NimbleError(f"{path.name} is not a regular file. Move it out of the folder.")
     with path.open("rb") as file:
-        bodies = _bodies(file) if file.read(len(MAGIC)) == MAGIC else iter(())
-        if (first := next(bodies, None)) is None:
+        bodies = _read_bodies(file) if file.read(len(MAGIC)) == MAGIC else iter(())
+        header_body = next(bodies, None)
+        if header_body is None:
             raise NimbleError(
                 f"{path.name} is not a recording, or was cut off in its header. Copy it again, "
                 "as a binary file."
             )
-        facts = _facts(first, _MOST_HEADER_BYTES)
-        if facts["version"] != FORMAT_VERSION:
-            version = quoted(facts["version"])
-            raise NimbleError(f"Its format is version {version}. Upgrade nimble-moe.")
-        if len(facts["shape"]) != 1 or _count(facts) > _MOST_HEADER_BYTES // 16:
+        metadata = _decode_metadata(header_body, _MAX_HEADER_METADATA_BYTES)
+        if metadata["version"] != FORMAT_VERSION:
+            raise NimbleError(
+                f"This release cannot read {path.name}, which has format version "
+                f"{quoted(metadata['version'])}. Upgrade nimble-moe."
+            )
+        if len(metadata["shape"]) != 1 or _num_elements(metadata) > _MAX_RANKS:
             raise ValueError("its header has no list of ranks")
-        return (facts, _array(first, facts)), {_facts(body)["call"]: body for body in bodies}
+        return _RankFile(
+            metadata,
+            global_ranks=_decode_array(header_body, metadata),
+            bodies={_decode_metadata(body)["call"]: body for body in bodies},
+        )
 
 
-def _bodies(file: BinaryIO) -> Iterator[bytes]:
-    while len(start := file.read(_FRAME.size)) == _FRAME.size:
-        length, checksum = _FRAME.unpack(start)
-        if not 0 < length <= MOST_BYTES or zlib.crc32(body := file.read(length)) != checksum:
+def _read_bodies(file: BinaryIO) -> Iterator[bytes]:
+    """Yield each frame's body, up to the first frame that is incomplete or corrupt."""
+    while len(prefix := file.read(_FRAME_PREFIX.size)) == _FRAME_PREFIX.size:
+        length, checksum = _FRAME_PREFIX.unpack(prefix)
+        if not 0 < length <= MAX_FILE_BYTES:
+            return
+        body = file.read(length)
+        if zlib.crc32(body) != checksum:
             return
         yield body
 
 
-def _facts(body: bytes, most_bytes: int = _MOST_FACTS_BYTES) -> dict[str, Any]:
-    """Without unpacking the array. "array_at" is where that begins."""
-    line = zlib.decompressobj().decompress(body, most_bytes).partition(b"\n")[0]
-    return json.loads(line) | {"array_at": len(line) + 1}
+def _join_ranks(folder: Path, files: list[_RankFile]) -> Recording:
+    """Check that the files are one for each rank of one run, and match up their calls."""
+    global_ranks = files[0].global_ranks.tolist()
+    num_ranks = len(global_ranks)
+    bodies_of_rank = {file.metadata["rank"]: file.bodies for file in files}
+    if missing := [rank for i, rank in enumerate(global_ranks) if i not in bodies_of_rank]:
+        raise NimbleError(
+            f"The folder lacks {name_ranks(missing)}. Each rank writes its own file, so copy the "
+            "files from every node into this folder."
+        )
+    if len(files) > num_ranks:
+        raise NimbleError(_MIXED_RUNS)
+    document = files[0].metadata["topology"]
+    if any(file.metadata["topology"] != document for file in files):
+        raise NimbleError(_MIXED_RUNS)
+    topology = Topology.from_dict(document)
+    complete_calls = set.intersection(*map(set, bodies_of_rank.values()))
+    if not complete_calls or topology.ranks != num_ranks:
+        raise NimbleError(
+            "No call is whole in the files of all ranks. Record for longer, or raise "
+            "Config.record_bytes."
+        )
+    bodies = [
+        tuple(bodies_of_rank[rank][call] for rank in range(num_ranks))
+        for call in sorted(complete_calls)
+    ]
+    return Recording(folder, topology, bodies)
 
 
-def _count(facts: dict[str, Any]) -> int:
-    """The numbers in a frame's array."""
-    shape = facts["shape"]
+def _decode_metadata(body: bytes, max_bytes: int = _MAX_CALL_METADATA_BYTES) -> dict[str, Any]:
+    """Decode a frame's JSON without unpacking its array, and add "array_offset" to it."""
+    line = zlib.decompressobj().decompress(body, max_bytes).partition(b"\n")[0]
+    return json.loads(line) | {"array_offset": len(line) + 1}
+
+
+def _num_elements(metadata: dict[str, Any]) -> int:
+    """Return the size of a frame's array, after checking its shape and dtype."""
+    shape = metadata["shape"]
     is_shape = len(shape) <= 2 and all(type(side) is int and side >= 0 for side in shape)
-    if facts["dtype"] not in _DTYPES or not is_shape:
+    if metadata["dtype"] not in _DTYPES or not is_shape:
         raise ValueError("a frame holds no array of integers")
     return math.prod(shape)
 
 
-def _array(body: bytes, facts: dict[str, Any]) -> np.ndarray:
-    size = facts["array_at"] + _count(facts) * np.dtype(facts["dtype"]).itemsize
-    if size > MOST_BYTES:
+def _decode_array(body: bytes, metadata: dict[str, Any]) -> np.ndarray:
+    offset = metadata["array_offset"]
+    size = offset + _num_elements(metadata) * np.dtype(metadata["dtype"]).itemsize
+    if size > MAX_FILE_BYTES:
         raise NimbleError(
-            f"A frame unpacks to over {MOST_BYTES >> 20} MiB. Record a smaller batch."
+            f"One rank's part of a call unpacks to over {MAX_FILE_BYTES >> 20} MiB, which is the "
+            "limit. Record a smaller batch."
         )
-    if len(data := zlib.decompressobj().decompress(body, size + 1)) != size:
+    data = zlib.decompressobj().decompress(body, size + 1)
+    if len(data) != size:
         raise ValueError("a frame's array does not have the size that it states")
-    return np.frombuffer(data, facts["dtype"], offset=facts["array_at"]).reshape(facts["shape"])
+    return np.frombuffer(data, metadata["dtype"], offset=offset).reshape(metadata["shape"])
 
 
-def _call(facts: list[dict[str, Any]], arrays: list[np.ndarray]) -> Call:
-    """From each rank's facts and array."""
-    experts, row_bytes, size = int(facts[0]["experts"]), int(facts[0]["row_bytes"]), len(arrays)
-    if experts > MOST_EXPERTS:
+def _decode_call(bodies: tuple[bytes, ...]) -> RecordedCall:
+    """Unpack and check one call, given each rank's frame body."""
+    metadata = [_decode_metadata(body) for body in bodies]
+    num_elements = sum(map(_num_elements, metadata))
+    if num_elements > MAX_ELEMENTS:
         raise NimbleError(
-            f"A call has {quoted(experts)} experts, and may have {MOST_EXPERTS:,}. Record a "
-            "smaller layer."
+            f"A call unpacks to {num_elements:,} numbers, and the limit is {MAX_ELEMENTS:,}. "
+            "Record a smaller batch."
         )
-    if any((each["experts"], each["row_bytes"]) != (experts, row_bytes) for each in facts):
-        raise NimbleError("It mixes the files of several runs. Keep one run's for each rank.")
-    if experts:
-        fits = experts % size == 0 and experts > 0
-        fits &= all(ids.ndim == 2 and 0 < ids.shape[1] == arrays[0].shape[1] for ids in arrays)
-    else:
-        fits = all(row.shape == (size,) for row in arrays)
-    least, most = (-1, experts - 1) if experts else (0, MOST_TRAFFIC)
-    fits &= all(least <= each.min(initial=0) and each.max(initial=0) <= most for each in arrays)
-    slow = {str(link): float(rate) for link, rate in facts[0]["slow"].items()}
-    fits &= 0 < row_bytes <= _MOST_ROW_BYTES and all(0 < rate < 1e15 for rate in slow.values())
-    if not fits:
+    arrays = list(map(_decode_array, bodies, metadata))
+
+    first = metadata[0]
+    num_experts = int(first["experts"])
+    row_bytes = int(first["row_bytes"])
+    if num_experts > MAX_EXPERTS:
+        raise NimbleError(
+            f"A call has {quoted(num_experts)} experts, and may have {MAX_EXPERTS:,} at most. "
+            "Record a smaller layer."
+        )
+    if any((item["experts"], item["row_bytes"]) != (num_experts, row_bytes) for item in metadata):
+        raise NimbleError(_MIXED_RUNS)
+    slow_links = {str(cable): float(rate) for cable, rate in first["slow"].items()}
+    is_valid = (
+        (_is_routing(arrays, num_experts) if num_experts else _is_matrix(arrays))
+        and 0 < row_bytes <= _MAX_ROW_BYTES
+        and all(0 < rate < _MAX_LINK_RATE for rate in slow_links.values())
+    )
+    if not is_valid:
         raise ValueError("a call's numbers are out of range")
     arrays = [array.astype(np.int64) for array in arrays]
-    workload = Routing(experts, arrays) if experts else np.stack(arrays)
-    return Call(str(facts[0]["layer"]), workload, row_bytes, slow)
+    workload = Routing(num_experts, arrays) if num_experts else np.stack(arrays)
+    return RecordedCall(str(first["layer"]), workload, row_bytes, slow_links)
+
+
+def _is_routing(arrays: list[np.ndarray], num_experts: int) -> bool:
+    """Return whether each rank's array holds valid expert ids, all with the same top-k."""
+    return (
+        num_experts > 0
+        and num_experts % len(arrays) == 0
+        and all(ids.ndim == 2 and 0 < ids.shape[1] == arrays[0].shape[1] for ids in arrays)
+        and all(_is_within(ids, -1, num_experts - 1) for ids in arrays)
+    )
+
+
+def _is_matrix(rows: list[np.ndarray]) -> bool:
+    """Return whether the ranks' arrays form a square matrix of valid byte counts."""
+    return all(row.shape == (len(rows),) and _is_within(row, 0, MAX_PAIR_BYTES) for row in rows)
+
+
+def _is_within(array: np.ndarray, minimum: int, maximum: int) -> bool:
+    return minimum <= array.min(initial=0) and array.max(initial=0) <= maximum

@@ -1,6 +1,6 @@
-"""Stand-ins for a GPU machine: NVML's functions, and a sysfs tree on disk.
+"""A fake GPU machine: replacements for NVML's functions, and a sysfs tree in a temporary folder.
 
-They are built from `nvidia-smi topo -m` tables and from listings of /sys/class/infiniband.
+Machines are built from `nvidia-smi topo -m` tables and from listings of /sys/class/infiniband.
 """
 
 import re
@@ -14,15 +14,16 @@ from nimble_moe.topology import sysfs
 
 SAMPLES = Path(__file__).parents[3] / "shared/topologies"
 CASES = SAMPLES.with_name("cases")
-needs_cases = pytest.mark.skipif(not CASES.is_dir(), reason="no users' files here")
-needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="no real machines' files here")
+needs_cases = pytest.mark.skipif(not CASES.is_dir(), reason="shared/cases is missing")
+needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="shared/topologies is missing")
 _LEVELS = ("SYS", "NODE", "PHB", "PXB", "PIX")
 
 
 def table(gpus=4, link="NV6", nics=4, switches=None):
-    """A made-up machine, where each GPU has a NIC under its PCIe switch while they last.
+    """Make up the output of `nvidia-smi topo -m`, with `link` between all pairs of GPUs.
 
-    `switches` gives the PCIe switch of each GPU and then of each NIC instead.
+    `switches` names the PCIe switch of each GPU and then of each NIC. By default, GPU i and NIC i
+    share a switch.
     """
     switches = switches or [*range(gpus), *range(nics)]
     names = [f"GPU{i}" for i in range(gpus)] + [f"mlx5_{i}" for i in range(nics)]
@@ -36,8 +37,20 @@ def table(gpus=4, link="NV6", nics=4, switches=None):
 
 
 class Machine:
+    """A fake of the machine that an nvidia-smi table shows. `install` makes discovery see it.
+
+    Args:
+        root: The folder that stands for "/".
+        text: The table.
+        switched: Whether the NVLinks lead to NVSwitches, which a table does not show.
+        cluster: The first byte of the NVLink cluster's UUID, or 0 for no cluster.
+    """
+
     def __init__(self, root, text, switched=False, cluster=0):
-        self.root, self.switched, self.cluster, self.counters = Path(root), switched, cluster, {}
+        self.root = Path(root)
+        self.switched = switched
+        self.cluster = cluster
+        self.counters = {}  # NVML's field values, by (GPU, field id, link)
         self.asked = []  # how many fields each call to NVML asked for
         rows = [line.split() for line in text.splitlines() if re.match(r"\w+\s.*\bX(\s|$)", line)]
         rows = [row[: 1 + len(rows)] for row in rows]
@@ -45,27 +58,34 @@ class Machine:
         self.gpus = sum(row[0].startswith("GPU") for row in rows)
         legend = dict(re.findall(r"(NIC\d+): (\S+)", text))
         for device, row in enumerate(rows):
-            folder = self._plug(device)
+            folder = self._add_to_pci_tree(device)
             if device >= self.gpus:
                 self.add_nic(legend.get(row[0], row[0]), folder)
 
     def write(self, path, value):
+        """Write a file, at a path relative to the fake root."""
         (self.root / path).parent.mkdir(parents=True, exist_ok=True)
         (self.root / path).write_text(f"{value}\n")
 
     def set_port(self, name, **files):
+        """Write files such as `state` and `rate` in the sysfs folder of a NIC's port."""
         for file, value in files.items():
             self.write(f"sys/class/infiniband/{name}/ports/1/{file}", value)
 
     def add_nic(self, name, folder):
+        """Add an active 400 Gb/s InfiniBand NIC, whose PCI device is `folder`."""
         self.set_port(name, state="4: ACTIVE", rate="400 Gb/sec (4X NDR)", link_layer="InfiniBand")
         (self.root / "sys/class/infiniband" / name / "device").symlink_to(folder)
 
     def bus(self, device):
+        """Return the PCI address of the device in this row of the table."""
         return f"0000:{0x80 + device:02x}:00.0"
 
-    def _plug(self, device):
-        """Put it in the PCI tree. At each depth it sits with the first NIC that is that near."""
+    def _add_to_pci_tree(self, device):
+        """Create the device's sysfs folder, at the PCI distance from the NICs that the table shows.
+
+        At each level of the tree, it goes in the branch of the first NIC that is at least so near.
+        """
 
         def anchor(level):
             near, nics = ("X", *_LEVELS[level:]), range(self.gpus, len(self.cells))
@@ -82,13 +102,14 @@ class Machine:
         return self.root / folder
 
     def far_ends(self, gpu):
-        wires = [int(cell[2:]) if cell[:2] == "NV" else 0 for cell in self.cells[gpu]]
+        """Return the remote GPU of each of a GPU's NVLinks, or None for a switch."""
+        num_links = [int(cell[2:]) if cell[:2] == "NV" else 0 for cell in self.cells[gpu]]
         if self.switched:
-            return [None] * max(wires)
-        return [peer for peer, count in enumerate(wires) for _ in range(count)]
+            return [None] * max(num_links)
+        return [peer for peer, count in enumerate(num_links) for _ in range(count)]
 
     def install(self, patch):
-        """`patch` is a MonkeyPatch. Handles are numbers from 1."""
+        """Replace NVML and sysfs through a MonkeyPatch. A GPU's handle is its index plus 1."""
 
         def unsupported():
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -112,7 +133,7 @@ class Machine:
             values = (pynvml.c_nvmlFieldValue_t * len(wanted))()
             for value, key in zip(values, wanted, strict=True):
                 found = self.counters.get((handle - 1, *key))
-                value.nvmlReturn = pynvml.NVML_ERROR_NOT_SUPPORTED * (found is None)
+                value.nvmlReturn = pynvml.NVML_ERROR_NOT_SUPPORTED if found is None else 0
                 value.valueType = pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG
                 value.value.ullVal = found or 0
             self.asked.append(len(wanted))

@@ -1,4 +1,4 @@
-"""Discovery, on stand-in NVML and sysfs trees."""
+"""Discovery, on fakes of NVML and sysfs."""
 
 import json
 import tempfile
@@ -24,6 +24,7 @@ def nics_by_gpu(topology, node=0):
 
 
 def reports(patch, host, gpus):
+    """Return the reports of ranks on these GPUs of `host`, as they arrive after the gather."""
     patch.setenv("NCCL_HOSTID", host)
     patch.setattr(discovery.socket, "gethostname", lambda: host)
     return json.loads(json.dumps([discovery.report(f"{gpu}f-beef") for gpu in gpus]))
@@ -31,7 +32,7 @@ def reports(patch, host, gpus):
 
 @needs_samples
 @pytest.mark.parametrize("path", sorted(SAMPLES.glob("smi-*")), ids=lambda path: path.stem)
-def test_real_machines_are_found_as_their_tables_read(path, tmp_path, monkeypatch):
+def test_discovery_agrees_with_the_tables_of_real_machines(path, tmp_path, monkeypatch):
     expected = json.loads((SAMPLES / "expected.json").read_text())[path.name]
     Machine(tmp_path, path.read_text(), expected["nvlink"] == "switch").install(monkeypatch)
     found, read = discovery.this_machine(), Topology.load(path)
@@ -81,9 +82,15 @@ def test_a_virtual_machine_takes_its_pci_tree_from_nccls_file(tmp_path, monkeypa
 
 @pytest.mark.parametrize(
     ("setting", "usable"),
-    [("mlx5", "0123"), ("mlx5_1,mlx5_3:1", "13"), ("^mlx5_0", "123"), ("=mlx5", ""),
-     ("^=mlx5_2,mlx5", "013"), ("mlx5_0:2", "")],
-)  # fmt: skip
+    [
+        ("mlx5", "0123"),
+        ("mlx5_1,mlx5_3:1", "13"),
+        ("^mlx5_0", "123"),
+        ("=mlx5", ""),
+        ("^=mlx5_2,mlx5", "013"),
+        ("mlx5_0:2", ""),
+    ],
+)
 def test_nccl_ib_hca(setting, usable, tmp_path, monkeypatch):
     Machine(tmp_path, table()).install(monkeypatch)
     monkeypatch.setenv("NCCL_IB_HCA", setting)
@@ -130,15 +137,15 @@ def test_nodes_that_differ_with_ranks_in_any_order(tmp_path, monkeypatch):
 
 
 def test_nvlink_domains_that_span_hosts(tmp_path, monkeypatch):
-    everyone = []
+    all_reports = []
     for host, cluster in zip("abc", (7, 7, 8), strict=True):
         Machine(tmp_path / host, table(link="NV18"), True, cluster).install(monkeypatch)
-        everyone += reports(monkeypatch, host, range(4))
-    found = discovery.assemble(everyone)
+        all_reports += reports(monkeypatch, host, range(4))
+    found = discovery.assemble(all_reports)
     assert [any(link.network for link in found.links(0, peer)) for peer in (4, 8)] == [False, True]
 
 
-def test_what_cannot_be_told_is_said(tmp_path, monkeypatch):
+def test_missing_nics_get_a_note_and_bad_gpus_an_error(tmp_path, monkeypatch):
     Machine(tmp_path, table(nics=0)).install(monkeypatch)
     found = discovery.assemble(
         [*reports(monkeypatch, "a", [0, 1]), *reports(monkeypatch, "b", [0])]
@@ -149,14 +156,15 @@ def test_what_cannot_be_told_is_said(tmp_path, monkeypatch):
             discovery.assemble(reports(monkeypatch, "a", gpus))
 
 
-def exchange_on_stand_ins(blind_rank):
+def exchange_on_fake_machines(failing_rank):
+    """Return the bytes that this rank relays. NVML does not know the GPU of `failing_rank`."""
     rank, patch = dist.get_rank(), pytest.MonkeyPatch()
     machine = Machine(tempfile.mkdtemp(), table()).install(patch)
     for nic in range(4):
         machine.set_port(f"mlx5_{nic}", rate="0.0001 Gb/sec")
     patch.setenv("NCCL_HOSTID", f"host{rank % 2}")
     patch.setattr(
-        context.Transport, "own_gpu", lambda _: "none" if rank == blind_rank else f"{rank}f-beef"
+        context.Transport, "own_gpu", lambda _: "none" if rank == failing_rank else f"{rank}f-beef"
     )
     rows = one_pair(4, 0, 1, 400)
     sent = torch.arange(rows[rank].sum() * 128.0).view(-1, 128)
@@ -165,8 +173,8 @@ def exchange_on_stand_ins(blind_rank):
     return nimble_moe.metrics()["nimble/bytes_relayed"]
 
 
-def test_a_job_spreads_over_what_it_discovers_and_not_if_one_rank_is_blind(capfd):
-    assert np.flatnonzero(run_ranks(4, exchange_on_stand_ins, None)).tolist() == [2, 3]
+def test_a_job_relays_over_discovered_links_unless_discovery_fails_on_a_rank(capfd):
+    assert np.flatnonzero(run_ranks(4, exchange_on_fake_machines, None)).tolist() == [2, 3]
     assert capfd.readouterr().out.count("assumed not to block") == 1
-    assert not any(run_ranks(4, exchange_on_stand_ins, 2))
+    assert not any(run_ranks(4, exchange_on_fake_machines, 2))
     assert capfd.readouterr().out.count("not discovered: NVML does not know") == 1

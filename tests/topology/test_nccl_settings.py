@@ -10,13 +10,15 @@ from nimble_moe.doctor import local
 from nimble_moe.group import traffic_class
 from nimble_moe.health.counters import RdmaPort
 from nimble_moe.topology import discovery, nccl_settings, sysfs
-from nimble_moe.topology.devices import PCI_IDS, PathType, path_type, place_below
+from nimble_moe.topology.devices import PCI_IDS, PathType, location_below, path_type
 from tests.topology.machines import Machine, table
 from tests.topology.test_discovery import reports
 
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
+    """Install a fake machine, with the space-separated settings `conf` in its nccl.conf."""
+
     def build(text, conf="", **options):
         machine = Machine(tmp_path, text, **options).install(monkeypatch)
         machine.write("etc/nccl.conf", conf.replace(" ", "\n"))
@@ -26,11 +28,13 @@ def build(tmp_path, monkeypatch):
 
 
 def chosen():
+    """Return each GPU's NICs as text: "0+1 2" if GPU 0 has NICs 0 and 1, and GPU 1 has NIC 2."""
     node = discovery.this_machine().usual_node
     return " ".join("+".join(map(str, node.nics_of(gpu))) for gpu in range(node.gpus))
 
 
 def make_efa(machine, nics, instance="p5.48xlarge", model="0xefa1"):
+    """Turn the machine's first `nics` NICs into EFA devices that report 100 Gb/s."""
     machine.write("sys/devices/virtual/dmi/id/product_name", instance)
     for nic in range(nics):
         machine.set_port(f"mlx5_{nic}", rate="100 Gb/sec (4X EDR)", link_layer="Unspecified")
@@ -65,7 +69,7 @@ def test_releases_before_2_30_7_start_at_the_gpus_own_index(build, monkeypatch):
     assert chosen() == "0 2 5 7"
 
 
-def test_a_nic_that_trained_down_is_left_unless_the_slot_is_slower_still(build, monkeypatch):
+def test_a_nic_that_trained_down_is_avoided_unless_the_slot_is_slower_still(build, monkeypatch):
     machine = build(table(4, "NV18", 4, "00110011"), switched=True)
     machine.set_port("mlx5_1", rate="200 Gb/sec (2X NDR)")
     assert chosen() == "0 0 2 3"
@@ -74,7 +78,7 @@ def test_a_nic_that_trained_down_is_left_unless_the_slot_is_slower_still(build, 
     assert discovery.this_machine().overrides == (("node0.nic1", 25e9),)
 
 
-def test_the_ports_of_one_card_are_fused(build, monkeypatch):
+def test_the_ports_of_one_card_are_merged(build, monkeypatch):
     monkeypatch.setattr(Machine, "bus", lambda _, i: f"0000:8{min(i, 2)}:00.{int(i == 3)}")
     build(table(2, "NV4", 2, "0000"))
     assert chosen() == "0+1 0+1"
@@ -89,7 +93,7 @@ def test_the_parts_of_a_broadcom_switch_are_one():
 
     for subsystem, expected in (("0x0072", PathType.PIX), ("0x2000", PathType.PXB)):
         top = switch("top", subsystem)
-        a, b = (place_below(("numa0", "top"), switch(bus, "0x1003"), top) for bus in "ab")
+        a, b = (location_below(("numa0", "top"), switch(bus, "0x1003"), top) for bus in "ab")
         assert path_type(a, b) == expected
 
 
@@ -172,11 +176,11 @@ def test_efa_under_an_older_driver(build, monkeypatch, instance, model, gigabits
 )
 def test_nvlink_across_hosts(build, monkeypatch, conf, cliques, domains):
     build(table(link="NV18"), conf, switched=True, cluster=7)
-    everyone = []
+    all_reports = []
     for host, clique in zip("ab", cliques or ("", ""), strict=True):
         monkeypatch.setenv("NCCL_MNNVL_CLIQUE_ID", clique)
-        everyone += reports(monkeypatch, host, range(4))
-    assert discovery.assemble(everyone).domains == domains
+        all_reports += reports(monkeypatch, host, range(4))
+    assert discovery.assemble(all_reports).domains == domains
 
 
 def test_the_first_source_of_a_setting_wins(build, tmp_path, monkeypatch):
@@ -204,13 +208,14 @@ def test_a_variable_that_a_plugin_set_is_seen():
 @pytest.mark.parametrize(
     "line", ["export NCCL_IB_DISABLE=1", "NCCL_IB_DISABLE = 1", 'NCCL_IB_DISABLE="1"']
 )
-def test_a_line_that_nccl_misreads_is_misread_alike_and_named(build, line):
+def test_a_line_that_nccl_misreads_is_misread_here_too_and_gets_a_note(build, line):
     build(table()).write("own.conf", f"# NCCL_ settings\n{line}")
     found = discovery.this_machine()
     assert found.nics_per_node == 4 and found.notes[0].startswith("NCCL may not read line 2")
 
 
 def nccl_group(value, parent=None):
+    """Fake an NCCL process group with the traffic class `value`, split from `parent`."""
     options = SimpleNamespace(config=SimpleNamespace(traffic_class=value, split_share=0))
     options.split_from = parent and parent._get_backend(None)
     return SimpleNamespace(_get_backend=lambda device: SimpleNamespace(options=options))
@@ -239,14 +244,14 @@ def nccl_group(value, parent=None):
     ],
 )
 def test_a_traffic_class_with_no_effect(build, monkeypatch, group, layer, conf, ranks, cause):
-    machine, heard = build(table(nics=1), conf), []
+    machine, logged = build(table(nics=1), conf), []
     machine.set_port("mlx5_0", link_layer=layer)
     make_efa(machine, layer == "EFA")
     monkeypatch.setattr("torch.distributed.get_backend_config", lambda group: "cuda:nccl")
-    log_once = SimpleNamespace(warn_from_any_rank=lambda message, about: heard.append(message))
+    log_once = SimpleNamespace(warn_from_any_rank=lambda message, about: logged.append(message))
     for value in (-1, 5):
         traffic_class.warn_if_ignored(group, value, Topology.load("paper"), range(ranks), log_once)
-    assert [cause in message for message in heard] == [True] * bool(cause)
+    assert [cause in message for message in logged] == [True] * bool(cause)
 
 
 def test_only_roce_takes_a_class_above_15(build):

@@ -18,6 +18,7 @@ DOCUMENT = {
 
 
 def rates(topology, sender, receiver):
+    """Return the GB/s of each link that a send crosses, by the link's name."""
     return {link.name: link.rate / 1e9 for link in topology.links(sender, receiver)}
 
 
@@ -32,7 +33,7 @@ def test_a_file_gives_links_and_their_overrides(tmp_path, encoding):
     assert Topology.from_dict(topology.to_dict()) == topology
 
 
-def test_a_file_as_people_type_it(tmp_path):
+def test_comments_fences_and_quoted_numbers_are_accepted(tmp_path):
     typed = DOCUMENT | {"version": "1", "nodes": "2", "gpus_per_node": 4.0}
     text = json.dumps(typed, indent=1).replace('"mesh"', '" Mesh"').removesuffix("\n}")
     (tmp_path / "typed").write_text(f"```json\n// ours\n{text}, # the last\n}}\n```\n")
@@ -72,21 +73,35 @@ def test_a_version_1_file_opens_whole_and_is_written_as_version_1():
         ("gb200", 0, 71, {"node0.gpu0 out": 900, "node17.gpu3 in": 900}),
         ("gb200", 0, 72, {"node0.nic0 out": 50, "node18.nic0 in": 50}),
         (
-            "h100-nvlink-256", 0, 9,
-            {"node0.gpu0 out": 450, "node0.trunk out": 1800, "node1.trunk in": 1800,
-             "node1.gpu1 in": 450},
+            "h100-nvlink-256",
+            0,
+            9,
+            {
+                "node0.gpu0 out": 450,
+                "node0.trunk out": 1800,
+                "node1.trunk in": 1800,
+                "node1.gpu1 in": 450,
+            },
         ),
         (
-            "testbed-leaf-spine", 0, 4,
-            {"node0.nic0 out": 0.009, "leaf0 up": 0.009, "leaf1 down": 0.009,
-             "node2.nic0 in": 0.009},
+            "testbed-leaf-spine",
+            0,
+            4,
+            {
+                "node0.nic0 out": 0.009,
+                "leaf0 up": 0.009,
+                "leaf1 down": 0.009,
+                "node2.nic0 in": 0.009,
+            },
         ),
         (
-            "testbed-dragonfly", 6, 0,
+            "testbed-dragonfly",
+            6,
+            0,
             {"node3.nic0 out": 0.009, "group3>group0": 0.006, "node0.nic0 in": 0.009},
         ),
     ],
-)  # fmt: skip
+)
 def test_what_a_send_crosses(source, sender, receiver, crossed):
     assert rates(Topology.load(source), sender, receiver) == crossed
 

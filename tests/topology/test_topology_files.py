@@ -1,4 +1,4 @@
-"""Tables and XML as terminals and launchers mangle them, and files past the limits."""
+"""Tables and XML as terminals and launchers mangle them, and files over the size limits."""
 
 import json
 import random
@@ -29,20 +29,22 @@ def load(tmp_path):
     return load
 
 
-def folded(text, width):
+def wrap_lines(text, width):
+    """Return the lines that a terminal of this width shows."""
     lines = text.expandtabs().splitlines()
     return [line[at : at + width] for line in lines for at in range(0, len(line) or 1, width)]
 
 
-def behind(prefixes, texts):
-    """As a launcher prints them: each task's lines in order, and the tasks mixed."""
+def launcher_output(prefixes, texts):
+    """Interleave texts as a launcher does: each line has a prefix, and stays in order."""
     lines = [iter(text.splitlines()) for text in texts]
     turns = [task for task, text in enumerate(texts) for _ in text.splitlines()]
     random.Random(0).shuffle(turns)
     return "".join(f"{prefixes[task]}{next(lines[task])}\n" for task in turns)
 
 
-def dump(hosts, order=(0, 1)):
+def xml_dump(hosts, order=(0, 1)):
+    """Make up NCCL's XML for `hosts` hosts, each with the GPUs listed in `order`."""
     gpu = (
         '<pci busid="s{0}" class="0x060400"><pci busid="g{0}" class="0x030200"><gpu dev="{0}" '
         'sm="100"><nvlink count="18" tclass="0x068000"/></gpu></pci><pci busid="n{0}"><nic><net '
@@ -72,16 +74,16 @@ def test_users_files():
 
 @pytest.mark.parametrize("prefix", ["", "gpu-17: "])
 def test_a_table_wrapped_at_any_width_reads_the_same(load, prefix):
-    want, text = load(TABLE), behind([prefix], [TABLE])
+    want, text = load(TABLE), launcher_output([prefix], [TABLE])
     for width in range(60, 200):
-        assert load("\n".join(folded(text, width))) == want, width
+        assert load("\n".join(wrap_lines(text, width))) == want, width
         if not prefix:
-            assert load("\n".join(line.rstrip() for line in folded(text, width))) == want, width
+            assert load("\n".join(line.rstrip() for line in wrap_lines(text, width))) == want, width
             by_words = (textwrap.fill(line, width) for line in text.splitlines())
             assert load("\n".join(by_words)) == want, width
 
 
-def test_a_table_cut_at_any_width_is_whole_or_refused(load):
+def test_a_table_cut_at_any_width_is_read_correctly_or_refused(load):
     want, refused = load(TABLE), 0
     for width in range(10, 200):
         try:
@@ -109,23 +111,23 @@ def test_the_gpu_is_named_by_the_user_or_by_the_file(load):
 
 
 def test_the_tables_of_several_hosts(load):
-    mixed = behind(["gpu-10: ", "gpu-9: ", "gpu-2: "], [table(nics=2), table(), table()])
+    mixed = launcher_output(["gpu-10: ", "gpu-9: ", "gpu-2: "], [table(nics=2), table(), table()])
     found = load(f"$ pdsh -w gpu-[2,9,10] nvidia-smi topo -m\n{mixed}", ranks=12)
     assert found.hosts == ("gpu-2", "gpu-9", "gpu-10")
     assert [found.node(node).nics for node in range(3)] == [4, 4, 2]
     with pytest.raises(NimbleError, match="3 hosts that differ"):
         load(mixed, ranks=16)
-    for text in (behind([" 9: ", "10: "], [TABLE] * 2), TABLE * 2):
+    for text in (launcher_output([" 9: ", "10: "], [TABLE] * 2), TABLE * 2):
         assert load(text) == load(TABLE, ":2") and "taken for 2 nodes" in load(text).notes[-1]
         assert load(text, ":5").nodes == load(text, ranks=40).nodes == 5
 
 
 def test_xml_of_several_hosts(load):
-    assert load(dump(3)).domains == (0, 0, 0)
-    assert load(dump(2), ":4").domains == (0, 0, 2, 2)
-    assert load(behind(["a: ", "b: "], [dump(2)] * 2)).domains == (0, 0, 2, 2)
-    assert load(dump(1) * 2) == load(dump(1), ":2") and not load(dump(1) * 2).domains
-    node = load(dump(1, order=(1, 0))).usual_node
+    assert load(xml_dump(3)).domains == (0, 0, 0)
+    assert load(xml_dump(2), ":4").domains == (0, 0, 2, 2)
+    assert load(launcher_output(["a: ", "b: "], [xml_dump(2)] * 2)).domains == (0, 0, 2, 2)
+    assert load(xml_dump(1) * 2) == load(xml_dump(1), ":2") and not load(xml_dump(1) * 2).domains
+    node = load(xml_dump(1, order=(1, 0))).usual_node
     assert [node.nic_name(*node.nics_of(gpu)) for gpu in range(2)] == ["ib0", "ib1"]
 
 
@@ -142,7 +144,7 @@ def test_many_nodes_with_many_links_are_quick(load):
 
 LONG = "k" * 900_000
 WIDE = f"<system><cpu>{256 * '<pci><gpu/></pci><pci><nic/></pci>'}</cpu></system>"
-UNEVEN = dump(1, range(4)).replace('"18"', '"17"', 2)
+UNEVEN = xml_dump(1, range(4)).replace('"18"', '"17"', 2)
 
 
 @pytest.mark.parametrize(
@@ -152,8 +154,8 @@ UNEVEN = dump(1, range(4)).replace('"18"', '"17"', 2)
         (WIDE.replace("<cpu>", "<cpu>" + "<pci><gpu/></pci>" * 50_000), "", "at most 256 GPUs"),
         (WIDE * 100, "", "pairs of a GPU and a NIC"),
         (UNEVEN, ":65536", "rate of their"),
-        (dump(1).replace('"18"', f'"{LONG}"', 1), "", "A number in the XML"),
-        (dump(1).replace('"400000"', '"inf"'), "", "A number in the XML"),
+        (xml_dump(1).replace('"18"', f'"{LONG}"', 1), "", "A number in the XML"),
+        (xml_dump(1).replace('"400000"', '"inf"'), "", "A number in the XML"),
         ("[" * 900_000 + "{", "", "not valid JSON"),
         (f'{{"{LONG[:400_000]}": 1, "{LONG[:400_000]}": 2}}', "", "appears twice"),
         (document(nodes=LONG), "", "whole number"),
@@ -177,7 +179,7 @@ UNEVEN = dump(1, range(4)).replace('"18"', '"17"', 2)
     ],
     ids=range(16),
 )
-def test_past_a_limit_the_refusal_is_quick_and_short(load, text, suffix, message):
+def test_oversized_input_fails_quickly_with_a_short_message(load, text, suffix, message):
     start = time.process_time()
     with pytest.raises(NimbleError, match=message) as raised:
         load(text, suffix)

@@ -23,16 +23,20 @@ def two_nodes():
     return topology_file(2, 1, nic=NIC // 1000)
 
 
-def write(folder, calls):
-    """Calls are (row bytes, experts, top-k). All rows, or with no experts all bytes, cross over."""
+def write_recording(folder, calls):
+    """Write a recording of two ranks, in which all traffic goes to the other rank.
+
+    Each call is (row bytes, experts, top-k). With 0 experts it is a plain all-to-all of that many
+    bytes.
+    """
     folder.mkdir()
     for rank in range(2):
         data = recording.header(Topology.load(two_nodes()), [0, 1], rank)
         for call, (row_bytes, experts, top_k) in enumerate(calls):
             ids = np.tile(np.arange(top_k) + (1 - rank) * experts // 2, (TOKENS, 1))
             numbers = ids if experts else np.array([rank, 1 - rank]) * row_bytes
-            facts = {"call": call, "layer": "moe", "experts": experts, "slow": {}}
-            data += recording.frame(facts | {"row_bytes": row_bytes if experts else 1}, numbers)
+            metadata = {"call": call, "layer": "moe", "experts": experts, "slow": {}}
+            data += recording.frame(metadata | {"row_bytes": row_bytes if experts else 1}, numbers)
         (folder / f"{rank}.nimble").write_bytes(data)
     return folder
 
@@ -43,7 +47,7 @@ BYTES_EACH_WAY = [100, 2 * TOKENS * 16, 2 * TOKENS * 3 * 4096, 2 * TOKENS * 2 * 
 
 
 def test_simulate_gives_each_call_its_own_time(tmp_path, capsys):
-    folder = write(tmp_path / "run", CALLS)
+    folder = write_recording(tmp_path / "run", CALLS)
     assert main(["simulate", str(folder), "--json"]) == 0
     (case,) = json.loads(capsys.readouterr().out)["cases"]
     direct = case["entrants"]["direct"]
@@ -57,28 +61,31 @@ def test_simulate_gives_each_call_its_own_time(tmp_path, capsys):
 
 
 def test_report_replays_the_last_calls_with_their_own_shapes(tmp_path):
-    (case,) = report._replay(write(tmp_path / "run", CALLS), steps=3)["cases"]
+    (case,) = report._replay(write_recording(tmp_path / "run", CALLS), steps=3)["cases"]
     seconds = case["entrants"]["direct"]["total_seconds"]
     assert seconds == pytest.approx(sum(BYTES_EACH_WAY[2:]) / NIC, rel=0.002)
 
 
-def race_on(folder, source):
+def benchmark_recording(folder, source):
+    """Benchmark a recording. Return the bytes received in each timed call, and the LP bound."""
     job = Job(source, Topology.load(source), Links.CPU, torch.device("cpu"), transport_for(None))
     (case,) = make_cases([str(folder)], job.topology, Size()).values()
-    sent, time = [], Job.time
+    received, time = [], Job.time
 
-    def noting(job, step):
+    def time_and_record(job, step):
         timing, results = time(job, step)
-        sent.append(results[0].nbytes)
+        received.append(results[0].nbytes)
         return timing, results
 
-    Job.time = noting
+    Job.time = time_and_record
     race = run_race(job, "run", case, len(CALLS), print)
-    return sent, race.to_dict()["lp_bound_seconds"]
+    return received, race.to_dict()["lp_bound_seconds"]
 
 
 def test_bench_sends_each_calls_own_rows(tmp_path):
-    received, bound = run_ranks(2, race_on, write(tmp_path / "run", CALLS), two_nodes())[0]
+    received, bound = run_ranks(
+        2, benchmark_recording, write_recording(tmp_path / "run", CALLS), two_nodes()
+    )[0]
     # Four entrants warm up on each new shape, and are then timed on it.
     wanted = [TOKENS * k * size if experts else size for size, experts, k in CALLS]
     assert received == np.repeat(wanted, 8).tolist()

@@ -1,4 +1,4 @@
-"""Traffic files as people save them, and those past a limit."""
+"""Reading traffic files: CSV as common tools write it, and files that are bad or too large."""
 
 import io
 import os
@@ -21,6 +21,7 @@ RANKS = ["rank0", "rank1", "rank2", "rank3"]
 
 
 def table(rows=(), columns=(), corner=None, separator=",", cell=str, diagonal="0", matrix=MATRIX):
+    """Write `matrix` as CSV. `rows` and `columns` are labels, and `cell` formats a number."""
     header = ([] if corner is None else [corner]) + list(columns)
     lines = [separator.join(header)] if header else []
     for i, row in enumerate(matrix):
@@ -30,6 +31,7 @@ def table(rows=(), columns=(), corner=None, separator=",", cell=str, diagonal="0
 
 
 def each_line(text, pattern):
+    """Reformat each line. In `pattern`, {0} is the line and {1} is its index."""
     return "".join(pattern.format(line, i) + "\n" for i, line in enumerate(text.splitlines()))
 
 
@@ -143,13 +145,14 @@ def test_small_numbers_are_not_taken_for_labels():
 
 
 @pytest.mark.skipif(not CASES.exists(), reason="needs ../shared")
-def test_a_pivot_sorted_as_text():
+def test_a_pivot_table_sorted_as_text_is_put_in_rank_order():
     (natural,), (as_text,) = (
         read_steps(CASES / f"in-node-{name}.csv", 16) for name in ("natural", "sorted-as-text")
     )
     assert np.array_equal(natural, as_text) and not natural[:8, 8:].any() and natural[0, 7]
 
 
+# Each key is a pattern that the error message must match.
 AMBIGUOUS = {
     "columns are not in the ranks' order": table(columns=RANKS[::-1]),
     "Its rows do not name their ranks": table("0123", RANKS[::-1], ""),
@@ -180,7 +183,7 @@ AMBIGUOUS = {
 
 
 @pytest.mark.parametrize("message", AMBIGUOUS)
-def test_a_refusal_names_its_cause(message):
+def test_an_ambiguous_or_oversized_csv_is_refused_with_its_cause(message):
     with pytest.raises(NimbleError, match=message):
         read(AMBIGUOUS[message])
 
@@ -196,6 +199,7 @@ def test_memory_is_a_small_multiple_of_the_file():
 
 
 def saved(save, *arrays, **named):
+    """Return the bytes that a NumPy function such as np.savez writes."""
     save(file := io.BytesIO(), *arrays, **named)
     return file.getvalue()
 
@@ -227,7 +231,7 @@ BAD_FILES = {
 
 
 @pytest.mark.parametrize("message", BAD_FILES)
-def test_numpy_files_past_a_limit(message, tmp_path):
+def test_invalid_or_oversized_numpy_files_are_refused(message, tmp_path):
     (tmp_path / "it").write_bytes(BAD_FILES[message])
     with pytest.raises(NimbleError, match=message):
         read_steps(tmp_path / "it", 4)
@@ -247,7 +251,7 @@ def test_a_damaged_npz_is_refused_or_still_right(tmp_path):
 
 @pytest.mark.timeout(30)
 def test_pipes_and_endless_files(tmp_path, monkeypatch):
-    monkeypatch.setattr("nimble_moe.workloads.files.MOST_BYTES", 1 << 20)
+    monkeypatch.setattr("nimble_moe.workloads.files.MAX_FILE_BYTES", 1 << 20)
     os.mkfifo(tmp_path / "fifo")
     for path, message in [(tmp_path / "fifo", "is empty"), (Path("/dev/zero"), "limit of 1 MiB")]:
         with pytest.raises(NimbleError, match=message):
@@ -259,7 +263,7 @@ def test_pipes_and_endless_files(tmp_path, monkeypatch):
         assert read_steps(Path(f"/dev/fd/{reading}"), 4)[0].tolist() == MATRIX
 
 
-def test_sizes_past_a_limit(capsys):
+def test_oversized_flags_and_routings_are_refused(capsys):
     assert parse(["simulate", "--tokens", "4e3"]).tokens == 4000
     for flag in ("--tokens", "--hidden", "--steps", "--megabytes", "--scale"):
         with pytest.raises(SystemExit):
