@@ -51,7 +51,7 @@ class Machine:
         self.switched = switched
         self.cluster = cluster
         self.counters = {}  # NVML's field values, by (GPU, field id, link)
-        self.asked = []  # how many fields each call to NVML asked for
+        self.asked = []  # the number of fields that each NVML call requested
         rows = [line.split() for line in text.splitlines() if re.match(r"\w+\s.*\bX(\s|$)", line)]
         rows = [row[: 1 + len(rows)] for row in rows]
         self.cells = [row[1:] for row in rows]

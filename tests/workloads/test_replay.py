@@ -83,9 +83,8 @@ def benchmark_recording(folder, source):
 
 
 def test_bench_sends_each_calls_own_rows(tmp_path):
-    received, bound = run_ranks(
-        2, benchmark_recording, write_recording(tmp_path / "run", CALLS), two_nodes()
-    )[0]
+    folder = write_recording(tmp_path / "run", CALLS)
+    received, bound = run_ranks(2, benchmark_recording, folder, two_nodes())[0]
     # Four entrants warm up on each new shape, and are then timed on it.
     wanted = [TOKENS * k * size if experts else size for size, experts, k in CALLS]
     assert received == np.repeat(wanted, 8).tolist()
