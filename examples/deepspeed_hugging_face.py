@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 4 examples/deepspeed_hugging_face.py
 
-Nothing here knows of nimble-moe. The one key in deepspeed_config.json switches it on.
+This script never mentions nimble-moe. `"nimble": true` in deepspeed_config.json switches it on.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from text import LENGTH, add_text_option
 
 
 def small_mixtral(hidden: int, width: int, experts: int, top_k: int) -> MixtralForCausalLM:
+    """Build a two-layer Mixtral over bytes, whose experts have an inner size of `width`."""
     config = MixtralConfig(
         vocab_size=256,
         hidden_size=hidden,
@@ -34,10 +35,12 @@ def small_mixtral(hidden: int, width: int, experts: int, top_k: int) -> MixtralF
 
 
 def expert_parallel(ranks: int) -> dict:
+    """Return the section of a DeepSpeed config that spreads the experts over `ranks` ranks."""
     return {"expert_parallel": {"enabled": True, "autoep_size": ranks, "preset_model": "mixtral"}}
 
 
 def main() -> None:
+    """Train for --steps steps. The Trainer prints the loss of each."""
     parser = argparse.ArgumentParser(description=__doc__)
     default = Path(__file__).with_name("deepspeed_config.json")
     parser.add_argument("--deepspeed_config", type=Path, default=default)
@@ -48,7 +51,8 @@ def main() -> None:
 
     join()
     torch.manual_seed(0)
-    ranks, on_gpu = dist.get_world_size(), torch.cuda.is_available()
+    ranks = dist.get_world_size()
+    on_gpu = torch.cuda.is_available()
     config = json.loads(options.deepspeed_config.read_text()) | expert_parallel(ranks)
     config["bf16"] = {"enabled": on_gpu}
     text = torch.frombuffer(bytearray(options.text), dtype=torch.uint8).long()
@@ -66,12 +70,13 @@ def main() -> None:
             disable_tqdm=True,
             dataloader_pin_memory=on_gpu,
         )
-        if not on_gpu:  # Accelerate takes CPU ranks under DeepSpeed for jobs of their own
+        if not on_gpu:  # under DeepSpeed, Accelerate would treat each CPU rank as a separate job
             vars(arguments.distributed_state).update(
                 num_processes=ranks, process_index=dist.get_rank()
             )
         examples = [{"input_ids": ids, "labels": ids} for ids in text.unfold(0, LENGTH, LENGTH)]
-        Trainer(small_mixtral(64, 64, 4 * ranks, 4), arguments, train_dataset=examples).train()
+        model = small_mixtral(hidden=64, width=64, experts=4 * ranks, top_k=4)
+        Trainer(model, arguments, train_dataset=examples).train()
     dist.barrier()
     dist.destroy_process_group()
 

@@ -5,12 +5,13 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 
-# A job of yours, with nimble-moe on. From the root of a Megatron-LM checkout:
+# Runs your own Megatron job with nimble-moe switched on. From the root of a Megatron-LM checkout:
 #
 #     sbatch /path/to/megatron.slurm pretrain_gpt.py <the job's own flags>
 
 set -euo pipefail
-# The topology is discovered. Where the network blocks, export NIMBLE_TOPOLOGY with a file of it.
+# nimble-moe discovers the topology of each node. If the network between the nodes is oversubscribed,
+# describe it in a topology file and export NIMBLE_TOPOLOGY with the path of that file.
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
 srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node gpu \

@@ -24,7 +24,7 @@ from text import LENGTH, add_text_option
 
 
 def join() -> torch.device:
-    """Join the ranks that torchrun or the testbed started."""
+    """Initialize the process groups under torchrun or the testbed, and return the device."""
     on_gpu = torch.cuda.is_available() and "NIMBLE_TESTBED" not in os.environ
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -37,6 +37,7 @@ def join() -> torch.device:
 
 
 def small_config(**changes: object) -> TransformerConfig:
+    """Return the config of a two-layer MoE with four experts on each rank, with any `changes`."""
     settings = {
         "num_layers": 2,
         "hidden_size": 64,
@@ -59,11 +60,12 @@ def small_config(**changes: object) -> TransformerConfig:
 
 
 def is_expert(name: str) -> bool:
+    """Return whether the parameter with this name belongs to an expert."""
     return ".experts." in f".{name}"
 
 
 def seed_experts_apart(model: torch.nn.Module, seed: int) -> None:
-    """Initialising on the CPU gives every rank the same experts."""
+    """Give each rank's experts their own weights, which initialization on the CPU does not do."""
     generator = torch.Generator().manual_seed(1000 * seed + dist.get_rank())
     for name, weight in model.named_parameters():
         if is_expert(name):
@@ -71,6 +73,16 @@ def seed_experts_apart(model: torch.nn.Module, seed: int) -> None:
 
 
 class Trainer:
+    """A GPT over bytes, with its optimizer and this rank's stream of batches.
+
+    Args:
+        config: The model's config.
+        text: The text to train on.
+        shape: The number of sequences in a rank's batch, and their length.
+        seed: Decides the initial weights and the batches.
+        device: Where to train.
+    """
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -79,7 +91,6 @@ class Trainer:
         seed: int,
         device: torch.device,
     ) -> None:
-        """`shape` is the sequences of a rank's batch, and their length."""
         torch.manual_seed(seed)
         spec = get_gpt_layer_local_spec(num_experts=config.num_moe_experts)
         self.model = GPTModel(config, spec, vocab_size=256, max_sequence_length=shape[1])
@@ -90,30 +101,37 @@ class Trainer:
         self.shape = shape
 
     def step(self) -> float:
-        """Train on one batch. Returns the mean loss of all ranks."""
-        (count, length), device = self.shape, self.text.device
-        starts = torch.randint(len(self.text) - length, (count, 1), generator=self.sampler)
+        """Train on one batch, and return the mean loss of all ranks. Collective."""
+        batch_size, length = self.shape
+        device = self.text.device
+        starts = torch.randint(len(self.text) - length, (batch_size, 1), generator=self.sampler)
         batch = self.text[starts + torch.arange(length + 1)].long()
-        positions = torch.arange(length, device=device).expand(count, length)
-        future = torch.ones(1, 1, length, length, dtype=torch.bool, device=device).triu(1)
-        loss = self.model(batch[:, :-1], positions, future, labels=batch[:, 1:]).mean()
+        positions = torch.arange(length, device=device).expand(batch_size, length)
+        is_future = torch.ones(1, 1, length, length, dtype=torch.bool, device=device).triu(1)
+        loss = self.model(batch[:, :-1], positions, is_future, labels=batch[:, 1:]).mean()
         self.optimizer.zero_grad()
         loss.backward()
 
-        dense = [each.grad for name, each in self.model.named_parameters() if not is_expert(name)]
-        _sum_over_ranks([*dense, loss := loss.detach()])  # the experts' gradients are sums already
+        # An expert has seen the tokens of all ranks, so its gradients need no all-reduce.
+        parameters = self.model.named_parameters()
+        dense_grads = [weight.grad for name, weight in parameters if not is_expert(name)]
+        loss = loss.detach()
+        _sum_over_ranks([*dense_grads, loss])
         self.optimizer.step()
         return loss.item() / dist.get_world_size()
 
 
 def _sum_over_ranks(tensors: list[Tensor]) -> None:
+    """Sum the tensors over all ranks in place, with one all-reduce."""
     flat = torch.cat([tensor.flatten() for tensor in tensors])
     dist.all_reduce(flat)
-    for tensor, part in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    for tensor, part in zip(tensors, parts, strict=True):
         tensor.copy_(part.view_as(tensor))
 
 
 def main() -> None:
+    """Train for --steps steps, and print the loss of each."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)

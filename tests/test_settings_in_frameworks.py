@@ -66,8 +66,8 @@ def test_observing_runs_stock_and_reports_savings(case):
     run_ranks(4, *case)
 
 
-def classified(create):
-    """The ranks of each group that got a class. This torch has no NCCL, so its options stand in."""
+def groups_given_a_class(create):
+    """Run `create` with fake NCCL options, and list each group's ranks with its traffic class."""
     found, stock = [], dist.new_group
 
     def new_group(ranks=None, *args, pg_options=None, **kwargs):
@@ -103,7 +103,7 @@ def megatron_groups():
     refused_on_all_ranks(parallel_state.initialize_model_parallel)
     parallel_state.destroy_model_parallel()
     enable(Config(traffic_class=5))
-    found = classified(
+    found = groups_given_a_class(
         lambda: parallel_state.initialize_model_parallel(expert_model_parallel_size=2)
     )
     disable()
@@ -120,7 +120,7 @@ def deepspeed_groups():
     )
     too_large = deepspeed_cases.settings({"traffic_class": 16})
     refused_on_all_ranks(lambda: deepspeed_cases.build(make, too_large))
-    found = classified(lambda: deepspeed_cases.train(deepspeed_cases.build(make, config)))
+    found = groups_given_a_class(lambda: deepspeed_cases.train(deepspeed_cases.build(make, config)))
     assert groups._get_expert_data_parallel_group("ep_size_2").size() == 2
     return found
 

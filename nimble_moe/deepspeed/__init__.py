@@ -1,14 +1,16 @@
-"""`"nimble": true` in a DeepSpeed config. All that knows DeepSpeed's private names is here.
+"""Makes DeepSpeed honour `"nimble": true` in its config. Only this folder knows its private names.
 
-    options    the key's value, as a Config
-    startup    checks the whole job, and switches over the layers of one engine
-    support    refuses what has moved or been overridden
-    groups     a traffic class for the expert groups
-    classic    deepspeed.moe.layer.MoE
-    autoep     Hugging Face models under "expert_parallel"
-    reporting  our metrics in DeepSpeed's W&B run and its other monitors
+The start-up hook (hook/nimble_moe_hook.py) calls `wrap_engine` in every program that imports
+DeepSpeed. So this module is kept light, and imports the others only for an engine whose config has
+the key. The modules, in reading order:
 
-Every program that imports DeepSpeed imports this module, so the others wait for a key.
+    options    turns the value of the key into a Config
+    startup    checks that all ranks are ready, and attaches nimble-moe to one engine's layers
+    support    the interface of the two layer adapters, and the checks of DeepSpeed's internals
+    classic    the adapter for deepspeed.moe.layer.MoE
+    autoep     the adapter for Hugging Face models under "expert_parallel" (AutoEP)
+    groups     creates the expert groups with a traffic class
+    reporting  adds nimble-moe's metrics to DeepSpeed's W&B run and its other monitors
 """
 
 from functools import wraps
@@ -18,38 +20,55 @@ __all__ = ["install"]
 
 
 def install() -> None:
-    """Engines built from now on honour the key. The start-up hook does this by itself."""
+    """Make every engine that is built from now on honour "nimble" in its config.
+
+    The start-up hook normally does this. Where the hook is off, call this on every rank before
+    `deepspeed.initialize`. It is not collective, and a second call changes nothing.
+
+    Raises:
+        ImportError: If DeepSpeed is not installed.
+    """
     from deepspeed import DeepSpeedEngine
 
     wrap_engine(DeepSpeedEngine)
 
 
 def wrap_engine(engine_class: Any) -> None:
+    """Wrap the engine's __init__, unless it is wrapped already.
+
+    Args:
+        engine_class: DeepSpeedEngine. The hook passes it in, because it calls this function while
+            the deepspeed package is still being imported.
+    """
     stock_init = engine_class.__init__
     if hasattr(stock_init, "honours_nimble"):
         return
 
     @wraps(stock_init)
     def init(engine: Any, *args: Any, **kwargs: Any) -> None:
-        settings = _settings([*args, *kwargs.values()]) or kwargs.get("config")
-        value = settings.get("nimble") if isinstance(settings, dict) else None
-        if _is_off(value):
+        ds_config = _find_parsed_config([*args, *kwargs.values()]) or kwargs.get("config")
+        options = ds_config.get("nimble") if isinstance(ds_config, dict) else None
+        if _is_off(options):
             return stock_init(engine, *args, **kwargs)
-        from nimble_moe.deepspeed.startup import starting
+        from nimble_moe.deepspeed.startup import building_engine
 
-        with starting(engine, value):
+        with building_engine(engine, options):
             return stock_init(engine, *args, **kwargs)
 
     init.honours_nimble = True  # type: ignore[attr-defined]
     engine_class.__init__ = init
 
 
-def _settings(arguments: list[Any]) -> dict[str, Any] | None:
-    """The config as DeepSpeed parsed it, whether it came as a dict, a path or base64."""
-    parsed = (each for each in arguments if type(each).__name__ == "DeepSpeedConfig")
-    return getattr(next(parsed, None), "_param_dict", None)
+def _find_parsed_config(arguments: list[Any]) -> dict[str, Any] | None:
+    """The config as DeepSpeed parsed it, whether the user gave a dict, a path or base64."""
+    for argument in arguments:
+        if type(argument).__name__ == "DeepSpeedConfig":
+            return getattr(argument, "_param_dict", None)
+    return None
 
 
-def _is_off(value: object) -> bool:
-    switch = value.get("enabled", True) if isinstance(value, dict) else value
-    return value is None or switch is False
+def _is_off(options: object) -> bool:
+    """Whether the key is absent or false. An invalid value counts as on, so that it is reported."""
+    if isinstance(options, dict):
+        return options.get("enabled") is False
+    return options is None or options is False

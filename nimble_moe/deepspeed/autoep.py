@@ -1,12 +1,12 @@
-"""AutoEP, which replaces the MoE blocks of a Hugging Face model. Its own forward pass still runs.
+"""The adapter for AutoEP, DeepSpeed's replacement for the MoE blocks of a Hugging Face model.
 
-Exact mode stands in for its count exchange and its two all-to-alls. Dedup mode takes the branch
-meant for DeepEP, which gets tokens before they are copied for each expert and returns their sums.
+AutoEP's own forward pass still runs in both modes. Exact mode stands in for its count exchange and
+its two all-to-alls. Dedup mode steers it into the branch that is meant for DeepEP, because that
+branch gets the tokens before they are copied for each expert, and returns their sums.
 """
 
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 from deepspeed.module_inject import auto_ep_layer
 from deepspeed.module_inject.auto_ep_comm import COMM_BACKEND, DEEPEP_BACKEND
@@ -15,96 +15,121 @@ from torch import Tensor
 from nimble_kernels.tables import upload
 from nimble_moe.alltoall.permuted_tokens import PermutedTokenExchange
 from nimble_moe.config import Config
-from nimble_moe.deepspeed.support import check_method, moved
+from nimble_moe.deepspeed.support import check_stock_method, unsupported_release_error
 from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.errors import NimbleError
+from nimble_moe.patching import patch_attribute
 from nimble_moe.transport.custom_ops import graph_break
 
-_STOCK_STEPS = {"compute_split_plan", "_AllToAllV", "DEEPEP_BACKEND", "_deepep_route"}
+# The adapter relies on AutoEPMoELayer._forward using these names.
+_NAMES_IN_STOCK_FORWARD = {"compute_split_plan", "_AllToAllV", "DEEPEP_BACKEND", "_deepep_route"}
 
 
-class AutoEP:
+class AutoEPAdapter:
+    """The LayerAdapter for an AutoEPMoELayer.
+
+    Args:
+        layer: The layer, from an engine that has been built.
+
+    Raises:
+        NimbleError: If the layer uses DeepEP, overrides its forward pass, or comes from an
+            unsupported release.
+    """
+
     def __init__(self, layer: Any) -> None:
         if layer.comm_backend != COMM_BACKEND:
             raise NimbleError(
                 f'"comm_backend": "{layer.comm_backend}" does its own dispatch. Remove it from '
                 '"expert_parallel", or remove "nimble".'
             )
-        check_method(layer, auto_ep_layer.AutoEPMoELayer, "_forward", _STOCK_STEPS)
+        check_stock_method(layer, auto_ep_layer.AutoEPMoELayer, "_forward", _NAMES_IN_STOCK_FORWARD)
         if "_split_plan_from_expert_counts" not in vars(auto_ep_layer):
-            raise moved("AutoEP exchanges its counts in another way")
-        self.layer, self.ranks = layer, layer.ep_size
+            raise unsupported_release_error("AutoEP exchanges its counts in another way")
+        self.layer = layer
+        self.ep_size = layer.ep_size
+        self.why_not_dedup = ""
         folding = layer.folding_group_handles
-        folded = folding is not None and folding.spec.tp_size > 1
-        self.why_not_dedup = "AutoTP folding deals a token's copies to its peers" if folded else ""
+        if folding is not None and folding.spec.tp_size > 1:
+            self.why_not_dedup = "AutoTP folding splits a token's copies over tensor-parallel ranks"
 
     @property
     def group(self) -> Any:
+        """The layer's expert group."""
         return self.layer.ep_group
 
     def observe(self, config: Config, name: str) -> None:
+        """Count the router's choices in every forward pass. See LayerAdapter."""
         self._dispatcher = Dispatcher(self.layer.num_experts, self.group, config, name)
-        self.layer.router.register_forward_hook(self._count)
+        self.layer.router.register_forward_hook(self._observe_router)
 
     @graph_break
-    def _count(self, router: Any, inputs: tuple, outputs: tuple) -> None:
+    def _observe_router(self, router: Any, inputs: tuple, outputs: tuple) -> None:
         self._dispatcher.observe(inputs[0], auto_ep_layer.RouterOutput(*outputs).selected_experts)
 
-    def switch_over(self, config: Config, name: str) -> None:
+    def take_over(self, config: Config, name: str) -> None:
+        """Wrap the layer's forward pass for the config's mode. See LayerAdapter."""
         layer = self.layer
-        layer.async_split_plan = False  # our gather replaces the exchange that it would overlap
+        layer.async_split_plan = False  # the count gather replaces the exchange that this overlaps
         if config.mode == "exact":
-            self._sorted = PermutedTokenExchange(layer.num_experts, self.group, config, name)
-            layer._forward = self._exact
+            self._exchange = PermutedTokenExchange(layer.num_experts, self.group, config, name)
+            layer._forward = self._exact_forward
         else:
             self._dispatcher = Dispatcher(layer.num_experts, self.group, config, name)
-            layer._deepep_route = self._through_experts
-            layer._forward = self._dedup
+            layer._deepep_route = self._dispatch_and_combine
+            layer._forward = self._dedup_forward
 
-    def _stock_forward(self, hidden: Tensor) -> Any:
-        return type(self.layer)._forward(self.layer, hidden)
+    def _stock_forward(self, hidden_states: Tensor) -> Any:
+        return type(self.layer)._forward(self.layer, hidden_states)
 
     @graph_break
-    def _exact(self, hidden: Tensor) -> Any:
-        ways = []
+    def _exact_forward(self, hidden_states: Tensor) -> Any:
+        """Run the stock forward pass with its count exchange and its all-to-alls replaced."""
+        pending_exchanges = []  # what its two all-to-alls will run: the dispatch, then the combine
 
-        def split(counts: Tensor, *layout: Any) -> Any:
-            route, sent, received, _ = self._sorted.count(hidden, counts)
-            ways.extend([route.there, route.back])
-            by_source = upload(received, counts.device).to(counts.dtype)
-            splits = sent.sum(1).tolist(), received.sum(1).tolist()
-            return auto_ep_layer.SplitPlan(*splits, by_source)
+        def exchange_counts(counts: Tensor, *layout: Any) -> Any:
+            route, sent, received, _ = self._exchange.count(hidden_states, counts)
+            pending_exchanges.extend([route.there, route.back])
+            input_splits = sent.sum(1).tolist()
+            output_splits = received.sum(1).tolist()
+            counts_by_source = upload(received, counts.device).to(counts.dtype)
+            return auto_ep_layer.SplitPlan(input_splits, output_splits, counts_by_source)
 
-        all_to_all = SimpleNamespace(apply=lambda group, rows, *splits: ways.pop(0)(rows))
-        with patch.multiple(
-            auto_ep_layer, _split_plan_from_expert_counts=split, _AllToAllV=all_to_all
+        def all_to_all(group: Any, rows: Tensor, *splits: Any) -> Tensor:
+            return pending_exchanges.pop(0)(rows)
+
+        with (
+            patch_attribute(auto_ep_layer, "_split_plan_from_expert_counts", exchange_counts),
+            patch_attribute(auto_ep_layer, "_AllToAllV", SimpleNamespace(apply=all_to_all)),
         ):
-            return self._stock_forward(hidden)
+            return self._stock_forward(hidden_states)
 
     @graph_break
-    def _dedup(self, hidden: Tensor) -> Any:
-        self.layer.comm_backend = DEEPEP_BACKEND
-        try:
-            return self._stock_forward(hidden)
-        finally:
-            self.layer.comm_backend = COMM_BACKEND
+    def _dedup_forward(self, hidden_states: Tensor) -> Any:
+        """Run the stock forward pass on its DeepEP branch, which calls `_dispatch_and_combine`."""
+        with patch_attribute(self.layer, "comm_backend", DEEPEP_BACKEND):
+            return self._stock_forward(hidden_states)
 
-    def _through_experts(self, tokens: Tensor, choices: Any) -> Tensor:
-        when = self.layer.score_apply
-        routed = self._dispatcher.dispatch(tokens, choices.selected_experts, choices.top_scores)
+    def _dispatch_and_combine(self, tokens: Tensor, router_output: Any) -> Tensor:
+        """Take tokens [T, H] through their experts, and return the weighted sums [T, H]."""
+        score_apply = self.layer.score_apply  # whether weights apply "pre" or "post" the experts
+        routed = self._dispatcher.dispatch(
+            tokens, router_output.selected_experts, router_output.top_scores
+        )
         rows = auto_ep_layer.apply_scores_before_experts_if_enabled(
-            routed.tokens, routed.weights, when
+            routed.tokens, routed.weights, score_apply
         )
         counts = upload(routed.tokens_per_expert.int().numpy(), rows.device)
         if routed.tokens_per_expert.all():
             rows = self._run_experts(rows, counts, counts)
-        else:  # stock's padding gives each expert some rows, which not every GEMM can do without
-            padded, places, lengths, count = auto_ep_layer.permute_by_local_expert(rows, counts)
-            padded = self._run_experts(padded, lengths, counts)
-            rows = auto_ep_layer.unpermute_by_local_expert(padded, places, count)
-        return self._dispatcher.combine(rows, routed, weighted=when == "post")
+        else:  # not every grouped GEMM accepts an expert without rows, so pad as stock does
+            padded, positions, padded_counts, num_rows = auto_ep_layer.permute_by_local_expert(
+                rows, counts
+            )
+            padded = self._run_experts(padded, padded_counts, counts)
+            rows = auto_ep_layer.unpermute_by_local_expert(padded, positions, num_rows)
+        return self._dispatcher.combine(rows, routed, weighted=score_apply == "post")
 
-    def _run_experts(self, rows: Tensor, lengths: Tensor, counts: Tensor) -> Tensor:
-        if hasattr(self.layer, "_run_experts"):  # from 0.20
-            return self.layer._run_experts(rows, lengths, counts)
-        return self.layer.experts(rows, lengths)
+    def _run_experts(self, rows: Tensor, padded_counts: Tensor, counts: Tensor) -> Tensor:
+        if hasattr(self.layer, "_run_experts"):  # from DeepSpeed 0.20
+            return self.layer._run_experts(rows, padded_counts, counts)
+        return self.layer.experts(rows, padded_counts)

@@ -1,4 +1,4 @@
-"""What both kinds of MoE layer offer to start-up, and the check that DeepSpeed is as we know it."""
+"""The interface of the two layer adapters, and the checks that they can serve a given layer."""
 
 import inspect
 from typing import Any, Protocol
@@ -10,40 +10,70 @@ from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
 
 
-class Layer(Protocol):
-    """One of DeepSpeed's layers. Building this refuses a layer that nimble-moe cannot serve.
+class LayerAdapter(Protocol):
+    """Connects one of DeepSpeed's MoE layers to nimble-moe.
 
-    It attaches only its own bound methods to the layer. Copying and pickling follow those, whereas
-    a copy would share a closure with the original, and so run the original's weights.
+    The constructor takes the layer, and raises NimbleError if nimble-moe cannot serve it. The layer
+    stays unchanged until `take_over` or `observe` is called.
+
+    An adapter attaches only its own bound methods to the layer, because a deep copy or a pickle of
+    the layer follows those. A closure would be shared, and the copy would run the original weights.
+
+    Attributes:
+        ep_size: The number of ranks in the layer's expert group.
+        why_not_dedup: Why the layer needs exact mode. Empty if dedup mode can serve it.
     """
 
-    ranks: int
-    why_not_dedup: str  # empty if dedup mode can serve it
+    ep_size: int
+    why_not_dedup: str
 
     @property
-    def group(self) -> dist.ProcessGroup: ...
+    def group(self) -> dist.ProcessGroup:
+        """The layer's expert group."""
 
-    def switch_over(self, config: Config, name: str) -> None:
-        """Collective. It leaves the layer's class, parameters and checkpoints as they are."""
+    def take_over(self, config: Config, name: str) -> None:
+        """Make the layer send its tokens through nimble-moe. Collective over the expert group.
+
+        The layer's class, parameters and checkpoints stay as they are.
+
+        Args:
+            config: The settings, with a mode that can serve this layer.
+            name: The layer's name in metrics.
+        """
 
     def observe(self, config: Config, name: str) -> None:
-        """Collective. The layer runs as it did, and its router's choices are counted."""
+        """Leave the layer on the stock path, and count its router's choices for the metrics.
+
+        It is collective over the expert group, and takes the same arguments as `take_over`.
+        """
 
 
-def check_method(layer: Any, stock: type, name: str, uses: set[str]) -> None:
-    """Refuse unless the layer's method is DeepSpeed's own, and still uses these names."""
-    method = getattr(stock, name)
+def check_stock_method(layer: Any, stock_class: type, name: str, used_names: set[str]) -> None:
+    """Check that a layer's method is the one that an adapter was written for.
+
+    Args:
+        layer: An instance of `stock_class` or of a subclass.
+        stock_class: DeepSpeed's own class.
+        name: The method that the adapter replaces.
+        used_names: Globals and attributes that the method's code must still refer to.
+
+    Raises:
+        NimbleError: If a subclass overrides the method, or this release has changed it.
+    """
+    method = getattr(stock_class, name)
+    method_name = f"{stock_class.__name__}.{name}"
     if getattr(type(layer), name) is not method:
         raise NimbleError(
-            f"{type(layer).__name__} overrides {stock.__name__}.{name}, which nimble-moe would "
+            f"{type(layer).__name__} overrides {method_name}, which nimble-moe would "
             'bypass. Use DeepSpeed\'s own layer, or remove "nimble".'
         )
-    if missing := uses - set(inspect.unwrap(method).__code__.co_names):
-        raise moved(f"{stock.__name__}.{name} does not use {', '.join(sorted(missing))}")
+    if missing := used_names - set(inspect.unwrap(method).__code__.co_names):
+        raise unsupported_release_error(f"{method_name} does not use {', '.join(sorted(missing))}")
 
 
-def moved(what: str) -> NimbleError:
+def unsupported_release_error(difference: str) -> NimbleError:
+    """Build the error for a DeepSpeed release whose internals differ in the way described."""
     return NimbleError(
         f"The internals of DeepSpeed {deepspeed.__version__} are not those that nimble-moe knows: "
-        f'{what}. Use DeepSpeed 0.19.9 to 0.20.3, upgrade nimble-moe, or remove "nimble".'
+        f'{difference}. Use DeepSpeed 0.19.9 to 0.20.3, upgrade nimble-moe, or remove "nimble".'
     )

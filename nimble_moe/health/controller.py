@@ -1,7 +1,11 @@
-"""One group's view of its links: every rank's notes in; rates, probes and orders out.
+"""The link health controller: one group's link reports in; link rates and the next probes out.
 
-Notes are a few integers that ride on the count gather. Every rank reads the same ones, so nothing
-that only one rank knows decides a route. There is no torch here, and no clock.
+Every rank runs a controller and gives it the same gathered link reports. The controller reads no
+clock and no counter itself, so nothing that only one rank knows can decide a route.
+
+A slow cable is found in one of two ways. If its counters show a negotiated rate below the nominal
+one, it is *capped* at that rate at once. Otherwise slow exchanges or unusual counters start a sweep
+of probes over all cables, and the RateEstimator follows up on the slow paths.
 """
 
 from functools import cached_property
@@ -11,40 +15,100 @@ import numpy as np
 
 from nimble_moe.health.detectors import SlowdownDetector, StragglerDetector
 from nimble_moe.health.estimator import RateEstimator
-from nimble_moe.health.probes import MOST_PROBES, Probe, Prober
+from nimble_moe.health.link_report import (
+    AWAY,
+    CLOCK,
+    CLOCK_TICK,
+    EXCHANGE,
+    FORCED,  # noqa: F401
+    NOTES,  # noqa: F401
+    PROBES,
+    READY,  # noqa: F401
+    SYMPTOMS,
+    WAITED,
+)
+from nimble_moe.health.probes import Probe, Prober
 from nimble_moe.health.status import GroupHealth, LateRank, SlowLink
-from nimble_moe.health.symptoms import CounterSymptoms
+from nimble_moe.health.symptoms import unusual_symptoms
 from nimble_moe.planning.costs import Costs
 from nimble_moe.planning.fabric import Fabric
-from nimble_moe.topology.rates import format_bytes
 
-# A rank's notes. Times are in microseconds, and are those of the oldest call that is not yet heard.
-FORCED, READY, EXCHANGE, WAITED, AWAY, CLOCK = range(6)
-SYMPTOMS = slice(6, 6 + 2 * len(CounterSymptoms._fields))  # of its NIC, and of its NVLinks
-PROBES = slice(SYMPTOMS.stop, SYMPTOMS.stop + MOST_PROBES)
-NOTES = PROBES.stop  # part of the handshake: releases that differ in it cannot even say so
-CLOCK_TICK = 0.1  # seconds
+# These two are multiples of the fixed cost of one round, `Costs.round_seconds`.
+_PROBE_DURATION_ROUNDS = 15
+_MIN_EXCHANGE_ROUNDS = 5  # the time of a shorter exchange is overhead, and says nothing about links
 
-_PROBE_ROUNDS = 15  # a probe lasts as long as so many launches
-_TELLING_ROUNDS = 5  # an exchange that is shorter says nothing of links
-_CAUTION = 0.85  # too much on a slow link holds up all; too little costs the others a trifle
-_DEAD = 0.001  # the planner needs a rate above 0
+_MIN_LATENESS_GATHERS = 5  # a rank is not late by less than this multiple of a gather's cost
+
+# A slow cable is planned at this fraction of its measured rate. Too much traffic on it would hold
+# up every rank, whereas too little adds only a small load to the other cables.
+_SAFETY_FACTOR = 0.85
+_DOWN_CABLE_SHARE = 0.001  # the planner needs a rate above 0
 
 
 class Member(NamedTuple):
-    rank: int  # in the job
+    """How messages identify one rank of the group.
+
+    Attributes:
+        rank: The global rank.
+        host: The name of its machine.
+        nic: The name of its NIC, such as "mlx5_2". Empty if that is not known.
+    """
+
+    rank: int
     host: str
-    nic: str  # the device's name, if it is known
+    nic: str
 
 
 class Expected(NamedTuple):
-    """What a call's exchange was predicted to take."""
+    """The cost model's prediction for one exchange.
+
+    Attributes:
+        seconds: The predicted duration.
+        epoch: The controller's `epoch` at the time. The prediction is void once that has changed.
+    """
 
     seconds: float
     epoch: int
 
 
+class RankCables(NamedTuple):
+    """The cables attached to one rank, each by name with its nominal rate in bytes a second.
+
+    Attributes:
+        nic: The one cable of its NIC. Empty if the node has no NIC.
+        nvlinks: One cable for each local peer on a mesh, or the one cable to an NVSwitch.
+    """
+
+    nic: dict[str, float]
+    nvlinks: dict[str, float]
+
+
+class _CableIndices(NamedTuple):
+    """RankCables as indices into `Prober.cables`, without the cables that the group cannot use."""
+
+    nic: list[int]
+    nvlinks: list[int]
+
+
 class LinkHealthController:
+    """Tracks which cables of one group are slow, and which rank is late.
+
+    No method is collective, but all ranks must make the same calls of `process_reports` and
+    `next_probes` with the same arguments.
+
+    Args:
+        fabric: The group's links.
+        costs: The fixed costs of rounds and gathers, which scale probes and thresholds.
+        members: One entry for each rank of the group, in the group's order.
+        health: Receives the slow links and the late rank, for logs and metrics.
+        probe_bytes: The most bytes that a rank sends in one probe.
+
+    Attributes:
+        shares: For each slow cable, by name, the fraction of its nominal rate to plan on.
+        lossy: The names of the slow cables that have also dropped packets.
+        epoch: How many times `shares` or `lossy` has changed.
+    """
+
     def __init__(
         self,
         fabric: Fabric,
@@ -53,146 +117,228 @@ class LinkHealthController:
         health: GroupHealth,
         probe_bytes: int,
     ) -> None:
-        self.fabric, self.costs, self.members, self.health = fabric, costs, members, health
-        self.shares: dict[str, float] = {}  # of their rates, for the cables that are slow
-        self.lossy: set[str] = set()  # those of them that have dropped packets
-        self.epoch = 0  # counts the changes in those two
-        self._prober = Prober(fabric, _PROBE_ROUNDS * costs.round_seconds, probe_bytes)
-        self._estimator, self._slowdown = RateEstimator(self._prober), SlowdownDetector()
-        self._stragglers = StragglerDetector(5 * costs.gather_seconds)
-        self._rates: dict[Fabric, np.ndarray] = {}
-        self._avoided: dict[Fabric, np.ndarray] = {}
-        self._symptoms, self._dropping = b"", set[int]()
-        self._capped: dict[int, float] = {}
-        self._trouble: dict[int, str] = {}
-        self._new_trouble = False
+        self.fabric = fabric
+        self.costs = costs
+        self.members = members
+        self.health = health
+        self.shares: dict[str, float] = {}
+        self.lossy: set[str] = set()
+        self.epoch = 0
+
+        self._prober = Prober(fabric, _PROBE_DURATION_ROUNDS * costs.round_seconds, probe_bytes)
+        self._estimator = RateEstimator(self._prober)
+        self._slowdown = SlowdownDetector()
+        self._stragglers = StragglerDetector(_MIN_LATENESS_GATHERS * costs.gather_seconds)
+
+        # The results of `rates` and `avoided` in this epoch.
+        self._rates_cache: dict[Fabric, np.ndarray] = {}
+        self._avoided_cache: dict[Fabric, np.ndarray] = {}
+
+        # What the counters last showed. Cables are indices into `Prober.cables`.
+        self._symptom_bytes = b""  # the raw symptoms, to notice a change cheaply
+        self._capped: dict[int, float] = {}  # the share that a cable has negotiated, if below 1
+        self._dropping_packets: set[int] = set()
+        self._symptom_texts: dict[int, str] = {}  # for every cable with unusual counters
+        self._has_unexplained_symptoms = False  # a cable has new symptoms, and no sweep has run
 
     def rates(self, fabric: Fabric) -> np.ndarray | None:
-        """Those to plan on, for any model of this group. None while all links are healthy."""
-        if self.shares and fabric not in self._rates:
+        """The link rates to plan on.
+
+        Args:
+            fabric: Any model of this group's links. It need not be the controller's own.
+
+        Returns:
+            float64 [links], in bytes a second. None while no cable is slow.
+        """
+        if self.shares and fabric not in self._rates_cache:
             shares = [self.shares.get(link.cable, 1.0) for link in fabric.links]
-            self._rates[fabric] = fabric.rates * shares
-        return self._rates.get(fabric)
+            self._rates_cache[fabric] = fabric.rates * shares
+        return self._rates_cache.get(fabric)
 
     def avoided(self, fabric: Fabric) -> np.ndarray | None:
-        """A round waits for each lost packet's timeout, so even a few rows are too many there."""
-        if self.lossy and fabric not in self._avoided:
-            self._avoided[fabric] = np.array([link.cable in self.lossy for link in fabric.links])
-        return self._avoided.get(fabric)
+        """The links that should carry no rows at all, because they drop packets.
 
-    def hear(self, notes: np.ndarray, expected: Expected | None, probes: list[Probe]) -> None:
-        """`notes` is [ranks, NOTES], about a call with those probes.
+        A round waits for the timeout of each lost packet, so even a few rows would delay it.
 
-        `expected` is given if every rank has timed the call's exchange.
+        Args:
+            fabric: Any model of this group's links.
+
+        Returns:
+            bool [links]. None while there is no such link.
         """
-        symptoms = notes[:, SYMPTOMS]
-        if news := (raw := symptoms.T.tobytes()) != self._symptoms:
-            self._symptoms = raw
-            self._read_symptoms(symptoms.reshape(len(symptoms), 2, -1))
-        if expected is not None and expected.epoch == self.epoch:
-            exchange = notes[:, EXCHANGE]
-            self._hear_exchange(exchange.item(exchange.argmax()) * 1e-6, expected)
-        self._hear_arrivals(notes[:, WAITED], notes[:, AWAY])
+        if self.lossy and fabric not in self._avoided_cache:
+            is_lossy = [link.cable in self.lossy for link in fabric.links]
+            self._avoided_cache[fabric] = np.array(is_lossy)
+        return self._avoided_cache.get(fabric)
+
+    def hear(self, reports: np.ndarray, prediction: Expected | None, probes: list[Probe]) -> None:
+        """Update the link rates and the group's health from all ranks' link reports on one call.
+
+        Args:
+            reports: Integers [ranks, LINK_REPORT_LENGTH], as laid out in `link_report`.
+            prediction: For the call's exchange. None unless every rank has timed that exchange.
+            probes: The probes that ran with the call, whose times are in the reports.
+        """
+        symptoms = reports[:, SYMPTOMS]
+        symptom_bytes = symptoms.T.tobytes()
+        symptoms_changed = symptom_bytes != self._symptom_bytes
+        if symptoms_changed:
+            self._symptom_bytes = symptom_bytes
+            self._process_symptoms(symptoms.reshape(len(symptoms), 2, -1))
+        if prediction is not None and prediction.epoch == self.epoch:
+            self._process_exchange_times(reports[:, EXCHANGE], prediction.seconds)
+        self._process_arrivals(reports[:, WAITED], reports[:, AWAY])
         if probes:
-            seconds, now = notes[:, PROBES] * 1e-6, float(notes[0, CLOCK] * CLOCK_TICK)
-            self._estimator.learn(probes, seconds, now, self._capped, self._trouble)
-        if probes or news:
-            self._conclude()
+            seconds = reports[:, PROBES] * 1e-6
+            now = float(reports[0, CLOCK] * CLOCK_TICK)  # all ranks go by the first rank's clock
+            self._estimator.learn(probes, seconds, now, self._capped, self._symptom_texts)
+        if probes or symptoms_changed:
+            self._update_shares()
+            self._report_slow_links()
 
     def next_probes(self) -> list[Probe]:
-        """None while links are healthy and exchanges on time. Ask only when none is unheard."""
-        if not self._estimator.undecided and self._slowdown.wants_survey(self._new_trouble):
-            self._new_trouble = False
+        """Choose the probes to run with this call.
+
+        Call it only after the times of all earlier probes have been passed to `process_reports`.
+
+        Returns:
+            The probes, in order. Empty while links are healthy and exchanges are on time.
+        """
+        may_sweep = not self._estimator.has_unconfirmed_cables
+        if may_sweep and self._slowdown.request_sweep(self._has_unexplained_symptoms):
+            self._has_unexplained_symptoms = False
             return self._prober.survey
         return self._estimator.follow_up(self._capped)
 
-    def _hear_exchange(self, seconds: float, expected: Expected) -> None:
-        if expected.seconds > _TELLING_ROUNDS * self.costs.round_seconds:
-            self._slowdown.saw(seconds / expected.seconds)
-
-    def _hear_arrivals(self, waited: np.ndarray, away: np.ndarray) -> None:
-        before = self._stragglers.late
-        self._stragglers.saw(waited, away)
-        if (late := self._stragglers.late) != before:
-            self.health.set_late(late and LateRank(*self.members[late[0]][:2], late[1]))
-
-    def _read_symptoms(self, symptoms: np.ndarray) -> None:
-        """[ranks, 2, Signs]. Congestion is normal, so only what stands out is trouble."""
-        usual = np.sort(symptoms, axis=0)[(len(symptoms) - 1) // 2].astype(np.int64)
-        high = symptoms > np.maximum(
-            usual * CounterSymptoms(0, 2, 3, 10), CounterSymptoms(100, 250, 5, 100)
-        )
-        capped, trouble, self._dropping = dict[int, float](), dict[int, str](), set()
-        for rank, device in np.argwhere(high.any(axis=2)).tolist():
-            own, cables = (
-                CounterSymptoms(*(symptoms * high)[rank, device].tolist()),
-                self._cables[rank][device],
-            )
-            for cable in cables:
-                trouble[cable] = _describe(own, self._prober.rates[cables].sum())
-            self._dropping.update(cables if own.errors else ())
-            if own.shortfall and len(cables) == 1:  # on a mesh, a probe must say which pair
-                capped[cables[0]] = max(1 - own.shortfall / 1000, _DEAD)
-        known = {*self._trouble, *capped, *self._estimator.shares}
-        self._new_trouble = bool(trouble) and (self._new_trouble or bool(trouble.keys() - known))
-        self._capped, self._trouble = capped, trouble
-
-    def _conclude(self) -> None:
-        cases, names = self._estimator.cases, self._prober.cables
-        for cable in self._capped:
-            cases.pop(cable, None)
-        for cable in self._dropping & cases.keys():
-            cases[cable].lossy = True
-        lossy = {names[cable] for cable in self._estimator.shares if cases[cable].lossy}
-        cautious = {cable: _CAUTION * share for cable, share in self._estimator.shares.items()}
-        shares = {names[cable]: share for cable, share in (cautious | self._capped).items()}
-        if (shares, lossy) != (self.shares, self.lossy):
-            self.shares, self.lossy, self._rates, self._avoided = shares, lossy, {}, {}
-            self.epoch += 1
-            self._slowdown.rates_changed()
-        named = {cable: case.share for cable, case in cases.items() if case.named} | self._capped
-        self.health.set_links({names[c]: self.describe(c, share) for c, share in named.items()})
-
     def describe(self, cable: int, share: float) -> SlowLink:
-        names, topology, cases = self._prober.cables, self.fabric.topology, self._estimator.cases
-        owner, _, device = names[cable].partition(".")
-        host, device = "the network", device if owner.startswith("node") else "a switch"
-        for rank, member in enumerate(self.members):
-            if owner == f"node{topology.node_of(self.fabric.ranks[rank])}":
-                host = member.host
-                device = member.nic if member.nic and [cable] == self._cables[rank][0] else device
-        equals = cases[cable].companions & cases.keys() - {cable} if cable in cases else ()
-        causes = [self._trouble[cable]] if cable in self._trouble else []
-        causes += [f"no path tells it from {names[other]}" for other in sorted(equals)]
+        """Describe a cable for users: where it is, what it delivers and, if known, why.
+
+        Args:
+            cable: An index into `Prober.cables`.
+            share: The fraction of its nominal rate that the cable delivers.
+
+        Returns:
+            The record that logs, alerts and `nimble-moe doctor` show.
+        """
+        names = self._prober.cables
+        causes = [self._symptom_texts[cable]] if cable in self._symptom_texts else []
+        for other in sorted(self._estimator.indistinguishable_from(cable)):
+            causes.append(f"no path tells it from {names[other]}")
+        host, device = self._locate(cable)
         rate = float(self._prober.rates[cable])
         return SlowLink(host, device, names[cable], rate, rate * share, "; ".join(causes))
 
+    def _locate(self, cable: int) -> tuple[str, str]:
+        """The names of the host and the device that a cable is attached to."""
+        owner, _, device = self._prober.cables[cable].partition(".")
+        host = "the network"
+        if not owner.startswith("node"):
+            device = "a switch"
+        for rank, member in enumerate(self.members):
+            if owner == f"node{self.fabric.topology.node_of(self.fabric.ranks[rank])}":
+                host = member.host
+                if member.nic and self._cables_by_rank[rank].nic == [cable]:
+                    device = member.nic
+        return host, device
+
+    def _process_exchange_times(self, exchange_us: np.ndarray, predicted_seconds: float) -> None:
+        if predicted_seconds > _MIN_EXCHANGE_ROUNDS * self.costs.round_seconds:
+            slowest_seconds = exchange_us.item(exchange_us.argmax()) * 1e-6
+            self._slowdown.record(slowest_seconds / predicted_seconds)
+
+    def _process_arrivals(self, gather_us: np.ndarray, compute_us: np.ndarray) -> None:
+        previous = self._stragglers.straggler
+        self._stragglers.record(gather_us, compute_us)
+        straggler = self._stragglers.straggler
+        if straggler == previous:
+            return
+        if straggler is None:
+            self.health.set_late(None)
+        else:
+            member = self.members[straggler.rank]
+            self.health.set_late(LateRank(member.rank, member.host, straggler.seconds))
+
+    def _process_symptoms(self, symptoms: np.ndarray) -> None:
+        """Attribute unusual counters to cables. `symptoms` is [ranks, 2 devices, 4 fields]."""
+        capped: dict[int, float] = {}
+        texts: dict[int, str] = {}
+        self._dropping_packets = set()
+        for rank, device, unusual in unusual_symptoms(symptoms):
+            cables = self._cables_by_rank[rank][device]
+            for cable in cables:
+                texts[cable] = unusual.describe(self._prober.rates[cables].sum())
+            if unusual.errors:
+                self._dropping_packets.update(cables)
+            # On an NVLink mesh a device has several cables, and only a probe shows which is slow.
+            if unusual.shortfall and len(cables) == 1:
+                capped[cables[0]] = max(1 - unusual.shortfall / 1000, _DOWN_CABLE_SHARE)
+
+        explained = {*self._symptom_texts, *capped, *self._estimator.shares}
+        if not texts:
+            self._has_unexplained_symptoms = False
+        elif texts.keys() - explained:
+            self._has_unexplained_symptoms = True
+        self._capped = capped
+        self._symptom_texts = texts
+
+    def _update_shares(self) -> None:
+        """Merge what probes and counters show, and start a new epoch if the result has changed."""
+        tracked = self._estimator.tracked
+        for cable in self._capped:  # its rate is known, so it needs no probe
+            tracked.pop(cable, None)
+        for cable in self._dropping_packets & tracked.keys():
+            tracked[cable].is_lossy = True
+
+        names = self._prober.cables
+        measured = self._estimator.shares
+        planned = {cable: _SAFETY_FACTOR * share for cable, share in measured.items()}
+        shares = {names[cable]: share for cable, share in (planned | self._capped).items()}
+        lossy = {names[cable] for cable in measured if tracked[cable].is_lossy}
+        if shares != self.shares or lossy != self.lossy:
+            self.shares = shares
+            self.lossy = lossy
+            self._rates_cache = {}
+            self._avoided_cache = {}
+            self.epoch += 1
+            self._slowdown.on_rates_changed()
+
+    def _report_slow_links(self) -> None:
+        tracked = self._estimator.tracked
+        shares = {cable: state.share for cable, state in tracked.items() if state.is_reported}
+        links = [self.describe(cable, share) for cable, share in (shares | self._capped).items()]
+        self.health.set_links({link.link: link for link in links})
+
     @cached_property
-    def _cables(self) -> list[tuple[list[int], list[int]]]:
-        """For each rank: the cable of its NIC, and those of its NVLinks."""
-        number = {name: cable for cable, name in enumerate(self._prober.cables)}
-        return [
-            tuple([number[name] for name in names if name in number] for names in own)  # type: ignore[misc]
-            for own in (own_cables(self.fabric, rank) for rank in range(self.fabric.size))
-        ]
+    def _cables_by_rank(self) -> list[_CableIndices]:
+        index_of = {name: cable for cable, name in enumerate(self._prober.cables)}
+
+        def indices(cables: dict[str, float]) -> list[int]:
+            return [index_of[name] for name in cables if name in index_of]
+
+        by_rank = (own_cables(self.fabric, rank) for rank in range(self.fabric.size))
+        return [_CableIndices(indices(nic), indices(nvlinks)) for nic, nvlinks in by_rank]
 
 
-def own_cables(fabric: Fabric, rank: int) -> tuple[dict[str, float], dict[str, float]]:
-    """The cable of a rank's NIC and those of its NVLinks, with their rates."""
-    topology, own = fabric.topology, fabric.ranks[rank]
-    node = topology.node(topology.node_of(own))
-    peers = [peer for peer in topology.ranks_on(topology.node_of(own)) if peer != own]
-    nvlinks = [topology.inside(own, peer)[0] for peer in peers if topology.has_nvlink(own, peer)]
-    nic = [topology.nic(own, "out")] if node.nics else []
-    return {link.cable: link.rate for link in nic}, {link.cable: link.rate for link in nvlinks}
+def own_cables(fabric: Fabric, rank: int) -> RankCables:
+    """Find the cables that one rank's counters describe.
 
+    Args:
+        fabric: The group's links.
+        rank: A rank of the group.
 
-def _describe(symptoms: CounterSymptoms, rate: float) -> str:
-    negotiated = format_bytes(rate * (1 - symptoms.shortfall / 1000))
-    texts = (
-        "its port is down" if symptoms.is_down else f"it has negotiated {negotiated}/s",
-        f"other traffic takes {format_bytes(rate * symptoms.others / 1000)}/s",
-        f"{symptoms.errors} drops or retransmits a second",
-        f"{symptoms.congestion} stalls, pause frames or congestion marks a second",
+    Returns:
+        The cable of the rank's NIC and the cables of its NVLinks, with their nominal rates.
+    """
+    topology = fabric.topology
+    global_rank = fabric.ranks[rank]
+    node = topology.node_of(global_rank)
+    nic_links = [topology.nic(global_rank, "out")] if topology.node(node).nics else []
+    nvlinks = [
+        topology.inside(global_rank, peer)[0]
+        for peer in topology.ranks_on(node)
+        if peer != global_rank and topology.has_nvlink(global_rank, peer)
+    ]
+    return RankCables(
+        nic={link.cable: link.rate for link in nic_links},
+        nvlinks={link.cable: link.rate for link in nvlinks},
     )
-    return "; ".join(text for text, sign in zip(texts, symptoms, strict=True) if sign)

@@ -1,6 +1,7 @@
-"""Where link counters come from: NVML, the RDMA ports in sysfs, and ordinary interfaces.
+"""Reads raw link counters: RDMA ports from sysfs, other interfaces from /proc, NVLinks from NVML.
 
-Any counter may be missing. Each is read on its own, so that it costs no other its signal.
+Which counters exist depends on the hardware and the driver. Each is read separately, so a missing
+counter does not affect the others.
 """
 
 import itertools
@@ -14,6 +15,8 @@ from nimble_moe.topology import nvml, sysfs
 
 
 class Kind(Enum):
+    """What a counter counts. The values are the words that `nimble-moe doctor` prints."""
+
     SENT = "bytes sent"
     RECEIVED = "bytes received"
     ERRORS = "drops and retransmits"
@@ -21,17 +24,32 @@ class Kind(Enum):
 
 
 class Sample(NamedTuple):
-    counts: dict[tuple[Kind, str], int]  # running totals, which may stick, wrap or be reset
-    rate: float | None  # negotiated, in bytes a second. 0 if the port is down.
+    """One reading of all the counters of a source.
+
+    Attributes:
+        counts: Running totals, by kind and name. A total may stick, wrap around or be reset.
+        rate: The negotiated rate in bytes a second. 0 if the port is down, and None if not known.
+    """
+
+    counts: dict[tuple[Kind, str], int]
+    rate: float | None
 
 
 class Source(Protocol):
+    """A port, an interface or a GPU's NVLinks, whose counters can be read.
+
+    Attributes:
+        name: What messages call it.
+    """
+
     name: str
 
-    def read(self) -> Sample: ...
+    def read(self) -> Sample:
+        """Read the counters that exist, and the negotiated rate."""
 
 
-_RDMA = {
+# The files in an RDMA port's sysfs folder, each with the factor that turns it into bytes or events.
+_RDMA_FILES = {
     Kind.SENT: {"counters/port_xmit_data": 4, "hw_counters/tx_bytes": 1},
     Kind.RECEIVED: {"counters/port_rcv_data": 4, "hw_counters/rx_bytes": 1},
     Kind.ERRORS: {
@@ -53,122 +71,182 @@ _RDMA = {
 
 
 class RdmaPort:
-    """InfiniBand, RoCE or EFA. `name` is "mlx5_0", or "mlx4_0:2" on a device with several ports."""
+    """The counters of an InfiniBand, RoCE or EFA port.
+
+    Args:
+        name: Such as "mlx5_0", or "mlx4_0:2" on a device with several ports.
+    """
 
     def __init__(self, name: str) -> None:
-        self.name, self._folder = name, sysfs.port_folder(name)
-        self._pauses = _PauseFrames(sysfs.read(self._folder / "gid_attrs/ndevs/0"))
+        self.name = name
+        self._folder = sysfs.port_folder(name)
+        self._pause_frames = _PauseFrames(sysfs.read(self._folder / "gid_attrs/ndevs/0"))
 
     def read(self) -> Sample:
+        """Read the port's counters and its negotiated rate."""
         counts = {}
-        for kind, files in _RDMA.items():
+        for kind, files in _RDMA_FILES.items():
             for file, unit in files.items():
-                if (text := sysfs.read(self._folder / file)).isdecimal():  # or "N/A (no PMA)"
-                    counts[kind, file] = int(text) * unit
-                    if kind in (Kind.SENT, Kind.RECEIVED):  # the other file counts the same bytes
-                        break
-        counts |= self._pauses.read()
+                text = sysfs.read(self._folder / file)
+                if not text.isdecimal():  # the file is missing, or says "N/A (no PMA)"
+                    continue
+                counts[kind, file] = int(text) * unit
+                if kind in (Kind.SENT, Kind.RECEIVED):  # the other file counts the same bytes
+                    break
+        counts |= self._pause_frames.read()
         state = sysfs.read(self._folder / "state")
-        is_down = state and "ACTIVE" not in state  # it still shows a rate
-        return Sample(counts, 0 if is_down else sysfs.port_rate(self._folder) or None)
+        if state and "ACTIVE" not in state:  # a port that is down still shows a rate
+            return Sample(counts, 0)
+        return Sample(counts, sysfs.port_rate(self._folder) or None)
 
 
 class Interface:
-    """What gloo and NCCL's sockets use. /proc follows a network namespace, and sysfs may not."""
+    """The counters of an ordinary network interface, as gloo and NCCL's sockets use.
+
+    They come from /proc, which follows the process's network namespace, whereas sysfs may not.
+
+    Args:
+        name: Such as "eth0".
+    """
 
     def __init__(self, name: str) -> None:
-        self.name, self._pauses = name, _PauseFrames(name)
+        self.name = name
+        self._pause_frames = _PauseFrames(name)
 
     def read(self) -> Sample:
-        counts = self._pauses.read()
+        """Read the interface's counters and speed, and the namespace's TCP retransmits."""
+        counts = self._pause_frames.read()
         for line in sysfs.read(sysfs.ROOT / "proc/net/dev").splitlines():
-            name, _, rest = line.partition(":")
+            name, _, columns = line.partition(":")
             if name.strip() == self.name:
-                numbers = list(map(int, rest.split()))
-                counts |= {(Kind.RECEIVED, "rx"): numbers[0], (Kind.SENT, "tx"): numbers[8]}
-                counts[Kind.ERRORS, "errs and drop"] = sum(numbers[2:4] + numbers[10:12])
+                # Each direction has eight columns, which start with bytes, packets, errs and drop.
+                numbers = list(map(int, columns.split()))
+                received, sent = numbers[:8], numbers[8:]
+                counts[Kind.RECEIVED, "rx"] = received[0]
+                counts[Kind.SENT, "tx"] = sent[0]
+                counts[Kind.ERRORS, "errs and drop"] = sum(received[2:4] + sent[2:4])
+
+        # Two lines start with "Tcp:". The first has the names, and the second has the values.
         lines = sysfs.read(sysfs.ROOT / "proc/net/snmp").splitlines()
         tcp = dict(zip(*(line.split() for line in lines if line.startswith("Tcp:")), strict=True))
         if "RetransSegs" in tcp:
             counts[Kind.ERRORS, "RetransSegs"] = int(tcp["RetransSegs"])
+        return Sample(counts, self._negotiated_rate())
+
+    def _negotiated_rate(self) -> float | None:
         folder = sysfs.ROOT / "sys/class/net" / self.name
         if sysfs.read(folder / "operstate") == "down":
-            return Sample(counts, 0)
+            return 0
         megabits = sysfs.read(folder / "speed")
-        return Sample(counts, int(megabits) * 1e6 / 8 or None if megabits.isdecimal() else None)
+        if not megabits.isdecimal() or int(megabits) == 0:
+            return None
+        return int(megabits) * 1e6 / 8
 
 
 class _PauseFrames:
-    """Only the driver counts them, among thousands of others. So they are read seldom."""
+    """The pause-frame counters of an Ethernet interface, as `ethtool -S` shows them.
 
-    _NAMES = ("_pause", "_pause_ctrl_phy", "_pause_frames", "_xoff")
-    _EVERY = 6  # samples
+    The driver returns them only among thousands of other counters, so they are read less often.
+    """
+
+    _NAME_SUFFIXES = ("_pause", "_pause_ctrl_phy", "_pause_frames", "_xoff")
+    _SAMPLES_PER_READ = 6
 
     def __init__(self, interface: str) -> None:
-        self._interface, self._samples = interface, itertools.count()
-        self._names: list[str] | None = None  # which take milliseconds to ask for
+        self._interface = interface
+        self._sample_numbers = itertools.count()
+        self._cached_names: list[str] | None = None  # asking the driver for them takes milliseconds
 
     def read(self) -> dict[tuple[Kind, str], int]:
-        is_real = (
-            self._interface and (sysfs.ROOT / "sys/class/net" / self._interface / "device").exists()
-        )
-        if next(self._samples) % self._EVERY or not is_real:
+        """Return the counters, or none if this sample is skipped or the driver has none."""
+        if next(self._sample_numbers) % self._SAMPLES_PER_READ or not self._is_physical():
             return {}
         from pyroute2.ethtool.ioctl import ETH_SS_STATS, IoctlEthtool
 
         with suppress(Exception), closing(IoctlEthtool(self._interface)) as driver:
-            if len(self._names or ()) == driver.get_stringset_length(ETH_SS_STATS):
-                driver.stat_names = self._names
-            counts, self._names = driver.get_statistics(), driver.stat_names
-            return {(Kind.CONGESTION, name): n for name, n in counts if name.endswith(self._NAMES)}
+            if len(self._cached_names or ()) == driver.get_stringset_length(ETH_SS_STATS):
+                driver.stat_names = self._cached_names
+            statistics = driver.get_statistics()
+            self._cached_names = driver.stat_names
+            return {
+                (Kind.CONGESTION, name): count
+                for name, count in statistics
+                if name.endswith(self._NAME_SUFFIXES)
+            }
         return {}
 
+    def _is_physical(self) -> bool:
+        device = sysfs.ROOT / "sys/class/net" / self._interface / "device"
+        return bool(self._interface) and device.exists()
 
-# NVML's field ids, with the unit of each. NVLink 5 has the second of each pair, and not the first.
-_NVLINK = {
+
+# NVML's field ids, each with the factor that turns it into bytes or events. NVLink 5 has only the
+# second field of each kind.
+_NVML_FIELDS = {
     Kind.SENT: {138: 1024, 202: 1},
     Kind.RECEIVED: {139: 1024, 204: 1},
     Kind.ERRORS: {161: 1, 208: 1},  # replays, and receive errors
 }
-_LINK_STATE, _ALL_LINKS = 165, 0xFFFFFFFF
+_NVML_LINK_STATE_FIELD = 165
+_NVML_ALL_LINKS = 0xFFFFFFFF  # in place of a link's number, it asks for the sum over all links
+
+
+class _NvmlCounter(NamedTuple):
+    """One value that each sample asks NVML for."""
+
+    kind: Kind
+    unit: int  # the factor that turns the value into bytes or events
+    field: int
+    link: int  # a link's number, or _NVML_ALL_LINKS
 
 
 class NvLinks:
-    """All NVLinks of one GPU. Its rate is that of the links that are up.
+    """The counters of all NVLinks of one GPU. The negotiated rate is that of the links that are up.
 
-    Steering uses only totals. So it finds once which fields the driver has, and which of them the
-    driver adds up itself, and each sample is then one call for those.
+    Only totals are needed. So the constructor finds which fields the driver has, and which of them
+    it can sum over all links itself. Each sample is then one NVML call for exactly those fields.
+
+    Args:
+        handle: NVML's handle of the GPU.
     """
 
     name = "NVLink"
 
     def __init__(self, handle: Any) -> None:
-        self._handle, self._links = handle, list(nvml.far_ends(handle))
+        self._handle = handle
+        self._links = list(nvml.far_ends(handle))
         self._link_rate = nvml.read_card(handle).link_rate
-        self._counters: list[tuple[Kind, int, int, int]] = []  # with a unit, a field and a link
-        for kind, units in _NVLINK.items():
-            for field, links in itertools.product(units, ([_ALL_LINKS], self._links)):
-                if known := self._supported(field, links):
-                    self._counters += [(kind, units[field], field, link) for link in known]
-                    break
-        has_states = self._supported(_LINK_STATE, self._links) == self._links  # since Hopper
-        self._fields = [(field, link) for _, _, field, link in self._counters]
-        self._fields += [(_LINK_STATE, link) for link in self._links if has_states]
+        self._counters = [counter for kind in _NVML_FIELDS for counter in self._find_counters(kind)]
+        self._queries = [(counter.field, counter.link) for counter in self._counters]
+        # From Hopper on, the links' states are fields too, so they need no calls of their own.
+        if self._links_with_field(_NVML_LINK_STATE_FIELD, self._links) == self._links:
+            self._queries += [(_NVML_LINK_STATE_FIELD, link) for link in self._links]
 
-    def _supported(self, field: int, links: list[int]) -> list[int]:
+    def _find_counters(self, kind: Kind) -> list[_NvmlCounter]:
+        """Take the first field that the driver has: as a sum if possible, or else link by link."""
+        for field, unit in _NVML_FIELDS[kind].items():
+            for links in ([_NVML_ALL_LINKS], self._links):
+                if supported := self._links_with_field(field, links):
+                    return [_NvmlCounter(kind, unit, field, link) for link in supported]
+        return []
+
+    def _links_with_field(self, field: int, links: list[int]) -> list[int]:
         values = nvml.field_values(self._handle, [(field, link) for link in links])
         return [link for link, value in zip(links, values, strict=True) if value is not None]
 
     def read(self) -> Sample:
-        values = nvml.field_values(self._handle, self._fields)
+        """Read the GPU's NVLink counters, and the total rate of the links that are up."""
+        values = nvml.field_values(self._handle, self._queries)
         counts = {
-            (kind, f"link {link}"): value * unit
-            for (kind, unit, _, link), value in zip(self._counters, values, strict=False)
+            (counter.kind, f"link {counter.link}"): value * counter.unit
+            for counter, value in zip(self._counters, values, strict=False)
             if value is not None
         }
         states = values[len(self._counters) :] or [
             nvml.ask(pynvml.nvmlDeviceGetNvLinkState, self._handle, link) for link in self._links
         ]
-        known = states and None not in states
-        # A link that sleeps to save power has a state of its own, and is not down.
-        return Sample(counts, sum(map(bool, states)) * self._link_rate if known else None)
+        if not states or None in states:
+            return Sample(counts, None)
+        # Only state 0 is down. A link that sleeps to save power has another state.
+        num_links_up = sum(map(bool, states))
+        return Sample(counts, num_links_up * self._link_rate)

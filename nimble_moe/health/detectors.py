@@ -1,71 +1,122 @@
-"""What the times of ordinary exchanges can tell: to look for a slow link, and which rank is late.
+"""Two detectors that need only the times of ordinary calls, and so add no traffic.
 
-Both see the same integers on every rank, and so decide alike.
+One decides when to probe all cables, and the other finds a rank that is always late. Both get the
+same integers on every rank, so all ranks decide alike.
 """
 
 from collections import Counter, deque
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
 
 class SlowdownDetector:
-    """Asks for a survey when exchanges take much longer than they did, against the prediction."""
+    """Asks for a sweep of probes when exchanges have become slower, relative to their prediction.
 
-    _SLOWER = 1.3
-    _MOST_SURVEYS, _CALLS_PER_SURVEY = 3, 200  # those that find nothing are rationed
+    Sweeps cost time, so they are limited by a token bucket: a sweep takes one token, and tokens
+    return slowly. A sweep that finds a slow cable gets its token back.
+    """
+
+    _SLOWDOWN_FACTOR = 1.3  # over the baseline, in two exchanges in a row
+    _BASELINE_DECAY = 0.2  # how fast the baseline follows quicker exchanges down
+    _MAX_SWEEP_TOKENS = 3
+    _CALLS_PER_SWEEP_TOKEN = 200
 
     def __init__(self) -> None:
-        self._usual = 1.0
-        self._ratios: deque[float] = deque(maxlen=2)
-        self._surveys = float(self._MOST_SURVEYS)
+        self._baseline_ratio = 1.0  # the usual measured time over the predicted time; at least 1
+        self._recent_ratios: deque[float] = deque(maxlen=2)
+        self._sweep_tokens = float(self._MAX_SWEEP_TOKENS)
 
-    def saw(self, ratio: float) -> None:
-        """An exchange's measured time over its predicted one."""
-        self._ratios.append(ratio)
-        self._surveys = min(self._surveys + 1 / self._CALLS_PER_SURVEY, self._MOST_SURVEYS)
-        self._usual += 0.2 * min(max(ratio, 1) - self._usual, 0)
+    def record(self, ratio: float) -> None:
+        """Record one exchange, as its measured time over its predicted time."""
+        self._recent_ratios.append(ratio)
+        refilled = self._sweep_tokens + 1 / self._CALLS_PER_SWEEP_TOKEN
+        self._sweep_tokens = min(refilled, self._MAX_SWEEP_TOKENS)
+        self._baseline_ratio += self._BASELINE_DECAY * min(max(ratio, 1) - self._baseline_ratio, 0)
 
-    def wants_survey(self, new_trouble: bool) -> bool:
-        """Counters alone never take the last one."""
-        slow = len(self._ratios) == 2 and min(self._ratios) > self._SLOWER * self._usual
-        if self._surveys < (1 if slow else 2) or not (slow or new_trouble):
+    def request_sweep(self, has_unexplained_symptoms: bool) -> bool:
+        """Return whether a sweep should run now, and take a token if so.
+
+        Symptoms in the counters never take the last token, which is kept for a real slowdown.
+        """
+        ratios = self._recent_ratios
+        is_slow = len(ratios) == 2 and min(ratios) > self._SLOWDOWN_FACTOR * self._baseline_ratio
+        if not (is_slow or has_unexplained_symptoms):
             return False
-        self._surveys -= 1
-        self._usual = min(self._ratios) if slow else self._usual
-        self._ratios.clear()
+        if self._sweep_tokens < (1 if is_slow else 2):
+            return False
+        self._sweep_tokens -= 1
+        if is_slow:  # so that the same slowdown does not start another sweep
+            self._baseline_ratio = min(ratios)
+        ratios.clear()
         return True
 
-    def rates_changed(self) -> None:
-        self._surveys = min(self._surveys + 1, self._MOST_SURVEYS)
-        self._ratios.clear()
+    def on_rates_changed(self) -> None:
+        """Refund a token, and forget the exchanges that were predicted from the old link rates."""
+        self._sweep_tokens = min(self._sweep_tokens + 1, self._MAX_SWEEP_TOKENS)
+        self._recent_ratios.clear()
+
+
+class Straggler(NamedTuple):
+    """A rank of the group that is always late, and its median delay in seconds."""
+
+    rank: int
+    seconds: float
 
 
 class StragglerDetector:
-    """Names a rank that keeps the others waiting at the count gather, time after time.
+    """Finds a rank that keeps the others waiting in the count gather, call after call.
 
-    A rank behind a slow link comes last too. But it has spent no longer outside of exchanges.
+    The rank that waits least in a gather is the one that arrived last. A rank behind a slow link
+    arrives last too, so a rank counts as late only if it also spent longer between exchanges.
+
+    Args:
+        min_seconds: Shorter delays are ignored.
+
+    Attributes:
+        straggler: The rank that is always late, if there is one.
     """
 
-    _CALLS, _ALWAYS = 32, 28
+    _HISTORY_CALLS = 32
+    _LATE_CALLS_TO_REPORT = 28
+    _LATE_CALLS_TO_KEEP = 16
+    _MIN_FRACTION_OF_COMPUTE = 0.05  # a smaller delay, relative to the compute time, is ignored
+    _NO_RANK = -1
 
-    def __init__(self, least_seconds: float) -> None:
-        self.late: tuple[int, float] | None = None  # the rank, and by how many seconds
-        self._least = least_seconds * 1e6
-        self._last: deque[tuple[int, float]] = deque(maxlen=self._CALLS)
+    def __init__(self, min_seconds: float) -> None:
+        self.straggler: Straggler | None = None
+        self._min_delay_us = min_seconds * 1e6
+        # For each recent call: the rank that was late or _NO_RANK, and its delay in seconds.
+        self._history: deque[tuple[int, float]] = deque(maxlen=self._HISTORY_CALLS)
 
-    def saw(self, waited: np.ndarray, away: np.ndarray) -> None:
-        """Each rank's microseconds in the gather, and since its exchange before."""
-        rank, lead, size = int(waited.argmin()), 0, len(waited)
-        if waited.item(waited.argmax()) > self._least:
-            lead = np.sort(waited).item(size // 2) - waited.item(rank)
-            usual = np.sort(away).item((size - 1) // 2)
-            lead *= lead > max(self._least, 0.05 * usual) and away.item(rank) - usual > lead / 2
-        self._last.append((rank if lead else -1, lead * 1e-6))
-        if not lead and self.late is None:
+    def record(self, gather_us: np.ndarray, compute_us: np.ndarray) -> None:
+        """Record one count gather.
+
+        Args:
+            gather_us: Integers [ranks]: each rank's microseconds in the gather.
+            compute_us: Integers [ranks]: the microseconds from its previous exchange to the gather.
+        """
+        last_rank = int(gather_us.argmin())
+        delay_us = 0
+        if gather_us.item(gather_us.argmax()) > self._min_delay_us:  # spares most calls two sorts
+            delay_us = self._delay_us(last_rank, gather_us, compute_us)
+        self._history.append((last_rank if delay_us else self._NO_RANK, delay_us * 1e-6))
+        if not delay_us and self.straggler is None:
             return
-        counts = Counter(rank for rank, _ in self._last)
-        if self.late is not None and counts[self.late[0]] < self._CALLS // 2:
-            self.late = None
-        if self.late is None and counts[rank] >= self._ALWAYS:
-            self.late = rank, median(lead for who, lead in self._last if who == rank)
+
+        late_calls = Counter(rank for rank, _ in self._history)
+        if self.straggler and late_calls[self.straggler.rank] < self._LATE_CALLS_TO_KEEP:
+            self.straggler = None
+        if self.straggler is None and late_calls[last_rank] >= self._LATE_CALLS_TO_REPORT:
+            delays = (seconds for rank, seconds in self._history if rank == last_rank)
+            self.straggler = Straggler(last_rank, median(delays))
+
+    def _delay_us(self, rank: int, gather_us: np.ndarray, compute_us: np.ndarray) -> int:
+        """How long `rank` kept the median rank waiting, or 0 if it does not count as late."""
+        num_ranks = len(gather_us)
+        delay_us = np.sort(gather_us).item(num_ranks // 2) - gather_us.item(rank)
+        median_compute_us = np.sort(compute_us).item((num_ranks - 1) // 2)
+        threshold_us = max(self._min_delay_us, self._MIN_FRACTION_OF_COMPUTE * median_compute_us)
+        extra_compute_us = compute_us.item(rank) - median_compute_us
+        return delay_us if delay_us > threshold_us and extra_compute_us > delay_us / 2 else 0

@@ -1,9 +1,13 @@
-"""Megatron's six dispatcher steps on a nimble_moe.Dispatcher, which sends each token once.
+"""Dedup mode: the six methods of Megatron's dispatcher, on a nimble_moe.Dispatcher.
 
-Rows land grouped by expert, so Megatron's two permutations are not needed. Only expert tensor
-parallelism and padding for fp8 rearrange them, and that padding is added here, after the wire.
+The Dispatcher sends each token once to each node and GPU, and returns rows already grouped by
+expert. So Megatron's two permutations are not needed. Rows are rearranged only for expert tensor
+parallelism and for fp8 padding, which is added after the exchange so that it is never sent.
+
+Shapes: T tokens on this rank, hidden size H, E experts, top-k K, and R rows for the local experts.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,40 +22,85 @@ from torch import Tensor
 
 from nimble_kernels.tables import pad_rows, stretches, upload
 from nimble_moe.config import Config
-from nimble_moe.dispatch.dispatcher import Dispatcher
+from nimble_moe.dispatch.dispatcher import Dispatcher, Routed
 from nimble_moe.errors import ExpertOutOfRange, NimbleError
 from nimble_moe.group.context import transport_for
 
 
 class DedupDispatcher(MoEAlltoAllTokenDispatcher):
-    layer_name: Any  # a function, since a layer learns its number after it is built
+    """Replaces Megatron's alltoall dispatcher. MoELayer calls the methods in the order written.
 
-    def __init__(self, nimble: Config, *args: Any, **kwargs: Any) -> None:
+    Args:
+        nimble_config: nimble-moe's settings. The other arguments are those of the stock class.
+
+    Attributes:
+        layer_name: Returns the layer's name in metrics, as for ExactDispatcher.
+    """
+
+    layer_name: Callable[[], str]
+
+    # The state of the forward pass that is under way.
+    _expert_ids: Tensor  # [T, K]
+    _routed: Routed
+    _row_positions: Tensor | None  # of each row in the experts' input, if rows were rearranged
+    _rows_per_shard: list[int]  # on each rank of the expert tensor-parallel group
+
+    def __init__(self, nimble_config: Config, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._dispatcher = Dispatcher(self.num_experts, self.ep_group, nimble)
-        # That schedule frees the inputs of a step. Other layers saved ours, so it gets copies.
+        self._dispatcher = Dispatcher(self.num_experts, self.ep_group, nimble_config)
+        # Megatron's overlapping schedule frees the storage of each stage's inputs. Other modules
+        # have saved the same tensors for their backward pass, so the schedule must get copies.
         self._inputs_are_freed = self.config.overlap_moe_expert_parallel_comm
 
     def dispatch_preprocess(
         self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Tokens [T, H] and weights [T, K], from a map and probabilities [T, E]."""
-        self.hidden_shape, top_k = hidden_states.shape, self.config.moe_router_topk
-        chosen, ids = routing_map.to(torch.uint8).topk(top_k, sorted=False)
-        # Too many choices become a bad id, which every rank hears of with no further sync.
-        crowded = routing_map.sum(1, keepdim=True) > top_k
-        self._ids = ids.masked_fill(chosen == 0, -1).masked_fill_(crowded, self.num_experts)
+        """Turn the router's dense output into K expert ids and weights for each token.
+
+        Args:
+            hidden_states: [sequence, batch, H].
+            routing_map: bool [T, E]: the experts that each token goes to.
+            probs: [T, E]: the router's probabilities.
+
+        Returns:
+            The tokens [T, H] and their weights [T, K].
+        """
+        self.hidden_shape = hidden_states.shape
+        top_k = self.config.moe_router_topk
+        is_chosen, expert_ids = routing_map.to(torch.uint8).topk(top_k, sorted=False)
+        self._expert_ids = expert_ids.masked_fill(is_chosen == 0, -1)
+        # A token with more than K experts gets an invalid id. The count gather then makes every
+        # rank raise, so the check needs no host sync of its own.
+        has_too_many = routing_map.sum(1, keepdim=True) > top_k
+        self._expert_ids.masked_fill_(has_too_many, self.num_experts)
+
         if self.shared_experts is not None:
             self.shared_experts.pre_forward_comm(hidden_states)
         tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
-        return tokens.clone() if self._inputs_are_freed else tokens, probs.gather(1, ids)
+        if self._inputs_are_freed:
+            tokens = tokens.clone()
+        return tokens, probs.gather(1, expert_ids)
 
     def token_dispatch(self, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        self._hold_shared_experts()
-        self._dispatcher.name, shared = self.layer_name(), self.shared_experts
-        fc1 = shared and (lambda routed: shared.linear_fc1_forward_and_act(routed.tokens))
+        """Send the tokens, while the shared experts run their first layer. Collective.
+
+        Args:
+            tokens: [T, H].
+            weights: [T, K].
+
+        Returns:
+            The received rows [R, H], grouped by expert, and their weights [R].
+
+        Raises:
+            NimbleError: On every rank, if any token has more than K experts.
+        """
+        self._sync_shared_expert_stream()
+        self._dispatcher.name = self.layer_name()
+        overlap = self._run_shared_fc1 if self.shared_experts else None
         try:
-            self._routed = self._dispatcher.dispatch(tokens, self._ids, weights, overlap=fc1)
+            self._routed = self._dispatcher.dispatch(
+                tokens, self._expert_ids, weights, overlap=overlap
+            )
         except ExpertOutOfRange:
             raise NimbleError(
                 "The router gave a token more experts than --moe-router-topk, which dedup mode "
@@ -60,61 +109,102 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
         return self._routed.tokens, self._routed.weights
 
     def dispatch_postprocess(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        counts, self._places = self._routed.tokens_per_expert, None
-        padded = self.config.moe_router_padding_for_quantization
-        if self.tp_size == 1 and not padded:
-            return rows.clone() if self._inputs_are_freed else rows, counts, weights
+        """Add the rows of the other tensor-parallel shards and the fp8 padding, if there are any.
 
-        by_shard = counts.numpy()[None]
-        if self.tp_size > 1:  # each shard of an expert needs the rows that came to the others
+        It is collective over the expert tensor-parallel group.
+
+        Args:
+            rows: [R, H].
+            weights: [R].
+
+        Returns:
+            The experts' input rows, the int64 number of rows of each local expert on the CPU, and
+            the rows' weights.
+        """
+        counts = self._routed.tokens_per_expert
+        needs_padding = self.config.moe_router_padding_for_quantization
+        self._row_positions = None
+        if self.tp_size == 1 and not needs_padding:
+            if self._inputs_are_freed:
+                rows = rows.clone()
+            return rows, counts, weights
+
+        counts_by_shard = counts.numpy()[None]
+        if self.tp_size > 1:  # each shard of an expert also needs the rows that the others received
             gathered = transport_for(self.tp_group).gather(upload(counts.numpy(), rows.device))
-            by_shard = gathered.cpu().numpy()
-            self._shard_rows = by_shard.sum(1).tolist()
-            rows, weights = (
-                gather_from_sequence_parallel_region(
-                    each, group=self.tp_group, output_split_sizes=self._shard_rows
-                )
-                for each in (rows, weights)
-            )
-        multiple = max(get_align_size_for_quantization(self.config), 1) if padded else 1
-        self._places, totals = _places(by_shard, multiple, rows.device)
-        rows, weights = (pad_rows(each, self._places, totals.sum()) for each in (rows, weights))
-        return rows, torch.from_numpy(totals), weights
+            counts_by_shard = gathered.cpu().numpy()
+            self._rows_per_shard = counts_by_shard.sum(1).tolist()
+            rows = self._gather_from_shards(rows)
+            weights = self._gather_from_shards(weights)
+        alignment = max(get_align_size_for_quantization(self.config), 1) if needs_padding else 1
+        self._row_positions, padded_counts = _group_by_expert(
+            counts_by_shard, alignment, rows.device
+        )
+        rows = pad_rows(rows, self._row_positions, padded_counts.sum())
+        weights = pad_rows(weights, self._row_positions, padded_counts.sum())
+        return rows, torch.from_numpy(padded_counts), weights
 
     def combine_preprocess(self, rows: Tensor) -> Tensor:
-        if self._places is not None:
-            rows = rows.index_select(0, self._places)
-        if self.tp_size > 1:  # summed in the dtype of the probabilities, as stock does
+        """Undo `dispatch_postprocess` on the experts' output, which leaves rows [R, H].
+
+        It is collective over the expert tensor-parallel group.
+        """
+        if self._row_positions is not None:
+            rows = rows.index_select(0, self._row_positions)
+        if self.tp_size > 1:  # shards are summed in the dtype of the probabilities, as stock does
             rows = reduce_scatter_to_sequence_parallel_region(
                 rows.to(self._routed.weights.dtype),
                 group=self.tp_group,
-                input_split_sizes=self._shard_rows,
+                input_split_sizes=self._rows_per_shard,
             ).to(rows.dtype)
         return rows
 
     def token_combine(self, rows: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self._hold_shared_experts()
-        fc2 = self.shared_experts and self.shared_experts.linear_fc2_forward
-        output = self._dispatcher.combine(rows, self._routed, overlap=fc2)
-        del self._routed, self._ids, self._places  # or they would outlive the backward pass
+        """Sum rows [R, H] back into tokens [T, H], while the shared experts finish. Collective."""
+        self._sync_shared_expert_stream()
+        overlap = self.shared_experts.linear_fc2_forward if self.shared_experts else None
+        output = self._dispatcher.combine(rows, self._routed, overlap=overlap)
+        # If the dispatcher kept these, their memory would outlive the backward pass.
+        del self._routed, self._expert_ids, self._row_positions
         if self.shared_experts is not None:
             self.shared_experts.post_forward_comm()
         return output
 
     def combine_postprocess(self, tokens: Tensor) -> Tensor:
+        """Give tokens [T, H] the shape of the layer's input, and add the shared experts' output."""
         output = tokens.view(self.hidden_shape)
         return output if self.shared_experts is None else output + self.shared_experts.get_output()
 
-    def _hold_shared_experts(self) -> None:
-        """Newer releases start them no earlier than the exchange that they are to overlap."""
+    def _run_shared_fc1(self, routed: Routed) -> None:
+        self.shared_experts.linear_fc1_forward_and_act(routed.tokens)
+
+    def _gather_from_shards(self, tensor: Tensor) -> Tensor:
+        return gather_from_sequence_parallel_region(
+            tensor, group=self.tp_group, output_split_sizes=self._rows_per_shard
+        )
+
+    def _sync_shared_expert_stream(self) -> None:
+        """Keep the shared experts from starting before the exchange, as newer releases do."""
         if hasattr(self.shared_experts, "wait_current_stream"):
             self.shared_experts.wait_current_stream()
 
 
-def _places(counts: np.ndarray, multiple: int, device: torch.device) -> tuple[Tensor, np.ndarray]:
-    """Rows come by shard and then expert, with `counts[shard, expert]`. Experts take theirs in one
-    stretch, padded to a multiple. Returns each row's place, and each stretch's length.
+def _group_by_expert(
+    counts: np.ndarray, alignment: int, device: torch.device
+) -> tuple[Tensor, np.ndarray]:
+    """Find where rows that are ordered by shard and then by expert go in the experts' input.
+
+    In that input each expert's rows are contiguous, and are followed by its padding.
+
+    Args:
+        counts: int64 [shards, local experts]: the number of rows.
+        alignment: Each expert's number of rows is rounded up to a multiple of this.
+        device: The device of the rows.
+
+    Returns:
+        Each row's position, as int64 [rows] on `device`, and each expert's padded number of rows.
     """
-    totals = -(-counts.sum(0) // multiple) * multiple
-    goes_to = totals.cumsum() - totals + counts.cumsum(0) - counts
-    return stretches(goes_to, counts, device), totals
+    padded_counts = (counts.sum(0) + alignment - 1) // alignment * alignment
+    expert_starts = padded_counts.cumsum() - padded_counts
+    rows_of_earlier_shards = counts.cumsum(0) - counts
+    return stretches(expert_starts + rows_of_earlier_shards, counts, device), padded_counts

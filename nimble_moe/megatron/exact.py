@@ -1,12 +1,13 @@
-"""Megatron's own dispatcher, with only its all-to-alls replaced. So every bit is stock's.
+"""Exact mode: the stock dispatcher with only its all-to-alls replaced, so every bit is the same.
 
-Its methods run as they are, whatever a release does in them around the all-to-alls. One plan
-serves the tokens, their way back and both backward passes.
+The stock methods run unchanged, whatever a release does in them around the all-to-alls. While they
+run, the `all_to_all` of their module is patched. One plan serves the dispatch, the combine and both
+backward passes.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
@@ -16,58 +17,85 @@ from nimble_moe.alltoall.splits import SplitSizes
 from nimble_moe.config import Config
 from nimble_moe.group.accounts import recomputing
 from nimble_moe.group.binding import GroupBinding
+from nimble_moe.patching import patch_attribute
 from nimble_moe.telemetry.timestamps import AsyncHostCopy
 from nimble_moe.transport.streams import capturing
 
 
 class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
-    layer_name: Any  # a function, since a layer learns its number after it is built
+    """Megatron's alltoall dispatcher, with its all-to-alls spread over all links.
 
-    def __init__(self, nimble: Config, *args: Any, **kwargs: Any) -> None:
+    Args:
+        nimble_config: nimble-moe's settings. The other arguments are those of the stock class.
+
+    Attributes:
+        layer_name: Returns the layer's name in metrics. `hook` sets it. It is a function because a
+            layer may get its number after it is built.
+    """
+
+    layer_name: Callable[[], str]
+
+    def __init__(self, nimble_config: Config, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._nimble = nimble
-        self._route: Route | None = None
-        self._binding = GroupBinding(self.ep_group, nimble)
-        self._loads: deque[AsyncHostCopy] = deque()
+        self._nimble_config = nimble_config
+        self._binding = GroupBinding(self.ep_group, nimble_config)
+        self._route: Route | None = None  # of the latest dispatch
+        self._pending_counts: deque[AsyncHostCopy] = deque()  # expert loads, on the way to the host
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts without the last call's route and counts."""
-        return vars(self) | {"_route": None, "_loads": deque()}
+        """Leave the latest call's route and counts out of copies and pickles."""
+        return vars(self) | {"_route": None, "_pending_counts": deque()}
 
     def preprocess(self, routing_map: Tensor) -> Tensor:
-        """Megatron gathers every expert's count here. We read it late, and so without a sync."""
-        stock = token_dispatcher.gather_from_sequence_parallel_region
+        """Run the stock method, and copy the expert counts that it gathers for the metrics.
+
+        The copy is read in a later `token_dispatch`, once it has arrived, so it needs no host sync.
+        """
+        stock_gather = token_dispatcher.gather_from_sequence_parallel_region
 
         def gather(counts: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            gathered = stock(counts, *args, **kwargs)
+            gathered = stock_gather(counts, *args, **kwargs)
             if not (recomputing() or capturing(gathered)):
-                self._loads.append(AsyncHostCopy(gathered))
+                self._pending_counts.append(AsyncHostCopy(gathered))
             return gathered
 
-        with patch.object(token_dispatcher, "gather_from_sequence_parallel_region", gather):
+        with patch_attribute(token_dispatcher, "gather_from_sequence_parallel_region", gather):
             return super().preprocess(routing_map)
 
     def token_dispatch(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the stock dispatch on a newly planned route. Collective."""
         self._route = None
-        while self._loads and self._loads[0].stamp.has_passed():
-            counts = self._loads.popleft().host.view(-1, self.num_experts)
+        while self._pending_counts and self._pending_counts[0].stamp.has_passed():
+            counts = self._pending_counts.popleft().host.view(-1, self.num_experts)
             stats = self._binding.context.accounts.stats
             stats.add_dispatch(self.layer_name(), counts.sum(0).long().numpy())
-        with patch.object(token_dispatcher, "all_to_all", self._there):
+        with patch_attribute(token_dispatcher, "all_to_all", self._dispatch_all_to_all):
             return super().token_dispatch(*args, **kwargs)
 
     def token_combine(self, *args: Any, **kwargs: Any) -> Any:
-        with patch.object(token_dispatcher, "all_to_all", self._back):
+        """Run the stock combine on the dispatch's route, in reverse. Collective."""
+        with patch_attribute(token_dispatcher, "all_to_all", self._combine_all_to_all):
             return super().token_combine(*args, **kwargs)
 
-    def _there(
-        self, group: Any, rows: Tensor, received: SplitSizes, sent: SplitSizes, **stream: Any
+    def _dispatch_all_to_all(
+        self,
+        group: Any,
+        rows: Tensor,
+        output_splits: SplitSizes,
+        input_splits: SplitSizes,
+        **stream_options: Any,
     ) -> Tensor:
-        if self._route is not None:  # the probabilities follow their tokens
+        """Stand in for Megatron's all_to_all: first for the tokens, then for the probabilities."""
+        if self._route is not None:  # the probabilities reuse the tokens' route
             return self._route.there(rows)
-        output, self._route = send(rows, received, sent, group, self._nimble, self.layer_name())
+        output, self._route = send(
+            rows, output_splits, input_splits, group, self._nimble_config, self.layer_name()
+        )
         return output
 
-    def _back(self, group: Any, rows: Tensor, *splits: SplitSizes, **stream: Any) -> Tensor:
+    def _combine_all_to_all(
+        self, group: Any, rows: Tensor, *splits: SplitSizes, **stream_options: Any
+    ) -> Tensor:
+        """Stand in for Megatron's all_to_all. The route already knows the group and the splits."""
         assert self._route is not None, "token_combine came before token_dispatch"
         return self._route.back(rows)

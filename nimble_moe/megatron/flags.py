@@ -1,73 +1,80 @@
-"""`--moe-dispatcher nimble`, and a `--nimble-*` option for each field of Config."""
+"""Adds `--moe-dispatcher nimble`, and a `--nimble-*` option for each field of Config, to a parser.
+
+An unedited Megatron script has no place to act on new flags. So the parser itself switches
+nimble-moe on, as the last step of parsing.
+"""
 
 import argparse
 import logging
 import os
-from dataclasses import fields
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from nimble_moe.config import Config, parse_setting
+from nimble_moe.config import SETTINGS, Config, parse_setting
 from nimble_moe.errors import NimbleError
 from nimble_moe.megatron.support import check_dispatcher_type
 
 log = logging.getLogger("nimble_moe")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Add the flags to Megatron's parser. Parsing `--moe-dispatcher nimble` then calls `enable`."""
-    if "--moe-dispatcher" in parser._option_string_actions:  # a patched checkout, under `run`
-        return parser
+def add_flags(parser: argparse.ArgumentParser, enable: Callable[[Config], None]) -> None:
+    """Add the flags, and make `parser` call `enable` when it parses `--moe-dispatcher nimble`."""
+    # `nimble-moe run` on a checkout with megatron.patch gets here twice.
+    if "--moe-dispatcher" in parser._option_string_actions:
+        return
     group = parser.add_argument_group("nimble-moe")
     group.add_argument(
-        "--moe-dispatcher", choices=["nimble"], help="send expert traffic over every NVLink and NIC"
+        "--moe-dispatcher",
+        choices=["nimble"],
+        help="dispatch tokens with nimble-moe, which uses every NVLink and NIC",
     )
-    for setting in fields(Config):
-        flag, kind = f"--nimble-{setting.name.replace('_', '-')}", type(setting.metadata["default"])
-        bare: dict[str, Any] = {"nargs": "?", "const": True} if kind is bool else {}
-        choices = setting.metadata.get("choices")  # Config checks them, in any letter case
-        group.add_argument(
-            flag,
-            type=partial(_parse, kind),
-            metavar=f"{{{','.join(choices)}}}" if choices else None,
-            help=setting.metadata["help"],
-            **bare,
-        )
-    parser.parse_known_args = partial(_parse_and_enable, parser)  # type: ignore[method-assign]
-    return parser
+    for setting in SETTINGS.values():
+        options: dict[str, Any] = {"type": partial(_parse_value, setting.value_type)}
+        if setting.value_type is bool:  # the flag alone means true
+            options.update(nargs="?", const=True)
+        if setting.choices:  # only shown here, because Config accepts them in any letter case
+            options["metavar"] = "{" + ",".join(setting.choices) + "}"
+        flag = f"--nimble-{setting.name.replace('_', '-')}"
+        group.add_argument(flag, help=setting.help, **options)
+    parser.parse_known_args = partial(_parse_and_enable, parser, enable)  # type: ignore[method-assign]
 
 
-def _parse(kind: type, text: str) -> Any:
+def _parse_value(value_type: type, text: str) -> Any:
     try:
-        return parse_setting("it", text, kind)
+        return parse_setting("it", text, value_type)  # argparse puts the flag before the message
     except NimbleError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _parse_and_enable(
-    parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None
+    parser: argparse.ArgumentParser,
+    enable: Callable[[Config], None],
+    args: Any = None,
+    namespace: Any = None,
 ) -> tuple[Any, list[str]]:
-    from nimble_moe.megatron import enable  # that module imports this one
-
-    # Older releases default to allgather. We stand in for alltoall, unless the user says otherwise.
+    """Stand in for `parser.parse_known_args`, which `parse_args` calls too."""
+    # nimble-moe replaces the alltoall dispatcher, but older releases default to allgather. Starting
+    # from None shows whether the user chose a type, so that only the default is changed.
     namespace = namespace or argparse.Namespace()
     vars(namespace).setdefault("moe_token_dispatcher_type", None)
-    usual = parser.get_default("moe_token_dispatcher_type")
-    options, rest = type(parser).parse_known_args(parser, args, namespace)
-    default = "alltoall" if options.moe_dispatcher else usual
-    options.moe_token_dispatcher_type = options.moe_token_dispatcher_type or default
+    stock_default = parser.get_default("moe_token_dispatcher_type")
+    options, unparsed = type(parser).parse_known_args(parser, args, namespace)
+    if not options.moe_token_dispatcher_type:
+        options.moe_token_dispatcher_type = "alltoall" if options.moe_dispatcher else stock_default
 
-    given = {setting.name: getattr(options, f"nimble_{setting.name}") for setting in fields(Config)}
-    given = {name: value for name, value in given.items() if value is not None}
+    values = {name: getattr(options, f"nimble_{name}") for name in SETTINGS}
+    given = {name: value for name, value in values.items() if value is not None}
     if not options.moe_dispatcher:
         if given:
             parser.error("--nimble-* options do nothing on their own. Add --moe-dispatcher nimble.")
-        return options, rest
+        return options, unparsed
     try:
         check_dispatcher_type(options.moe_token_dispatcher_type)
         enable(Config(**given))
     except NimbleError as error:
         parser.exit(2, f"nimble-moe: {error}\n")
-    if getattr(options, "num_experts", 1) is None and os.environ.get("RANK", "0") == "0":
+    lacks_experts = hasattr(options, "num_experts") and options.num_experts is None
+    if lacks_experts and os.environ.get("RANK", "0") == "0":
         log.warning("nimble-moe: --num-experts is not set, so there may be nothing to dispatch.")
-    return options, rest
+    return options, unparsed

@@ -1,6 +1,10 @@
-"""Put our dispatcher into each MoELayer as it is built. Parameters and checkpoints are not touched.
+"""Gives each MoELayer a nimble-moe dispatcher as the layer is built.
 
-The dispatcher type stays "alltoall", since Megatron's own checks know no other that fits.
+Megatron cannot register a new type of dispatcher, and its own checks know only its own types. So
+the type stays "alltoall", and the class that MoELayer builds for that type is replaced while the
+layer's __init__ runs. Parameters and checkpoints are not touched.
+
+In this folder `config` is Megatron's TransformerConfig, and `nimble_config` is nimble-moe's Config.
 """
 
 import inspect
@@ -8,11 +12,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial, wraps
 from typing import Any
-from unittest.mock import patch
 
 from megatron.core import __version__, parallel_state
 from megatron.core.transformer.moe import moe_layer
-from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher as Stock
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
 from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
@@ -24,10 +27,11 @@ from nimble_moe.megatron.dedup import DedupDispatcher
 from nimble_moe.megatron.exact import ExactDispatcher
 from nimble_moe.megatron.observe import ObservingDispatcher
 from nimble_moe.megatron.support import check_supported, why_not_dedup
+from nimble_moe.patching import patch_attribute
 
-_installed = ExitStack()
-# The steps that MoELayer takes, with how many arguments it must pass.
-_STEPS = {
+_STOCK_CLASS_NAME = MoEAlltoAllTokenDispatcher.__name__
+# The dispatcher methods that MoELayer calls, in order, with the number of required arguments.
+_DISPATCHER_METHODS = {
     "dispatch_preprocess": 3,
     "token_dispatch": 2,
     "dispatch_postprocess": 2,
@@ -36,95 +40,121 @@ _STEPS = {
     "combine_postprocess": 1,
 }
 
+_active_patches = ExitStack()
 
-def install(nimble: Config) -> None:
-    _check_internals()
+
+def install(nimble_config: Config) -> None:
+    """Patch MoELayer.__init__, in place of any earlier patch. See `nimble_moe.megatron.enable`."""
+    _check_megatron_internals()
     uninstall()
     stock_init = moe_layer.MoELayer.__init__
 
     @wraps(stock_init)
     def init(layer: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         check_supported(config)
-        built: list = []
-        with patch.object(moe_layer, Stock.__name__, partial(_build, nimble, built)):
+        built = []
+
+        def build_dispatcher(*args: Any, **kwargs: Any) -> Any:
+            built.append(_build_dispatcher(nimble_config, *args, **kwargs))
+            return built[-1]
+
+        with patch_attribute(moe_layer, _STOCK_CLASS_NAME, build_dispatcher):
             stock_init(layer, config, *args, **kwargs)
         if built != [layer.token_dispatcher]:
-            raise _moved("MoELayer built another dispatcher")
-        reporting.install()  # by now a training loop has been imported
-        # A copy of the layer gets a copy of this partial, whereas it would share a closure.
+            raise _unsupported_release_error("MoELayer built another dispatcher")
+        reporting.install()  # only now is the training loop sure to have been imported
+        # A deep copy of the layer gets a copy of this partial, whereas it would share a closure.
         layer.token_dispatcher.layer_name = partial(_layer_name, layer.router, layer.layer_number)
 
-    _installed.enter_context(patch.object(moe_layer.MoELayer, "__init__", init))
-    _installed.callback(reporting.uninstall)
-    if nimble.traffic_class >= 0:
-        _classify_expert_groups(nimble.traffic_class)
+    _active_patches.enter_context(patch_attribute(moe_layer.MoELayer, "__init__", init))
+    _active_patches.callback(reporting.uninstall)
+    if nimble_config.traffic_class >= 0:
+        _patch_expert_group_options(nimble_config.traffic_class)
 
 
 def uninstall() -> None:
-    _installed.close()
+    """Remove every patch that `install` has made."""
+    _active_patches.close()
 
 
-def _layer_name(router: Any, number_when_built: int | None) -> str:
-    return f"layer{number_when_built if router.layer_number is None else router.layer_number}"
+def _layer_name(router: Any, initial_number: int | None) -> str:
+    """The layer's name in metrics. Megatron may number a layer and its router after building it."""
+    number = initial_number if router.layer_number is None else router.layer_number
+    return f"layer{number}"
 
 
-def _classify_expert_groups(traffic_class: int) -> None:
+def _patch_expert_group_options(traffic_class: int) -> None:
+    """Make Megatron create its expert groups, and no other groups, with this traffic class."""
     if parallel_state.model_parallel_is_initialized():
         raise NimbleError(
-            "traffic_class comes too late: the expert groups exist. "
+            "traffic_class comes too late: the expert groups already exist. "
             "Call nimble_moe.megatron.enable before initialize_model_parallel."
         )
-    stock = parallel_state.get_nccl_options
-    check = cache(check_service_level_on_all_ranks)  # once, and not for each expert group
+    stock_get_options = parallel_state.get_nccl_options
+    check_once = cache(check_service_level_on_all_ranks)  # and not for each expert group
 
-    def get_nccl_options(name: str, *args: Any) -> Any:
-        options = stock(name, *args)
-        if name != "ep":
+    def get_nccl_options(group_name: str, *args: Any) -> Any:
+        options = stock_get_options(group_name, *args)
+        if group_name != "ep":
             return options
-        check(traffic_class)
+        check_once(traffic_class)
         return with_traffic_class(options, traffic_class)
 
-    _installed.enter_context(patch.object(parallel_state, stock.__name__, get_nccl_options))
+    patch = patch_attribute(parallel_state, "get_nccl_options", get_nccl_options)
+    _active_patches.enter_context(patch)
 
 
-def _build(nimble: Config, built: list, *args: Any, config: Any, pg_collection: Any) -> Any:
-    """A layer's dispatcher. All ranks of its expert group get here together."""
+def _build_dispatcher(nimble_config: Config, *args: Any, config: Any, pg_collection: Any) -> Any:
+    """Build one layer's dispatcher from the stock class's arguments. Collective over its group."""
     transport = transport_for(pg_collection.ep)
-    reason = why_not_dedup(config) if nimble.mode == "dedup" else ""
-    if reason and nimble.fp8:
-        raise NimbleError(f"fp8 on the wire needs dedup mode, but {reason}. Drop --nimble-fp8.")
-    nimble = replace(nimble, mode="exact") if reason else nimble
-    with joining_group(transport, nimble, "building a MoELayer"):
-        context = context_for(transport, nimble)
+    exact_reason = why_not_dedup(config) if nimble_config.mode == "dedup" else ""
+    if exact_reason:
+        if nimble_config.fp8:
+            raise NimbleError(
+                f"fp8 on the wire needs dedup mode, but {exact_reason}. Drop --nimble-fp8."
+            )
+        nimble_config = replace(nimble_config, mode="exact")
+    with joining_group(transport, nimble_config, "building a MoELayer"):
+        context = context_for(transport, nimble_config)
 
     if transport.size == 1:
-        line = "off, since no token leaves its rank. Raise --expert-model-parallel-size."
-        built.append(Stock(*args, config=config, pg_collection=pg_collection))
+        summary = "off, since no token leaves its rank. Raise --expert-model-parallel-size."
+        build = MoEAlltoAllTokenDispatcher
     else:
-        because = f" (not dedup: {reason})" if reason else ""
-        line = context.describe(because)
-        kind: Any = DedupDispatcher if nimble.mode == "dedup" else ExactDispatcher
-        kind = ObservingDispatcher if nimble.observe else kind
-        built.append(kind(nimble, *args, config=config, pg_collection=pg_collection))
-    if transport.rank == 0 and is_first(f"megatron/{nimble.mode}/{reason}/{transport.size}"):
-        print(f"nimble-moe: {line}", flush=True)  # not logged: most programs hide INFO
-    return built[-1]
+        summary = context.describe(f" (not dedup: {exact_reason})" if exact_reason else "")
+        build = partial(_dispatcher_class(nimble_config), nimble_config)
+    dispatcher = build(*args, config=config, pg_collection=pg_collection)
+
+    summary_key = f"megatron/{nimble_config.mode}/{exact_reason}/{transport.size}"
+    if transport.rank == 0 and is_first(summary_key):
+        print(f"nimble-moe: {summary}", flush=True)  # not logged, since most programs hide INFO
+    return dispatcher
 
 
-def _check_internals() -> None:
-    if getattr(moe_layer, Stock.__name__, None) is not Stock:
-        raise _moved(f"moe_layer.{Stock.__name__} is gone, or another plugin has replaced it")
-    for name, count in _STEPS.items():
-        step = inspect.unwrap(getattr(Stock, name, lambda: None))
-        parameters = inspect.signature(step).parameters.values()
-        if sum(each.default is each.empty for each in parameters) != 1 + count:
-            raise _moved(f"{name} takes other arguments")
-        if name.startswith("token_") and "all_to_all" not in step.__code__.co_names:
-            raise _moved(f"{name} no longer calls all_to_all")
+def _dispatcher_class(nimble_config: Config) -> type:
+    if nimble_config.observe:
+        return ObservingDispatcher
+    return DedupDispatcher if nimble_config.mode == "dedup" else ExactDispatcher
 
 
-def _moved(what: str) -> NimbleError:
+def _check_megatron_internals() -> None:
+    """Raise NimbleError unless the stock dispatcher still has the methods that are relied on."""
+    if getattr(moe_layer, _STOCK_CLASS_NAME, None) is not MoEAlltoAllTokenDispatcher:
+        raise _unsupported_release_error(
+            f"moe_layer.{_STOCK_CLASS_NAME} is gone, or another plugin has replaced it"
+        )
+    for name, num_arguments in _DISPATCHER_METHODS.items():
+        method = inspect.unwrap(getattr(MoEAlltoAllTokenDispatcher, name, lambda: None))
+        parameters = inspect.signature(method).parameters.values()
+        num_required = sum(parameter.default is parameter.empty for parameter in parameters)
+        if num_required != 1 + num_arguments:  # with self
+            raise _unsupported_release_error(f"{name} takes other arguments")
+        if name.startswith("token_") and "all_to_all" not in method.__code__.co_names:
+            raise _unsupported_release_error(f"{name} no longer calls all_to_all")
+
+
+def _unsupported_release_error(difference: str) -> NimbleError:
     return NimbleError(
-        f"The internals of megatron-core {__version__} have moved: {what}. Use a release from "
-        "0.16.1 to 0.21, upgrade nimble-moe, or drop --moe-dispatcher nimble."
+        f"The internals of megatron-core {__version__} have moved: {difference}. Use a release "
+        "from 0.16.1 to 0.21, upgrade nimble-moe, or drop --moe-dispatcher nimble."
     )

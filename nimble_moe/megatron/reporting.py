@@ -1,4 +1,7 @@
-"""Our metrics in Megatron's own W&B run and TensorBoard, at its iteration and its interval."""
+"""Adds nimble-moe's metrics to Megatron's W&B run and TensorBoard.
+
+It wraps Megatron's `training_log`, so the metrics appear at the same iterations as the loss.
+"""
 
 import inspect
 import sys
@@ -7,31 +10,40 @@ from typing import Any
 
 from nimble_moe.wandb import Reporter
 
-_TRAINING = "megatron.training.training"
+_TRAINING_MODULE = "megatron.training.training"
 
 
 def install() -> None:
-    """A loop that is not Megatron's has no such module, and logs for itself."""
-    training: Any = sys.modules.get(_TRAINING)
-    if not hasattr(training, "training_log") or hasattr(training.training_log, "without_nimble"):
-        return
-    stock, reporter = training.training_log, Reporter()
-    if "iteration" not in (names := list(inspect.signature(stock).parameters)):
-        return
+    """Wrap `training_log`, unless it is wrapped already.
 
-    @wraps(stock)
+    A program with its own training loop has not imported Megatron's, and is left to log for itself.
+    """
+    training: Any = sys.modules.get(_TRAINING_MODULE)
+    stock_log = getattr(training, "training_log", None)
+    if stock_log is None or hasattr(stock_log, "without_nimble"):
+        return
+    parameter_names = list(inspect.signature(stock_log).parameters)
+    if "iteration" not in parameter_names:
+        return
+    reporter = Reporter()
+
+    @wraps(stock_log)
     def training_log(*args: Any, **kwargs: Any) -> Any:
-        iteration = (dict(zip(names, args, strict=False)) | kwargs)["iteration"]
-        wandb, board = training.get_wandb_writer(), training.get_tensorboard_writer()
+        arguments = dict(zip(parameter_names, args, strict=False)) | kwargs
+        iteration = arguments["iteration"]
+        wandb = training.get_wandb_writer()  # usually the wandb module, and not its run
+        board = training.get_tensorboard_writer()
         if (wandb or board) and iteration % training.get_args().tensorboard_log_interval == 0:
             reporter.log(iteration, getattr(wandb, "run", wandb), board)
-        return stock(*args, **kwargs)
+        return stock_log(*args, **kwargs)
 
-    training_log.without_nimble = stock  # type: ignore[attr-defined]
+    training_log.without_nimble = stock_log  # type: ignore[attr-defined]
     training.training_log = training_log
 
 
 def uninstall() -> None:
-    training: Any = sys.modules.get(_TRAINING)
-    if stock := getattr(getattr(training, "training_log", None), "without_nimble", None):
-        training.training_log = stock
+    """Restore Megatron's own `training_log`, if `install` has wrapped it."""
+    training: Any = sys.modules.get(_TRAINING_MODULE)
+    current_log = getattr(training, "training_log", None)
+    if stock_log := getattr(current_log, "without_nimble", None):
+        training.training_log = stock_log

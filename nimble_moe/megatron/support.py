@@ -1,10 +1,11 @@
-"""Which of Megatron's settings are refused, and which dedup mode leaves to exact mode."""
+"""Decides which of Megatron's settings nimble-moe refuses, and which ones need exact mode."""
 
 from typing import Any
 
 from nimble_moe.errors import NimbleError
 
-_NEED_STOCKS_ROWS = {
+# Fields of TransformerConfig that depend on the stock dispatcher's rows, each with the reason.
+_SETTINGS_THAT_NEED_EXACT_MODE = {
     "moe_pad_expert_input_to_capacity": "fixes the rows that each rank sends",
     "batch_invariant_mode": "fixes Megatron's own order of sums",
     "moe_ep_invariant_combine": "fixes Megatron's own order of sums",
@@ -12,21 +13,22 @@ _NEED_STOCKS_ROWS = {
 }
 
 
-def check_dispatcher_type(kind: str) -> None:
-    if kind != "alltoall":
+def check_dispatcher_type(dispatcher_type: str) -> None:
+    """Raise NimbleError unless the value of --moe-token-dispatcher-type is "alltoall"."""
+    if dispatcher_type != "alltoall":
         raise NimbleError(
-            f"The {kind} dispatcher conflicts with nimble-moe, which takes the place of alltoall. "
-            "Set --moe-token-dispatcher-type alltoall."
+            f"The {dispatcher_type} dispatcher conflicts with nimble-moe, which takes the place of "
+            "alltoall. Set --moe-token-dispatcher-type alltoall."
         )
 
 
 def check_supported(config: Any) -> None:
-    """Refuse a TransformerConfig under which nimble-moe cannot work, or would not be called."""
+    """Raise NimbleError if nimble-moe cannot work, or is bypassed, under a TransformerConfig."""
     check_dispatcher_type(config.moe_token_dispatcher_type)
     if getattr(config, "moe_megakernel_backend", None):
         raise NimbleError("A megakernel does its own dispatch. Drop --moe-megakernel-backend.")
-    flag, graphed = _graphed(config)
-    if graphed & {"full", "full_iteration", "moe"}:
+    if _cuda_graph_scopes(config) & {"full", "full_iteration", "moe"}:
+        flag = _as_flag(_cuda_graph_field(config))
         raise NimbleError(
             "A CUDA graph of a whole MoE layer cannot hold a dispatch that is planned anew each "
             f"step. Use {flag} attn moe_router moe_preprocess, or --cuda-graph-impl none."
@@ -34,23 +36,32 @@ def check_supported(config: Any) -> None:
 
 
 def why_not_dedup(config: Any) -> str:
-    """The setting that dedup mode cannot serve, and why. Empty if there is none."""
-    for name, reason in _NEED_STOCKS_ROWS.items():
+    """Name the setting of a TransformerConfig that rules out dedup mode, or return "" if none."""
+    for name, reason in _SETTINGS_THAT_NEED_EXACT_MODE.items():
         if getattr(config, name, False):
-            return f"--{name.replace('_', '-')} {reason}"
-    flag, graphed = _graphed(config)
-    if partial := sorted(graphed & {"moe_router", "moe_preprocess"}):
-        return f"{flag} {' '.join(partial)} captures parts of Megatron's own dispatcher"
+            return f"{_as_flag(name)} {reason}"
+    if scopes := sorted(_cuda_graph_scopes(config) & {"moe_router", "moe_preprocess"}):
+        flag = _as_flag(_cuda_graph_field(config))
+        return f"{flag} {' '.join(scopes)} captures parts of Megatron's own dispatcher"
     return ""
 
 
-def _graphed(config: Any) -> tuple[str, set[str]]:
-    """The flag that lists what CUDA graphs capture, which was renamed, and the parts captured."""
-    name = "cuda_graph_modules" if hasattr(config, "cuda_graph_modules") else "cuda_graph_scope"
-    flag, parts = f"--{name.replace('_', '-')}", getattr(config, name)
+def _as_flag(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
+
+
+def _cuda_graph_field(config: Any) -> str:
+    """The name of the field that lists what CUDA graphs capture. Newer releases renamed it."""
+    return "cuda_graph_modules" if hasattr(config, "cuda_graph_modules") else "cuda_graph_scope"
+
+
+def _cuda_graph_scopes(config: Any) -> set[str]:
+    """The names of the parts of a layer that CUDA graphs capture. "full" is the whole layer."""
+    scopes = getattr(config, _cuda_graph_field(config))
     if config.cuda_graph_impl == "none":
-        return flag, set()
-    if config.cuda_graph_impl == "full_iteration" or not parts:
-        return flag, {"full"}
-    listed = parts if isinstance(parts, list) else [parts]
-    return flag, {str(getattr(part, "name", part)) for part in listed}
+        return set()
+    if config.cuda_graph_impl == "full_iteration" or not scopes:
+        return {"full"}
+    if not isinstance(scopes, list):
+        scopes = [scopes]
+    return {str(getattr(scope, "name", scope)) for scope in scopes}  # an enum or a string

@@ -1,8 +1,11 @@
-"""Metrics as panels, pictures and alerts. W&B itself is imported only by those who have a run.
+"""Shows nimble-moe's metrics in W&B and TensorBoard, as panels, pictures and alerts.
 
-reporter   logs one step to W&B, TensorBoard or any other writer
-pictures   traffic, links and experts, for W&B and for the HTML report
-dashboard  a ready workspace
+The wandb package is optional, so it is imported only once there is a run to log to. The modules,
+in reading order:
+
+    reporter   logs the metrics of one step to W&B, TensorBoard or any other writer
+    pictures   draws heat maps of traffic, links and experts, for W&B and for the HTML report
+    dashboard  builds a W&B workspace with panels for those metrics and pictures
 """
 
 from nimble_moe.wandb.reporter import Reporter

@@ -1,18 +1,23 @@
-"""A W&B workspace that answers four questions. Its keys are those that every run logs."""
+"""Builds the W&B workspace that `nimble-moe dashboard` saves.
+
+Each section answers one question about a run. Panels use only metrics that every run logs, so the
+same workspace fits any model and any cluster.
+"""
 
 from typing import Any
 
 from nimble_moe.errors import NimbleError
 
-NAME = "nimble-moe"
-Panels = dict[str, list[str]]  # each title's keys, after "nimble/"
+_WORKSPACE_NAME = "nimble-moe"
 
 
-def _timed(*names: str) -> list[str]:
-    return [f"time/{name}{kind}_ms" for name in names for kind in ("", "_p99")]
+def _time_keys(*names: str) -> list[str]:
+    """The keys of the median and the 99th percentile of each named duration."""
+    return [f"time/{name}{statistic}_ms" for name in names for statistic in ("", "_p99")]
 
 
-SECTIONS: dict[str, Panels] = {
+# For each section: the titles of its panels, each with its metric keys without "nimble/".
+_SECTIONS: dict[str, dict[str, list[str]]] = {
     "Is it on?": {
         "Expert groups that report": ["groups"],
         "Groups that only observe, or went direct": ["observing", "health/direct_groups"],
@@ -26,9 +31,9 @@ SECTIONS: dict[str, Panels] = {
         "Bytes saved in an exchange": ["bytes/saved_on_network", "bytes/saved_on_nvlink"],
     },
     "Where is the bottleneck?": {
-        "Dispatch (ms)": _timed("dispatch_forward", "dispatch_backward"),
-        "Combine (ms)": _timed("combine_forward", "combine_backward"),
-        "Planner, and waiting for counts (ms)": _timed("planner", "count_gather"),
+        "Dispatch (ms)": _time_keys("dispatch_forward", "dispatch_backward"),
+        "Combine (ms)": _time_keys("combine_forward", "combine_backward"),
+        "Planner, and waiting for counts (ms)": _time_keys("planner", "count_gather"),
         "Skew of the worst layer": ["skew/expert", "skew/rank"],
         "Links by node and rail": ["pictures/links"],
         "Traffic": ["pictures/traffic"],
@@ -42,21 +47,32 @@ SECTIONS: dict[str, Panels] = {
 
 
 def workspace(entity: str, project: str) -> Any:
-    """Built and validated, but not saved."""
+    """Build and validate the workspace, without contacting W&B.
+
+    Args:
+        entity: The W&B user or team.
+        project: The W&B project.
+
+    Returns:
+        A wandb_workspaces Workspace. Its `save` method uploads it.
+
+    Raises:
+        NimbleError: If wandb-workspaces is not installed.
+    """
     try:
         import wandb_workspaces.reports.v2 as panels
         from wandb_workspaces.workspaces import Section, Workspace
     except ImportError as error:
         raise NimbleError(f"{error}. Install nimble-moe[wandb].") from None
 
-    def panel(title: str, names: list[str]) -> Any:
+    def build_panel(title: str, names: list[str]) -> Any:
         keys: list = [f"nimble/{name}" for name in names]
         if names[0].startswith("pictures/"):
             return panels.MediaBrowser(title=title, media_keys=keys)
         return panels.LinePlot(title=title, y=keys)
 
     sections = [
-        Section(name, [panel(*each) for each in listed.items()], is_open=True)
-        for name, listed in SECTIONS.items()
+        Section(question, [build_panel(*panel) for panel in keys_by_title.items()], is_open=True)
+        for question, keys_by_title in _SECTIONS.items()
     ]
-    return Workspace(entity=entity, project=project, name=NAME, sections=sections)
+    return Workspace(entity=entity, project=project, name=_WORKSPACE_NAME, sections=sections)

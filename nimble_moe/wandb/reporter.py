@@ -1,11 +1,9 @@
-"""Logs the whole job's metrics from one rank. Whatever a writer does, training goes on."""
+"""Logs the whole job's metrics from one rank. A writer that fails never stops the training."""
 
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from nimble_moe.health.status import SlowLink
 from nimble_moe.telemetry.metrics import flatten, slow_links
@@ -13,87 +11,122 @@ from nimble_moe.telemetry.publisher import job_metrics, job_pictures
 from nimble_moe.telemetry.time_budget import TimeBudget
 
 log = logging.getLogger("nimble_moe")
-_PER_LAYER = ("nimble/expert_skew/", "nimble/rank_skew/")
+
+_PER_LAYER_PREFIXES = ("nimble/expert_skew/", "nimble/rank_skew/")
+_MAX_TIME_FRACTION = 0.002  # of the job's time, for per-layer metrics and again for pictures
+_MAX_LINKS_PER_ALERT = 10
+_MAX_ALERT_TITLE_LENGTH = 64  # W&B's limit
+
+
+class _Writers(NamedTuple):
+    """The destinations that were passed to `Reporter.log`. Each may be None."""
+
+    run: Any
+    board: Any
+    write: Callable[[dict[str, float]], object] | None
 
 
 class Reporter:
-    """Call `log` on one rank, just before the step's own metrics are logged.
+    """Logs nimble-moe's metrics, pictures and alerts for the whole job.
 
-    Series of single layers, and pictures, are logged as often as their share of the time allows.
+    Build one on the rank that logs, and keep it for the whole run. The Megatron and DeepSpeed
+    integrations do that themselves.
+
+    The main metrics are logged in every call of `log`. Per-layer metrics and pictures cost more, so
+    each is logged only as often as fits in 0.2% of the time.
     """
 
     def __init__(self) -> None:
-        self._layers, self._pictures = TimeBudget(0.002), TimeBudget(0.002)
-        self._alerted: set[str] = set()
-        self._failed: set[str] = set()
+        self._per_layer_budget = TimeBudget(_MAX_TIME_FRACTION)
+        self._picture_budget = TimeBudget(_MAX_TIME_FRACTION)
+        self._alerted_links: set[str] = set()
+        self._failed_actions: set[str] = set()
 
     def log(
-        self, step: int, run: Any = None, board: Any = None,
+        self,
+        step: int,
+        run: Any = None,
+        board: Any = None,
         write: Callable[[dict[str, float]], object] | None = None,
-    ) -> None:  # fmt: skip
-        """`run` is W&B's, `board` is a TensorBoard SummaryWriter, and `write` takes the numbers."""
-        with self._guarded("gathering metrics"):
-            news = job_metrics()
-            numbers = flatten(news)
-            layers = {key: numbers.pop(key) for key in [*numbers] if key.startswith(_PER_LAYER)}
-            self._write(numbers, step, run, board, write)
-            if layers and self._layers.is_due():
-                with self._layers.spending():
-                    self._write(layers, step, run, board, write)
-            if run is not None:
-                self._alert(run, slow_links(news))
-            if numbers["nimble/groups"] and (run or board) and self._pictures.is_due():
-                self._show(step, run, board)
-
-    def _write(
-        self, numbers: dict[str, float], step: int, run: Any, board: Any, write: Any
     ) -> None:
-        if run is not None:
-            with self._guarded("logging to W&B"):
-                run.log(numbers, step=step, commit=False)  # or W&B drops the step's other metrics
-        if board is not None:
-            with self._guarded("logging to TensorBoard"):
-                for key, value in numbers.items():
-                    board.add_scalar(key, value, step)
-        if write is not None:
-            with self._guarded("logging"):
-                write(numbers)
+        """Log the current metrics. Call it on one rank, before the step's other metrics are logged.
+
+        It is not collective, and it does not raise: a writer that fails causes one warning.
+
+        Args:
+            step: The step to log at. The W&B step is left uncommitted for the caller's own metrics.
+            run: A W&B run. It gets metrics, pictures, and an alert when a link degrades.
+            board: A TensorBoard SummaryWriter. It gets metrics and pictures.
+            write: A function for any other destination. It gets a flat dict of metrics, and may be
+                called a second time with the per-layer metrics.
+        """
+        writers = _Writers(run, board, write)
+        with self._warn_on_failure("gathering metrics"):
+            by_process = job_metrics()
+            metrics = flatten(by_process)
+            per_layer_keys = [key for key in metrics if key.startswith(_PER_LAYER_PREFIXES)]
+            per_layer = {key: metrics.pop(key) for key in per_layer_keys}
+            self._log_metrics(metrics, step, writers)
+            if per_layer and self._per_layer_budget.is_due():
+                with self._per_layer_budget.spending():
+                    self._log_metrics(per_layer, step, writers)
+            if run is not None:
+                self._alert(run, slow_links(by_process))
+            if metrics["nimble/groups"] and (run or board) and self._picture_budget.is_due():
+                with self._warn_on_failure("logging pictures"):
+                    self._log_pictures(step, writers)
+
+    def _log_metrics(self, metrics: dict[str, float], step: int, writers: _Writers) -> None:
+        if writers.run is not None:
+            with self._warn_on_failure("logging to W&B"):
+                # After a commit, W&B would drop the caller's own metrics for this step.
+                writers.run.log(metrics, step=step, commit=False)
+        if writers.board is not None:
+            with self._warn_on_failure("logging to TensorBoard"):
+                for key, value in metrics.items():
+                    writers.board.add_scalar(key, value, step)
+        if writers.write is not None:
+            with self._warn_on_failure("logging"):
+                writers.write(metrics)
 
     def _alert(self, run: Any, links: list[SlowLink]) -> None:
-        """Once for each link, until it has recovered."""
-        new = [link for link in links if link.name not in self._alerted]
-        self._alerted = {link.name for link in links}
-        if new:
-            text = "\n".join(str(link).replace("`", "'") for link in new[:10])
-            with self._guarded("alerting"):  # a code block keeps names from being read as markup
-                title = f"nimble-moe: {new[0].link} is degraded"[:64]
-                run.alert(title=title, text=f"```\n{text}\n```", level="WARN")
+        """Send one W&B alert for the links that were not yet slow in the previous call."""
+        new_links = [link for link in links if link.name not in self._alerted_links]
+        self._alerted_links = {link.name for link in links}
+        if not new_links:
+            return
+        title = f"nimble-moe: {new_links[0].link} is degraded"[:_MAX_ALERT_TITLE_LENGTH]
+        # The text goes in a code block, so that names of hosts are not read as markup.
+        text = "\n".join(str(link).replace("`", "'") for link in new_links[:_MAX_LINKS_PER_ALERT])
+        with self._warn_on_failure("alerting"):
+            run.alert(title=title, text=f"```\n{text}\n```", level="WARN")
 
-    def _show(self, step: int, run: Any, board: Any) -> None:
-        with self._guarded("logging pictures"):
-            from nimble_moe.wandb.pictures import draw, pixels
+    def _log_pictures(self, step: int, writers: _Writers) -> None:
+        # Importing matplotlib is slow, so it waits until here and is not charged to the budget.
+        from nimble_moe.wandb.pictures import draw, render_rgb
 
-            if "traffic" not in (snapshots := job_pictures()):
-                return
-            with self._pictures.spending():
-                images: dict[str, np.ndarray] = {
-                    f"nimble/pictures/{name}": pixels(figure)
-                    for name, figure in draw(snapshots).items()
-                }
-                for key, image in images.items() if board is not None else ():
-                    board.add_image(key, image, step, dataformats="HWC")
-                if run is not None:
-                    from wandb import Image
+        data = job_pictures()
+        if "traffic" not in data:
+            return
+        with self._picture_budget.spending():
+            images = {
+                f"nimble/pictures/{name}": render_rgb(figure) for name, figure in draw(data).items()
+            }
+            if writers.board is not None:
+                for key, image in images.items():
+                    writers.board.add_image(key, image, step, dataformats="HWC")
+            if writers.run is not None:
+                from wandb import Image
 
-                    run.log(
-                        {k: Image(image) for k, image in images.items()}, step=step, commit=False
-                    )
+                wandb_images = {key: Image(image) for key, image in images.items()}
+                writers.run.log(wandb_images, step=step, commit=False)
 
     @contextmanager
-    def _guarded(self, what: str) -> Iterator[None]:
+    def _warn_on_failure(self, action: str) -> Iterator[None]:
+        """Swallow any exception, and log a warning the first time that `action` fails."""
         try:
             yield
         except Exception as error:
-            if what not in self._failed:
-                self._failed.add(what)
-                log.warning("nimble-moe: %s failed (%r). Training goes on.", what, error)
+            if action not in self._failed_actions:
+                self._failed_actions.add(action)
+                log.warning("nimble-moe: %s failed (%r). Training goes on.", action, error)

@@ -25,6 +25,7 @@ HIDDEN, EXPERTS, VOCABULARY, TOKENS = 16, 8, 64, 48
 
 
 def start():
+    """Set this rank up as a launcher would, on a topology of two nodes."""
     os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()))
     os.environ.update(WORLD_SIZE=str(dist.get_world_size()), NIMBLE_MIN_BYTES="0")
     os.environ["NIMBLE_TOPOLOGY"] = topology_file(2, dist.get_world_size() // 2, nic=1)
@@ -36,6 +37,7 @@ def metric(name):
 
 
 def settings(nimble, zero=0, **more):
+    """A DeepSpeed config with this value of "nimble", or without the key for None."""
     # Adam would blow the rounding of a gradient near zero up into a whole step.
     optimizer = {"type": "Adam", "params": {"lr": 0.01, "eps": 1e-2, "torch_adam": True}}
     config = {"train_micro_batch_size_per_gpu": 1, "optimizer": optimizer, "steps_per_print": 99}
@@ -121,10 +123,16 @@ class Classic(nn.Sequential):
 
 def hugging_face(kind="mixtral", recompute=None, **sizes):
     sizes = {
-        "vocab_size": VOCABULARY, "hidden_size": HIDDEN, "intermediate_size": 16,
-        "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2,
-        "num_experts_per_tok": 3, "use_cache": False, "initializer_range": 0.3,
-    } | sizes  # fmt: skip
+        "vocab_size": VOCABULARY,
+        "hidden_size": HIDDEN,
+        "intermediate_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "num_experts_per_tok": 3,
+        "use_cache": False,
+        "initializer_range": 0.3,
+    } | sizes
     if kind == "mixtral":
         config = transformers.MixtralConfig(num_local_experts=EXPERTS, **sizes)
     else:
@@ -192,13 +200,14 @@ def compare(name, make, config, mpu=None, run=train):
 
 
 BF16 = {"bf16": {"enabled": True}}
+# For each case: the arguments of Block, and those of `settings`.
 CLASSIC = {
-    **{
-        f"top-{k}, dropping {drop}, ZeRO {zero}": ({"k": k, "drop_tokens": drop}, {"zero": zero})
-        for k, drop, zero in (
-            (1, True, 0), (1, False, 1), (2, True, 2), (2, False, 0), (4, True, 1), (4, False, 2),
-        )
-    },
+    "top-1, dropping True, ZeRO 0": ({"k": 1, "drop_tokens": True}, {"zero": 0}),
+    "top-1, dropping False, ZeRO 1": ({"k": 1, "drop_tokens": False}, {"zero": 1}),
+    "top-2, dropping True, ZeRO 2": ({"k": 2, "drop_tokens": True}, {"zero": 2}),
+    "top-2, dropping False, ZeRO 0": ({"k": 2, "drop_tokens": False}, {"zero": 0}),
+    "top-4, dropping True, ZeRO 1": ({"k": 4, "drop_tokens": True}, {"zero": 1}),
+    "top-4, dropping False, ZeRO 2": ({"k": 4, "drop_tokens": False}, {"zero": 2}),
     "residual": ({"k": 2, "use_residual": True}, {"zero": 1}),
     "experts with replicas": ({"k": 3, "ep_size": 2}, {"zero": 2}),
     "masked and noisy": ({"mask": True, "noisy_gate_policy": "RSample"}, {}),
@@ -206,7 +215,7 @@ CLASSIC = {
     "reentrant recompute": ({"k": 2, "recompute": True}, {"gradient_accumulation_steps": 2}),
     "recompute": ({"k": 2, "recompute": False}, {}),
     "timers": ({}, {"wall_clock_breakdown": True}),
-}  # fmt: skip
+}
 
 
 def classic():
@@ -247,6 +256,7 @@ def pipeline():
     compare("a stage without experts", partial(make, True), config, run=train_pipeline)
 
 
+# For each case: the arguments of `hugging_face`, of `expert_parallel` and of `settings`.
 AUTOEP = {
     **{f"Mixtral, ZeRO {zero}": ({}, {}, {"zero": zero}) for zero in range(4)},
     "Qwen3, replicas, ZeRO 3": ({"kind": "qwen3_moe"}, {"autoep_size": 2}, {"zero": 3}),

@@ -40,7 +40,7 @@ def test_autotp_folding_takes_exact_mode_and_says_so(capfd):
     assert capfd.readouterr().out.count("exact mode (not dedup: AutoTP folding") == 1
 
 
-def by_hand(layer, tokens, choices):
+def reference_output(layer, tokens, choices):
     """A classic layer's output from the gate's choices, with all ranks' experts on this one."""
     local = [each.state_dict() for each in layer.experts.deepspeed_experts]
     states = [None] * layer.ep_size
@@ -61,7 +61,10 @@ def unequal_tokens():
         counts = [pair[dist.get_rank()] for pair in ((8, 16), (0, 4), (3, 0), (0, 0))]
         for count in counts:
             tokens, grad = torch.randn(2, count, cases.HIDDEN) + dist.get_rank()
-            outputs = layer(tokens.requires_grad_(), None), by_hand(layer, tokens, seen[-1])
+            outputs = (
+                layer(tokens.requires_grad_(), None),
+                reference_output(layer, tokens, seen[-1]),
+            )
             torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4)
             grads = (torch.autograd.grad(each, tokens, grad, True) for each in outputs)
             torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
@@ -95,7 +98,7 @@ def rows_on_the_wire():
         away = seen[0] // 4 == 1 - dist.get_rank()
         assert (seen[0] == -1).any()
         rows = transport_for(None).gather((away if mode == "exact" else away.any(0)).sum()[None])
-        assert metric("bytes_sent") - before == rows.sum() * cases.HIDDEN * 4  # ours, and back
+        assert metric("bytes_sent") - before == rows.sum() * cases.HIDDEN * 4  # there and back
 
 
 def test_padding_never_travels_nor_do_duplicates_in_dedup_mode():

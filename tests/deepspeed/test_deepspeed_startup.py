@@ -61,7 +61,7 @@ def small():
     return Classic(ep_size=2)
 
 
-def every_way(folder):
+def engines_from_every_config_form(folder):
     cases.start()
     config, path = settings(True), Path(folder, f"{dist.get_rank()}.json")
     path.write_text(json.dumps(config))
@@ -82,7 +82,7 @@ def every_way(folder):
 
 
 def test_the_key_is_honoured_however_the_config_arrives(tmp_path, capfd):
-    run_ranks(2, every_way, tmp_path)
+    run_ranks(2, engines_from_every_config_form, tmp_path)
     assert capfd.readouterr().out.count("nimble-moe: dedup mode; 2 ranks") == 1
 
 
@@ -127,7 +127,7 @@ def refusals():
     assert time.monotonic() - began < 30
 
 
-def test_every_rank_hears_what_is_wrong():
+def test_every_rank_raises_what_any_rank_finds_wrong():
     run_ranks(2, refusals)
 
 

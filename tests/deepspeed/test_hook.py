@@ -16,11 +16,11 @@ from tests.support.commands import TORCHRUN, run
 
 ROOT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
-QUIET = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
+ON_CPU = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
 IS_HOOKED = (
     "import deepspeed, sys;"
     "print('hooked', hasattr(deepspeed.DeepSpeedEngine.__init__, 'honours_nimble'),"
-    "'nimble_moe.exchange' in sys.modules)"
+    "'nimble_moe.alltoall' in sys.modules)"
 )
 
 
@@ -80,7 +80,7 @@ def test_the_classic_example_learns_under_the_deepspeed_launcher():
     launcher = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators", 2]
     launcher += ["--master_addr", "127.0.0.1", "--master_port", port]
     script = [ROOT / "examples/deepspeed_classic.py", "--steps", 20]
-    printed = run(sys.executable, *launcher, *script, env=os.environ | QUIET)
+    printed = run(sys.executable, *launcher, *script, env=os.environ | ON_CPU)
     losses = [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", printed)]
     assert "nimble-moe: dedup mode; 2 ranks" in printed and losses[-1] < 0.7 * losses[0]
 
@@ -93,7 +93,7 @@ def test_the_trainer_example_learns_on_a_patched_deepspeed_without_the_hook(tmp_
             (copy / entry.name).symlink_to(entry)
     shutil.copy(installed / "__init__.py", copy)
     run("git", "apply", ROOT / "patches/deepspeed.patch", cwd=tmp_path)
-    env = os.environ | QUIET | {"PYTHONPATH": str(tmp_path), "NIMBLE_HOOK": "0"}
+    env = os.environ | ON_CPU | {"PYTHONPATH": str(tmp_path), "NIMBLE_HOOK": "0"}
     script = [ROOT / "examples/deepspeed_hugging_face.py", "--steps", 20]
     printed = run(*TORCHRUN, "--nproc-per-node", 2, *script, env=env)
     losses = [float(loss) for loss in re.findall(r"'loss': '?([\d.]+)", printed)]

@@ -1,4 +1,4 @@
-"""Counter sources on stand-ins, and the signs that come of them."""
+"""Counter sources on a fake sysfs and NVML, and the symptoms that are derived from them."""
 
 import inspect
 import re
@@ -23,7 +23,7 @@ def machine(tmp_path, monkeypatch):
 
 
 def total(sample, kind):
-    return sum(count for (its, _), count in sample.counts.items() if its is kind)
+    return sum(count for (found, _), count in sample.counts.items() if found is kind)
 
 
 @needs_samples
@@ -107,7 +107,9 @@ def test_a_rank_finds_its_own_port(machine):
         assert [port.name for port in nic_sources(topology, 2, "2f-beef")] == ["mlx5_2"]
 
 
-class Scripted:
+class ScriptedSource:
+    """A source that returns the given received totals in turn, or raises the given errors."""
+
     name = "scripted"
 
     def __init__(self, received, rate=None):
@@ -120,11 +122,11 @@ class Scripted:
 
 
 @pytest.mark.parametrize(
-    ("received", "ours", "others"),
+    ("received", "own_share", "other_traffic"),
     [
         ([0, 0, 0, 0, 0], 0, 0),  # idle
-        ([0, 0.5, 1, 1.5, 2], 0.5, 0),  # all ours
-        ([0, 0.1, 0.2, 1.4, 2], 0.5, 0),  # ours, counted before they arrive
+        ([0, 0.5, 1, 1.5, 2], 0.5, 0),  # all is nimble-moe's
+        ([0, 0.1, 0.2, 1.4, 2], 0.5, 0),  # nimble-moe's, counted before it arrives
         ([0, 0.9, 1.8, 2.7, 3.6], 0.5, 400),
         ([7, 7, 7, 7, 7], 0.5, 0),  # stuck
         ([7, 7.5, 0, 0.5, 1], 0.5, 0),  # reset, or wrapped
@@ -132,13 +134,13 @@ class Scripted:
         ([0, OSError(), 1, ValueError(), 2], 0.5, 0),
     ],
 )
-def test_only_others_traffic_counts_as_theirs(received, ours, others):
-    gauge = CounterWindow([Scripted(received)], RATE)
-    symptoms = [gauge.sample(second, None, ours * RATE * second) for second in range(5)]
-    assert symptoms[-1] == CounterSymptoms(others=others)
-    assert others or not any(map(any, symptoms))
+def test_other_traffic_excludes_own_bytes_and_counter_glitches(received, own_share, other_traffic):
+    tracker = CounterWindow([ScriptedSource(received)], RATE)
+    symptoms = [tracker.sample(second, None, own_share * RATE * second) for second in range(5)]
+    assert symptoms[-1] == CounterSymptoms(other_traffic=other_traffic)
+    assert other_traffic or not any(map(any, symptoms))
 
 
 def test_the_slowest_of_striped_ports_sets_the_rate():
-    gauge = CounterWindow([Scripted([0], RATE), Scripted([0], RATE / 4)], 2 * RATE)
-    assert gauge.sample(0, 0, 0).shortfall == 750
+    tracker = CounterWindow([ScriptedSource([0], RATE), ScriptedSource([0], RATE / 4)], 2 * RATE)
+    assert tracker.sample(0, 0, 0).shortfall == 750

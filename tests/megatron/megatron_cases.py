@@ -29,13 +29,13 @@ TOKENS = 48
 
 
 def start(tp=1, pp=1, ep=4, etp=1, vp=None, cp=1):
-    """Returns the settings that go with this layout."""
+    """Initialize Megatron's groups on the CPU, and return the config fields for that layout."""
     pretend_cpu_is_cuda()
-    # Without Apex, Megatron refuses a norm under sequence parallelism. Torch's is as good here.
+    # Without Apex, Megatron refuses a norm under sequence parallelism. torch's LayerNorm will do.
     WrappedTorchNorm.__new__ = lambda _, config, hidden_size, **rest: torch.nn.LayerNorm(
         hidden_size
     )
-    # Newer releases ask this of a class that only Transformer Engine defines.
+    # Newer releases ask this about a class that only Transformer Engine defines.
     multi_token_prediction.is_inference_column_parallel_linear = lambda layer: False
     layout = {
         "tensor_model_parallel_size": tp,
@@ -96,12 +96,10 @@ def through_a_schedule(config):
         where = {"ignore_virtual": False, "vp_stage": stage}
         spec, last = layer_spec(config), parallel_state.is_pipeline_last_stage(**where)
         mtp = get_gpt_mtp_block_spec(config, spec, False) if config.mtp_num_layers else None
-        chunks.append(
-            GPTModel(
-                config, spec, 64, TOKENS, vp_stage=stage, mtp_block_spec=mtp, post_process=last,
-                pre_process=parallel_state.is_pipeline_first_stage(**where),
-            ).to(config.params_dtype)
-        )  # fmt: skip
+        first = parallel_state.is_pipeline_first_stage(**where)
+        placement = {"vp_stage": stage, "pre_process": first, "post_process": last}
+        model = GPTModel(config, spec, 64, TOKENS, mtp_block_spec=mtp, **placement)
+        chunks.append(model.to(config.params_dtype))
         chunks[-1].model_type = ModelType.encoder_or_decoder
         seed_experts_apart(chunks[-1], 0)
 

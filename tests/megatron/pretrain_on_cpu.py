@@ -9,16 +9,16 @@ import torch
 from megatron_on_cpu import pretend_cpu_is_cuda
 
 
-def quiet(*args, **kwargs):
+def do_nothing(*args, **kwargs):
     pass
 
 
 def pretend_for_training():
-    """What megatron.training needs, beyond megatron.core."""
+    """Add the CPU stand-ins that megatron.training needs, beyond megatron.core."""
     from megatron.core.datasets import utils
     from megatron.training import initialize, training
 
-    def asked_by_initialize():
+    def is_called_by_initialize():
         return sys._getframe(1).f_globals["__name__"] == initialize.__name__
 
     def type_name(tensor, *args, stock=torch.Tensor.type, **kwargs):  # clipping asserts on it
@@ -26,11 +26,11 @@ def pretend_for_training():
         return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
 
     torch.Tensor.type = type_name
-    torch.cuda.is_available = torch.cuda.device_count = asked_by_initialize
+    torch.cuda.is_available = torch.cuda.device_count = is_called_by_initialize
     torch.cuda.get_device_properties = lambda *_: SimpleNamespace(major=9)
-    torch.cuda.set_device = utils.compile_helpers = initialize._compile_dependencies = quiet
-    training.set_jit_fusion_options = training.report_memory = quiet
-    initialize.inprocess_restart.maybe_force_nccl_backend_init = quiet
+    torch.cuda.set_device = utils.compile_helpers = initialize._compile_dependencies = do_nothing
+    training.set_jit_fusion_options = training.report_memory = do_nothing
+    initialize.inprocess_restart.maybe_force_nccl_backend_init = do_nothing
 
 
 if __name__ == "__main__":

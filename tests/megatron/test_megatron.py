@@ -1,6 +1,6 @@
 """The Megatron dispatcher against the installed megatron-core's own.
 
-Models are built in ranks alone, because running Megatron on a CPU patches torch.
+Models are built only in spawned ranks, because running Megatron on a CPU patches torch.
 """
 
 import contextlib
@@ -20,14 +20,14 @@ from tests.support.ranks import run_ranks
 from text import python_reference
 
 
-def named(value):
+def dict_as_test_id(value):
     return "-".join(f"{key}={each}" for key, each in value.items()) if type(value) is dict else None
 
 
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [(4, {}), (4, {"ep": 2, "etp": 2, "tp": 2}), (8, {"ep": 4, "etp": 2})],
-    ids=named,
+    ids=dict_as_test_id,
 )
 def test_the_layer_equals_stock_under_every_setting(ranks, layout):
     relayed = run_ranks(ranks, cases.layers, layout, timeout=280)
@@ -85,8 +85,8 @@ def trained_under_install():
 
 
 def test_a_gpt_trains_under_install_with_stocks_losses():
-    stock, ours, relayed = zip(*run_ranks(4, trained_under_install), strict=True)
-    assert ours == stock and stock[0][-1] < stock[0][0] and any(relayed)
+    stock, nimble, relayed = zip(*run_ranks(4, trained_under_install), strict=True)
+    assert nimble == stock and stock[0][-1] < stock[0][0] and any(relayed)
 
 
 def resumed():
@@ -109,13 +109,14 @@ def test_a_job_resumes_with_the_flag_on_or_off():
 
 
 def build_with(settings, **changes):
-    """Set after Megatron's own checks, many of which need a GPU or Transformer Engine."""
+    """Build a layer. `changes` skip Megatron's checks, which need a GPU or Transformer Engine."""
     config = small_config(**settings)
     vars(config).update(changes)
     return cases.build_layer(config)
 
 
 def graphs(*parts):
+    """The config fields that capture these parts of a layer in CUDA graphs."""
     from megatron.core.transformer import enums
 
     kind = getattr(enums, "CudaGraphModule", enums.CudaGraphScope)

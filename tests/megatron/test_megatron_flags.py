@@ -24,7 +24,7 @@ ENV = os.environ | ON_CPU | {"PYTHONPATH": str(ROOT / "examples")}
 
 @pytest.fixture
 def parse(monkeypatch):
-    """Flags in; out come the dispatcher type, and the Configs that were enabled."""
+    """A function that parses flags, and returns the dispatcher type and the enabled Configs."""
     enabled, parser = [], argparse.ArgumentParser()
     monkeypatch.setattr(nimble_moe.megatron, "enable", enabled.append)
     parser.add_argument("--moe-token-dispatcher-type", default="allgather")

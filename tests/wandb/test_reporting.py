@@ -1,4 +1,4 @@
-"""Metrics, and their way into real offline W&B runs and TensorBoard."""
+"""Metrics, and how they are logged to real offline W&B runs and TensorBoard."""
 
 import json
 import sys
@@ -46,7 +46,7 @@ def deepspeed_run(folder, pipeline):
         engine = cases.build(make, cases.settings({"mode": "exact"}, **writers))
         for batch in cases.batches(engine, [48] * 4):
             engine.train_batch(iter([(batch, batch)]))
-            time.sleep(0.7)  # news of other stages is a moment old
+            time.sleep(0.7)  # the other stage publishes its metrics with a delay
     else:
         cases.train(cases.build(cases.Classic, cases.settings(True, **writers)), [48] * 4)
     if dist.get_rank() == 0:
@@ -54,7 +54,7 @@ def deepspeed_run(folder, pipeline):
 
 
 @pytest.mark.parametrize("pipeline", [False, True])
-def test_deepspeed_logs_ours_beside_its_loss(tmp_path, pipeline):
+def test_deepspeed_logs_the_metrics_beside_its_loss(tmp_path, pipeline):
     run_ranks(4, deepspeed_run, tmp_path, pipeline, env=offline(tmp_path))
     rows = [row for row in read_run(tmp_path)[0] if "Train/Samples/train_loss" in row]
     assert len(rows) == 4
@@ -144,17 +144,18 @@ def test_failing_writers_are_reported_once_and_stop_nothing(capsys):
     assert printed.count("ends here") == 2
 
 
-def test_series_are_bounded_when_a_thousand_ranks_are_in_trouble(monkeypatch):
+def test_series_are_bounded_when_a_thousand_ranks_have_slow_links(monkeypatch):
     monkeypatch.setattr(sys.modules[flatten.__module__], "_named", {})
 
-    def news(turn, group):
+    def process_metrics(turn, group):
         links = [[f"host{turn}-{group}", "mlx5_0", f"node{i}.nic0", 9, 1, ""] for i in range(8)]
         layers = {f"layer{group % 8 * 40 + i}": [2, 1.5] for i in range(40)}
         summary = {"numbers": {"bytes/network": 1}, "layers": layers, "links": links}
         return {"times": {}, "groups": {str(group): summary | {"late": [[group, "h", 1]]}}}
 
     flat = [
-        flatten(json.loads(json.dumps([news(turn, g) for g in range(128)]))) for turn in range(3)
+        flatten(json.loads(json.dumps([process_metrics(turn, g) for g in range(128)])))
+        for turn in range(3)
     ]
     assert max(map(len, flat)) < 320 and any("host2-" in key for key in flat[2])
     assert (flat[0]["nimble/health/slow_links"], flat[0]["nimble/bytes/network"]) == (1024, 128)

@@ -11,14 +11,14 @@ _BLOCK, _HEADER = 1 << 15, struct.Struct("<4xHB")  # a LevelDB log
 
 
 def offline(folder):
-    """The variables that keep W&B inside that folder."""
+    """The variables that keep W&B offline and inside `folder`."""
     places = ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR")
     quiet = {"MODE": "offline", "SILENT": "true", "ERROR_REPORTING": "false", "CONSOLE": "off"}
     return {f"WANDB_{k}": v for k, v in (dict.fromkeys(places, os.fspath(folder)) | quiet).items()}
 
 
 def read_run(folder):
-    """Its rows and its alerts."""
+    """Return the logged rows and the alerts of the one run in a folder."""
     (path,) = Path(folder).glob("**/offline-run-*/*.wandb")
     data, records, pieces = path.read_bytes(), [], []
     for start in range(0, len(data), _BLOCK):
@@ -37,6 +37,7 @@ def read_run(folder):
 
 
 def dashboard_keys():
+    """Return every metric key that a panel of the dashboard uses."""
     from nimble_moe.wandb.dashboard import workspace
 
     panels = [panel for section in workspace("a", "b").sections for panel in section.panels]
