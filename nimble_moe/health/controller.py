@@ -4,7 +4,7 @@ Every rank runs a controller and gives it the same gathered link reports. The co
 clock and no counter itself, so nothing that only one rank knows can decide a route.
 
 A slow cable is found in one of two ways. If its counters show a negotiated rate below the nominal
-one, it is *capped* at that rate at once. Otherwise slow exchanges or unusual counters start a sweep
+one, it is *capped* at that rate at once. Otherwise slow exchanges or unusual counters start a scan
 of probes over all cables, and the RateEstimator follows up on the slow paths.
 """
 
@@ -139,7 +139,7 @@ class LinkHealthController:
         self._capped: dict[int, float] = {}  # the share that a cable has negotiated, if below 1
         self._dropping_packets: set[int] = set()
         self._symptom_texts: dict[int, str] = {}  # for every cable with unusual counters
-        self._has_unexplained_symptoms = False  # a cable has new symptoms, and no sweep has run
+        self._has_unexplained_symptoms = False  # a cable has new symptoms, and no scan has run
 
     def rates(self, fabric: Fabric) -> np.ndarray | None:
         """The link rates to plan on.
@@ -204,8 +204,8 @@ class LinkHealthController:
         Returns:
             The probes, in order. Empty while links are healthy and exchanges are on time.
         """
-        may_sweep = not self._estimator.has_unconfirmed_cables
-        if may_sweep and self._slowdown.request_sweep(self._has_unexplained_symptoms):
+        may_scan = not self._estimator.has_unconfirmed_cables
+        if may_scan and self._slowdown.request_scan(self._has_unexplained_symptoms):
             self._has_unexplained_symptoms = False
             return self._prober.survey
         return self._estimator.follow_up(self._capped)

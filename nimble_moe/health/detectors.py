@@ -12,31 +12,31 @@ import numpy as np
 
 
 class SlowdownDetector:
-    """Asks for a sweep of probes when exchanges have become slower, relative to their prediction.
+    """Asks for a scan of probes when exchanges have become slower, relative to their prediction.
 
-    Sweeps cost time, so they are limited by a token bucket: a sweep takes one token, and tokens
-    return slowly. A sweep that finds a slow cable gets its token back.
+    Scans cost time, so they are limited by a token bucket: a scan takes one token, and tokens
+    return slowly. A scan that finds a slow cable gets its token back.
     """
 
     _SLOWDOWN_FACTOR = 1.3  # over the baseline, in two exchanges in a row
     _BASELINE_DECAY = 0.2  # how fast the baseline follows quicker exchanges down
-    _MAX_SWEEP_TOKENS = 3
-    _CALLS_PER_SWEEP_TOKEN = 200
+    _MAX_SCAN_TOKENS = 3
+    _CALLS_PER_SCAN_TOKEN = 200
 
     def __init__(self) -> None:
         self._baseline_ratio = 1.0  # the usual measured time over the predicted time; at least 1
         self._recent_ratios: deque[float] = deque(maxlen=2)
-        self._sweep_tokens = float(self._MAX_SWEEP_TOKENS)
+        self._scan_tokens = float(self._MAX_SCAN_TOKENS)
 
     def record(self, ratio: float) -> None:
         """Record one exchange, as its measured time over its predicted time."""
         self._recent_ratios.append(ratio)
-        refilled = self._sweep_tokens + 1 / self._CALLS_PER_SWEEP_TOKEN
-        self._sweep_tokens = min(refilled, self._MAX_SWEEP_TOKENS)
+        refilled = self._scan_tokens + 1 / self._CALLS_PER_SCAN_TOKEN
+        self._scan_tokens = min(refilled, self._MAX_SCAN_TOKENS)
         self._baseline_ratio += self._BASELINE_DECAY * min(max(ratio, 1) - self._baseline_ratio, 0)
 
-    def request_sweep(self, has_unexplained_symptoms: bool) -> bool:
-        """Return whether a sweep should run now, and take a token if so.
+    def request_scan(self, has_unexplained_symptoms: bool) -> bool:
+        """Return whether a scan should run now, and take a token if so.
 
         Symptoms in the counters never take the last token, which is kept for a real slowdown.
         """
@@ -44,17 +44,17 @@ class SlowdownDetector:
         is_slow = len(ratios) == 2 and min(ratios) > self._SLOWDOWN_FACTOR * self._baseline_ratio
         if not (is_slow or has_unexplained_symptoms):
             return False
-        if self._sweep_tokens < (1 if is_slow else 2):
+        if self._scan_tokens < (1 if is_slow else 2):
             return False
-        self._sweep_tokens -= 1
-        if is_slow:  # so that the same slowdown does not start another sweep
+        self._scan_tokens -= 1
+        if is_slow:  # so that the same slowdown does not start another scan
             self._baseline_ratio = min(ratios)
         ratios.clear()
         return True
 
     def on_rates_changed(self) -> None:
         """Refund a token, and forget the exchanges that were predicted from the old link rates."""
-        self._sweep_tokens = min(self._sweep_tokens + 1, self._MAX_SWEEP_TOKENS)
+        self._scan_tokens = min(self._scan_tokens + 1, self._MAX_SCAN_TOKENS)
         self._recent_ratios.clear()
 
 

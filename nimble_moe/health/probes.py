@@ -122,7 +122,7 @@ class Prober:
             rotation: Another value starts the search at another pair.
 
         Returns:
-            One of the pairs of `full_sweep`, or no pair if none fits.
+            One of the pairs of `full_scan`, or no pair if none fits.
         """
         pairs = [pair for probe in self.survey for pair in probe.pairs]
         for a, b in pairs[rotation % len(pairs) :] + pairs:
