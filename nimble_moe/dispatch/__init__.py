@@ -1,21 +1,31 @@
-"""Tokens to their experts and back.
+"""Sends tokens to their experts (dispatch), and sums the experts' results (combine).
 
-dispatcher       the public class
-arguments        checks one rank's arguments
-token_group      a forward dispatch from start to end, with the next three as its parts
-counts           counts this rank's tokens, and exchanges the counts
-route_selector   picks each call's route and number of chunks
-schedule         from the split's pieces to this rank's messages and kernel launches
-handle           runs a schedule, forwards as copies or backwards as sums
-autograd         dispatch and combine as each other's backward pass
-scene            what the metrics say of a dispatch
-warm             compiles the host's code before the first step
+A forward dispatch counts this rank's tokens, exchanges the counts, selects a route, builds a
+schedule and runs it. Combine and both backward passes reuse that schedule.
 
-window_setup      opens the windows in which a node's GPUs load and store, and tests them
-window_schedule   the schedule on the window route
-window_handle     its executor, which adds the fences
+The modules, in reading order:
 
-static_dispatcher   the public class for fixed shapes and no host sync
-static_ops          its passes as custom ops, with their gradients
-static_exchange     its window, its one schedule, and its counts on the device
+dispatcher          the public `Dispatcher`
+arguments           checks one rank's arguments
+context             a forward dispatch from start to end, which calls the next five modules
+counts              counts this rank's tokens, and exchanges the counts
+route_selector      selects each call's route and number of chunks
+schedule_tables     what a schedule consists of, and the helpers that fill it in
+schedule            builds this rank's schedule for the routes that use only collectives
+handle              runs a schedule: forwards to copy rows, or backwards to sum them
+autograd            makes dispatch and combine each other's backward pass
+snapshot            describes a dispatch for the metrics
+warmup              compiles the host's numba code before the first training step
+
+The window route, on which kernels cross NVLink by loads and stores:
+
+window_setup        opens a group's windows, and tests them
+window_schedule     builds this rank's schedule for the window route
+window_handle       runs that schedule, with fences between its steps
+
+Fixed shapes with no host sync, for CUDA graphs and `torch.compile`:
+
+static_dispatcher   the public `StaticDispatcher`
+static_ops          its passes as torch custom ops, with their gradients
+static_exchange     its window, its fixed schedule, and its count exchange on the device
 """

@@ -1,4 +1,8 @@
-"""Checks one rank's arguments, and lists the facts on which all ranks must agree."""
+"""Checks one rank's arguments, and lists the facts about them on which all ranks must agree.
+
+Nothing here communicates. A caller that has a count gather passes any error into it, so that all
+ranks raise the error together and none is left waiting.
+"""
 
 from typing import NamedTuple
 
@@ -15,42 +19,70 @@ from nimble_moe.transport.tensor_forms import check_dense
 _ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
+class DispatchInputs(NamedTuple):
+    """The tensors that a user passed to a dispatch."""
+
+    tokens: Tensor  # [T, H]
+    expert_ids: Tensor  # [T, K]
+    weights: Tensor  # [T, K]
+
+
 class Signature(NamedTuple):
-    """All of a dispatch's arguments that the ranks must agree on."""
+    """The properties of a dispatch's inputs that must be the same on all ranks."""
 
     hidden: int
     top_k: int
     dtype: torch.dtype
     weight_dtype: torch.dtype
-    # A rank that sat out the backward pass would hang the others.
+    # A rank that skipped the backward pass would hang the others.
     tokens_need_grad: bool
     weights_need_grad: bool
 
     def facts(self) -> dict[str, str]:
-        names = "the hidden size", "top-k", "the dtype of tokens", "the dtype of weights"
-        grads = "whether tokens need a gradient", "whether weights need a gradient"
-        return dict(zip(names + grads, map(str, self), strict=True))
+        """Return the fields under the names that an error gives them if the ranks disagree."""
+        return {
+            "the hidden size": str(self.hidden),
+            "top-k": str(self.top_k),
+            "the dtype of tokens": str(self.dtype),
+            "the dtype of weights": str(self.weight_dtype),
+            "whether tokens need a gradient": str(self.tokens_need_grad),
+            "whether weights need a gradient": str(self.weights_need_grad),
+        }
 
 
-def check_num_experts(num_experts: object, ranks: int) -> None:
-    if not isinstance(num_experts, int | np.integer) or num_experts < 1 or num_experts % ranks:
+def check_num_experts(num_experts: object, num_ranks: int) -> None:
+    """Raise NimbleError unless the experts can be divided equally among the ranks."""
+    if not isinstance(num_experts, int | np.integer) or num_experts < 1 or num_experts % num_ranks:
         raise NimbleError(
-            f"num_experts is {num_experts!r}, which {ranks} ranks cannot share equally. "
-            f"Use a positive multiple of {ranks}."
+            f"num_experts is {num_experts!r}, which {num_ranks} ranks cannot share equally. "
+            f"Use a positive multiple of {num_ranks}."
         )
 
 
-def check_dispatch(
-    tokens: Tensor, expert_ids: Tensor, weights: Tensor, fp8: bool, grad_enabled: bool
-) -> Signature:
-    """Raises NimbleError unless this rank's arguments fit each other."""
-    count, hidden = check_matrix(tokens, "tokens", "[T, H]")
-    shape, device = check_matrix(expert_ids, "expert_ids", "[T, K]"), tokens.device
-    if check_matrix(weights, "weights", "[T, K]") != shape or shape[0] != count:
+def check_dispatch(inputs: DispatchInputs, fp8: bool, grad_enabled: bool) -> Signature:
+    """Check a dispatch's inputs against each other and against `Config.fp8`.
+
+    Args:
+        inputs: what the user passed, which may not even be tensors.
+        fp8: whether the tokens are to be quantised for the wire.
+        grad_enabled: the user's grad mode, which an autograd function cannot see from inside.
+
+    Returns:
+        What the ranks must agree on.
+
+    Raises:
+        NimbleError: on this rank only.
+    """
+    tokens, expert_ids, weights = inputs
+    num_tokens, hidden = _check_matrix(tokens, "tokens", "[T, H]")
+    ids_shape = _check_matrix(expert_ids, "expert_ids", "[T, K]")
+    weights_shape = _check_matrix(weights, "weights", "[T, K]")
+    if weights_shape != ids_shape or ids_shape[0] != num_tokens:
         raise NimbleError(
-            f"The shapes are tokens {list(tokens.shape)}, expert_ids {list(shape)}, weights "
-            f"{list(weights.shape)}. They must be [T, H], [T, K] and [T, K]."
+            f"The shapes are tokens {list(tokens.shape)}, expert_ids {list(ids_shape)}, weights "
+            f"{list(weights_shape)}. They must be [T, H], [T, K] and [T, K]."
         )
+    device = tokens.device
     for name, tensor in ("expert_ids", expert_ids), ("weights", weights):
         if tensor.device != device:
             raise NimbleError(f"{name} is on {tensor.device}. Move it to {device}.")
@@ -58,29 +90,46 @@ def check_dispatch(
         raise NimbleError(f"expert_ids is {expert_ids.dtype}. Use an integer dtype, such as int64.")
     if fp8 and tokens.dtype not in FP8_DTYPES:
         raise NimbleError(f"Config.fp8 takes bf16, fp16 or fp32, not {tokens.dtype}. Turn it off.")
-    if count * shape[1] >= MOST_ROWS:
+    top_k = ids_shape[1]
+    if num_tokens * top_k >= MOST_ROWS:
         raise NimbleError(
-            f"expert_ids holds {count * shape[1]} choices, and a rank may have fewer than "
+            f"expert_ids holds {num_tokens * top_k} ids, but one rank must have fewer than "
             f"{MOST_ROWS}. Dispatch fewer tokens at once."
         )
-    needs = tokens.requires_grad and grad_enabled, weights.requires_grad and grad_enabled
-    return Signature(hidden, shape[1], tokens.dtype, weights.dtype, *needs)
+    tokens_need_grad = tokens.requires_grad and grad_enabled
+    weights_need_grad = weights.requires_grad and grad_enabled
+    return Signature(
+        hidden, top_k, tokens.dtype, weights.dtype, tokens_need_grad, weights_need_grad
+    )
 
 
 def check_combine(
-    rows: Tensor, count: int, device: torch.device, weights: Tensor | None
+    rows: Tensor, num_rows: int, device: torch.device, weights: Tensor | None
 ) -> dict[str, str]:
-    """The facts of a combine, if `rows` fit a dispatch that brought `count` rows to `device`."""
-    given, hidden = check_matrix(rows, "rows", "[R, H]")
-    if given != count or rows.device != device:
+    """Check a combine's inputs against the dispatch that it answers.
+
+    Args:
+        rows: what the user passed, which should be [num_rows, H].
+        num_rows: the rows that the dispatch returned.
+        device: the dispatch's.
+        weights: [num_rows] if the combine is weighted, and otherwise None.
+
+    Returns:
+        The facts that the ranks must agree on, by name.
+
+    Raises:
+        NimbleError: on this rank only.
+    """
+    given_rows, hidden = _check_matrix(rows, "rows", "[R, H]")
+    if given_rows != num_rows or rows.device != device:
         raise NimbleError(
-            f"combine got {given} rows on {rows.device}, but dispatch brought {count} on "
+            f"combine got {given_rows} rows on {rows.device}, but dispatch returned {num_rows} on "
             f"{device}. Pass one row for each of routed.tokens, without padding."
         )
     if not can_sum(rows.dtype):
         raise NimbleError(f"rows are {rows.dtype}, which cannot be added. Cast them first.")
-    if weights is not None and not (rows.is_floating_point() and weights.shape == (count,)):
-        raise NimbleError("weighted=True needs floating-point rows and one weight for each.")
+    if weights is not None and not (rows.is_floating_point() and weights.shape == (num_rows,)):
+        raise NimbleError("weighted=True needs floating-point rows and one weight for each row.")
     return {
         "the hidden size": str(hidden),
         "the dtype of rows": str(rows.dtype),
@@ -89,10 +138,12 @@ def check_combine(
     }
 
 
-def check_matrix(tensor: object, name: str, wanted: str) -> torch.Size:
+def _check_matrix(tensor: object, name: str, expected_shape: str) -> torch.Size:
+    """Return the shape of a dense 2-D tensor that has at least one column, or else raise."""
     if not isinstance(tensor, Tensor):
-        raise NimbleError(f"{name} is a {type(tensor).__name__}. Pass a tensor {wanted}.")
+        raise NimbleError(f"{name} is a {type(tensor).__name__}. Pass a tensor {expected_shape}.")
     check_dense(tensor, name)
-    if len(shape := tensor.shape) != 2 or shape[1] == 0:
-        raise NimbleError(f"{name} has shape {list(shape)}. Reshape it to {wanted}.")
+    shape = tensor.shape
+    if len(shape) != 2 or shape[1] == 0:
+        raise NimbleError(f"{name} has shape {list(shape)}. Reshape it to {expected_shape}.")
     return shape

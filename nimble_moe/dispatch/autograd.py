@@ -1,7 +1,11 @@
-"""Dispatch and combine as autograd functions. Each one's backward pass is the other.
+"""Dispatch and combine as autograd functions. Each one's backward pass is the other function.
 
-Dispatch saves no tensor, so a framework may free its inputs as soon as it has run. Tokens and
-weights share one node, since they share their rounds.
+That makes both differentiable to any order. Dispatch saves no tensor, so a framework may free its
+inputs as soon as it has run. Tokens and weights share one autograd node, because they travel in the
+same rounds.
+
+The router's weights appear in two roles. As `weights` they are data that travels with the rows. As
+`scales` they multiply the rows, in a combine with `weighted=True`.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,39 +14,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nimble_kernels import Kernels
 from nimble_kernels.reduce_rows import accumulator
 from nimble_kernels.tables import aligned
 from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass
 from nimble_moe.transport.custom_ops import run_as_op
 from nimble_moe.transport.tensor_forms import materialized
 
-Send = Callable[[], tuple[Sequence[Tensor], DispatchHandle]]
+# Issues an exchange, and returns its output tensors and its handle.
+SendFunction = Callable[[], tuple[Sequence[Tensor], DispatchHandle]]
 
 
 class Dispatch(torch.autograd.Function):
-    """Returns the experts' rows, their weights if there are any, and then the handle."""
+    """Copies tokens to their experts. It also serves as the backward pass of a Combine."""
 
     @staticmethod
     def forward(
-        ctx: Any, tokens: Tensor, weights: Tensor | None, ids: Tensor | None, send: Send
+        ctx: Any,
+        tokens: Tensor,
+        weights: Tensor | None,
+        expert_ids: Tensor | None,
+        send: SendFunction,
     ) -> tuple:
-        outputs, ctx.handle = run_as_op("dispatch", (tokens, ids, weights), send)
-        needed = (*ctx.needs_input_grad[:2], False)
-        ctx.mark_non_differentiable(*[each for i, each in enumerate(outputs) if not needed[i]])
+        """Call `send`, which does the work. The tensors are passed only for torch to see them.
+
+        Returns the experts' rows [R, H], their weights [R] if there are any, `tokens_per_expert`
+        if this is a forward dispatch, and last the handle.
+        """
+        outputs, ctx.handle = run_as_op("dispatch", (tokens, expert_ids, weights), send)
+        needs_grad = (*ctx.needs_input_grad[:2], False)  # for rows, weights and counts
+        ctx.mark_non_differentiable(*[each for i, each in enumerate(outputs) if not needs_grad[i]])
         return *outputs, ctx.handle
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        of_tokens, of_weights = ctx.needs_input_grad[:2]
-        rows = grads[0] if of_tokens else grads[0][:, :1]  # weights travel only inside rows
-        ctx.handle.check_order(call := ExchangePass("dispatch_backward"))
-        sums = Combine.apply(rows, grads[1] if of_weights else None, None, ctx.handle, call)
+        """Sum the rows' gradients for each token, and send the weights' gradients back."""
+        tokens_need_grad, weights_need_grad = ctx.needs_input_grad[:2]
+        # Weights travel only inside rows, so one column is sent even if tokens need no gradient.
+        grad_rows = grads[0] if tokens_need_grad else grads[0][:, :1]
+        grad_row_weights = grads[1] if weights_need_grad else None
+        call = ExchangePass("dispatch_backward")
+        ctx.handle.check_order(call)
+        sums = Combine.apply(grad_rows, grad_row_weights, None, ctx.handle, call)
         call.wait()
-        return sums[0] if of_tokens else None, sums[1] if of_weights else None, None, None
+        grad_tokens = sums[0] if tokens_need_grad else None
+        grad_weights = sums[1] if weights_need_grad else None
+        return grad_tokens, grad_weights, None, None
 
 
 class Combine(torch.autograd.Function):
-    """Returns the sums of `rows * scales`, and `weights` as [T, K] if there are any."""
+    """Sums each token's rows at its source. It also serves as the backward pass of a Dispatch."""
 
     @staticmethod
     def forward(
@@ -53,44 +74,68 @@ class Combine(torch.autograd.Function):
         handle: DispatchHandle,
         call: ExchangePass,
     ) -> tuple[Tensor, ...]:
-        ctx.handle, ctx.scaled = handle, scales is not None
+        """Return the sums [T, H] of `rows * scales`, and `weights` [R] as [T, K] if given."""
+        ctx.handle = handle
+        ctx.is_scaled = scales is not None
         if scales is not None:
             ctx.save_for_backward(rows, scales)
 
-        def sums() -> tuple[list[Tensor], None]:
-            widened = None if scales is None else widened_scales(scales, rows)
-            return handle.reduce(call, rows, weights, widened), None
+        def reduce() -> tuple[list[Tensor], None]:
+            wide_scales = None if scales is None else widen_scales(scales, rows)
+            return handle.reduce(call, rows, weights, wide_scales), None
 
-        return tuple(run_as_op("combine", (rows, weights, scales), sums)[0])
+        outputs, _ = run_as_op("combine", (rows, weights, scales), reduce)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors  # may recompute a checkpoint, so do it before we issue anything
+        """Copy each token's gradient to its rows, and then differentiate the scaling."""
+        # Reading these may recompute a checkpoint, so it must precede this pass's collectives.
+        saved = ctx.saved_tensors
         handle, call = ctx.handle, ExchangePass("combine_backward")
         handle.check_order(call)
-        tokens, weights = grads[0], grads[1] if len(grads) > 1 else None
-        *copies, _ = Dispatch.apply(
-            tokens, weights, None, lambda: (handle.scatter(call, tokens, weights), handle)
-        )
+        grad_sums = grads[0]
+        grad_token_weights = grads[1] if len(grads) > 1 else None
+
+        def send() -> tuple[list[Tensor], DispatchHandle]:
+            return handle.scatter(call, grad_sums, grad_token_weights), handle
+
+        outputs = Dispatch.apply(grad_sums, grad_token_weights, None, send)
         call.wait()
-        of_rows, of_weights, of_scales = copies[0], None if weights is None else copies[1], None
-        if ctx.scaled and torch.is_grad_enabled():  # these gradients are to be differentiated too
-            of_rows, of_scales = weighted_grads(of_rows, *saved)
-        elif ctx.scaled:
-            rows, scales = saved
-            dots = handle.kernels.weight_grads(
-                of_rows, aligned(materialized(rows)), widened_scales(scales, rows)
-            )
-            of_scales = dots.to(scales.dtype)
-        return of_rows, of_weights, of_scales, None, None
+        grad_rows = outputs[0]
+        grad_weights = None if grad_token_weights is None else outputs[1]
+        grad_scales = None
+        if ctx.is_scaled and torch.is_grad_enabled():  # create_graph=True
+            grad_rows, grad_scales = scaling_grads(grad_rows, *saved)
+        elif ctx.is_scaled:
+            grad_rows, grad_scales = fused_scaling_grads(handle.kernels, grad_rows, *saved)
+        return grad_rows, grad_weights, grad_scales, None, None
 
 
-def weighted_grads(grads: Tensor, rows: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Given the gradient of `rows * scales`, those of the two, in ops that autograd can follow."""
-    wide = grads.to(accumulator(rows.dtype))
-    of_scales = (wide * rows.to(wide.dtype)).sum(1).to(scales.dtype)
-    return (wide * scales.to(wide.dtype)[:, None]).to(rows.dtype), of_scales
+def scaling_grads(grad: Tensor, rows: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Given the gradient of `rows * scales`, return the gradients of `rows` and of `scales`.
+
+    `grad` and `rows` are [R, H], and `scales` is [R]. The results can be differentiated again.
+    """
+    wide_grad = grad.to(accumulator(rows.dtype))
+    grad_scales = (wide_grad * rows.to(wide_grad.dtype)).sum(1).to(scales.dtype)
+    grad_rows = (wide_grad * scales.to(wide_grad.dtype)[:, None]).to(rows.dtype)
+    return grad_rows, grad_scales
 
 
-def widened_scales(scales: Tensor, rows: Tensor) -> Tensor:
+def fused_scaling_grads(
+    kernels: Kernels, grad: Tensor, rows: Tensor, scales: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Compute `scaling_grads` in one kernel, with no fp32 copy of the rows.
+
+    It overwrites `grad` with the rows' gradient, and autograd cannot differentiate it.
+    """
+    wide_grad_scales = kernels.weight_grads(
+        grad, aligned(materialized(rows)), widen_scales(scales, rows)
+    )
+    return grad, wide_grad_scales.to(scales.dtype)
+
+
+def widen_scales(scales: Tensor, rows: Tensor) -> Tensor:
+    """Return `scales` as the kernels take them: aligned, in the dtype in which `rows` are added."""
     return aligned(materialized(scales).to(accumulator(rows.dtype)))

@@ -1,4 +1,9 @@
-"""A forward dispatch from its first count to its last round, and what its group keeps for it."""
+"""A forward dispatch from start to end, and the state that a group keeps between dispatches.
+
+Start at `DispatchContext.dispatch`. Until the first round has been issued, the links are idle and
+the device waits for the host. So whatever depends only on shapes is cached, and predictions,
+warnings and metrics are left until the rows are on their way.
+"""
 
 import time
 from collections.abc import Callable
@@ -15,11 +20,12 @@ from nimble_kernels.link_rows import Links
 from nimble_kernels.row_map import MOST_ROWS, wire_format
 from nimble_kernels.tables import aligned, upload
 from nimble_kernels.warmup import warm_row_kernels
-from nimble_moe.dispatch.arguments import Signature, check_dispatch
+from nimble_moe.dispatch.arguments import DispatchInputs, Signature, check_dispatch
 from nimble_moe.dispatch.counts import TokenCounter, TokenCounts
 from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass, FirstPass
 from nimble_moe.dispatch.route_selector import RouteSelector, Selection
-from nimble_moe.dispatch.schedule import RankShare, build_schedule
+from nimble_moe.dispatch.schedule import build_schedule
+from nimble_moe.dispatch.schedule_tables import RankShare, TokenSchedule
 from nimble_moe.dispatch.snapshot import dispatch_snapshot
 from nimble_moe.dispatch.window_handle import WindowHandle
 from nimble_moe.dispatch.window_schedule import build_window_schedule
@@ -33,7 +39,7 @@ from nimble_moe.group.metadata_exchange import (
     checksum_of,
 )
 from nimble_moe.group.steering import LinkSteering
-from nimble_moe.planning.token_memory import arena_rows, volume_of
+from nimble_moe.planning.token_memory import TokenVolume, arena_rows, volume_of
 from nimble_moe.planning.token_planner import Candidate, TokenTraffic
 from nimble_moe.planning.token_split import (
     DESTINATION_RAIL,
@@ -46,253 +52,360 @@ from nimble_moe.planning.token_split import (
 from nimble_moe.transport.streams import capturing
 from nimble_moe.transport.tensor_forms import materialized
 
-Inputs = tuple[Tensor, Tensor, Tensor]  # tokens, expert ids and weights
 
+class _CallSetup(NamedTuple):
+    """What depends only on a call's signature, and so is computed once for each signature."""
 
-class _Prepared(NamedTuple):
-    """What follows from a Signature."""
-
-    facts: dict[str, str]
-    checksum: int
+    facts: dict[str, str]  # what the ranks must agree on
+    checksum: int  # of `facts`
     kernels: Kernels
-    choices: int  # that a row carries
-    row_bytes: tuple[int, int]  # the widest on the wire, and a combine's
+    choices_per_row: int  # as in a DispatchHandle
+    row_bytes: tuple[int, int]  # of the widest row on the wire in any pass, and of one token
 
 
-class _Counted(NamedTuple):
-    prepared: _Prepared
-    ids: Tensor
+class _CountedCall(NamedTuple):
+    """A dispatch after its count gather."""
+
+    setup: _CallSetup
+    expert_ids: Tensor  # [T, K] int64, aligned for the kernels
     counts: TokenCounts
     traffic: TokenTraffic
 
 
 class DispatchContext:
-    """Shared by a channel's layers that have one number of experts, on one device.
+    """Runs the forward dispatches of all of a group's layers with one number of experts and device.
 
-    The channel owns it, so it is handed the channel with each call and keeps no reference.
+    The GroupContext owns this object. To avoid a reference cycle, this object does not keep the
+    GroupContext, and each call passes it in.
+
+    Args:
+        context: the group's.
+        num_experts: the experts of the whole group.
+        device: where the tokens will be.
     """
 
-    def __init__(self, context: GroupContext, experts: int, device: torch.device) -> None:
-        self._experts, self._device, self._rank = experts, device, context.transport.rank
+    def __init__(self, context: GroupContext, num_experts: int, device: torch.device) -> None:
+        self._num_experts = num_experts
+        self._device = device
+        self._rank = context.transport.rank
         self.planner = context.token_planner(device)
-        self.counter = TokenCounter(self.planner, self._rank, experts, device)
+        self.counter = TokenCounter(self.planner, self._rank, num_experts, device)
         self.selector = RouteSelector(self.planner, context.tuner)
-        self._prepared: dict[Signature, _Prepared] = {}
-        self._unentered: str | None = None  # the last call's layer, if its load is still to come
+        self._setups: dict[Signature, _CallSetup] = {}
+        # The previous call's layer, if its experts' load is to arrive with the next count gather.
+        self._layer_awaiting_load: str | None = None
 
     def dispatch(
         self,
         context: GroupContext,
         layer: str | None,
-        inputs: Inputs,
+        inputs: DispatchInputs,
         grad_enabled: bool,
         call: ExchangePass,
     ) -> tuple[list[Tensor], DispatchHandle]:
-        """Returns the experts' rows, weights and counts. Without a `layer`, nothing is recorded."""
-        everything = self.selector.wants_all_counts
-        counted = self._count(context, inputs, grad_enabled, everything, context.steering)
+        """Count, plan and issue one forward dispatch. Collective, with one host sync.
+
+        Args:
+            context: the group's.
+            layer: the layer's name, or None to leave the call out of its metrics and recording.
+            inputs: the user's tensors, not yet checked.
+            grad_enabled: the user's grad mode.
+            call: the pass to issue. Wait for it before reading the rows and weights.
+
+        Returns:
+            The three tensors of a Routed, and the handle for the later passes.
+
+        Raises:
+            NimbleError: on every rank, if any rank's inputs are bad or the ranks disagree.
+        """
+        gather_all = self.selector.wants_all_counts
+        counted = self._count(context, inputs, grad_enabled, gather_all, context.steering)
         began = time.perf_counter()
-        selection = self.selector.select(counted.traffic, everything)
-        handle, first = self._plan(context, counted, selection.candidate.route, selection.chunks)
+        selection = self.selector.select(counted.traffic, gather_all)
+        handle, first_pass = self._plan(
+            context, counted, selection.candidate.route, selection.chunks
+        )
         context.accounts.planned_in(time.perf_counter() - began)
         call.timing = context.timing
-        outputs = handle.scatter(call, inputs[0], inputs[2], first)
+        outputs = handle.scatter(call, inputs.tokens, inputs.weights, first_pass)
 
         # The rest is done while the rows travel.
-        if selection.comparable and context.steering:
-            seconds = self.selector.predict(selection, counted.traffic, everything)
+        if selection.is_comparable and context.steering:
+            seconds = self.selector.predict_seconds(selection, counted.traffic, gather_all)
             seconds += self.planner.costs.split_seconds(context.transport.size)
             context.steering.expect(seconds, selection.tuning, selection.candidate)
-        self._check_memory(context, counted.traffic, selection, handle.schedule.arena_rows)
+        self._warn_if_over_memory(context, counted.traffic, selection, handle.schedule.arena_rows)
         if layer is not None:
-            self._account(context, layer, counted, selection)
+            self._record_stats(context, layer, counted, selection)
         return [*outputs, torch.from_numpy(counted.counts.tokens_per_expert)], handle
 
     def observe(
         self, context: GroupContext, layer: str, tokens: Tensor, expert_ids: Tensor
     ) -> None:
-        """Count and rank a dispatch's routes, and send nothing."""
+        """Count a dispatch and rank its routes for the metrics, but send no rows. Collective."""
+        # There are no weights, so the ids stand in: they have the right shape and device.
+        inputs = DispatchInputs(tokens, expert_ids, weights=expert_ids)
         counted = self._count(
-            context, (tokens, expert_ids, expert_ids), False, True, context.steering
+            context, inputs, grad_enabled=False, gather_all=True, steering=context.steering
         )
-        began, selection = time.perf_counter(), self.selector.preview(counted.traffic)
+        began = time.perf_counter()
+        selection = self.selector.preview(counted.traffic)
         context.accounts.planned_in(time.perf_counter() - began)
-        self._account(context, layer, counted, selection)
+        self._record_stats(context, layer, counted, selection)
 
-    def self_test(
-        self, context: GroupContext, inputs: Inputs, routes: list[Candidate]
+    def run_round_trips(
+        self, context: GroupContext, inputs: DispatchInputs, candidates: list[Candidate]
     ) -> list[list[Tensor]]:
-        """The results of a dispatch and its combine on each route. Nothing is timed or recorded."""
-        counted, results = self._count(context, inputs, False, False, None), []
-        for route, chunks in routes:
+        """Dispatch and combine on each given route, for a self-test. Collective.
+
+        Nothing is timed or recorded. Returns four tensors for each route: the experts' rows and
+        weights, and the sums and weights that came back.
+        """
+        counted = self._count(context, inputs, grad_enabled=False, gather_all=False, steering=None)
+        results = []
+        for route, chunks in candidates:
             chunks = max(chunks, counted.traffic.fewest_chunks(route))
-            handle, first = self._plan(context, counted, route, chunks)
-            rows = handle.scatter(there := ExchangePass("self_test"), inputs[0], inputs[2], first)
-            there.wait()
-            results.append(
-                rows + handle.reduce(back := ExchangePass("self_test"), rows[0], rows[1])
-            )
-            back.wait()
+            handle, first_pass = self._plan(context, counted, route, chunks)
+            dispatch_call = ExchangePass("self_test")
+            rows, weights = handle.scatter(dispatch_call, inputs.tokens, inputs.weights, first_pass)
+            dispatch_call.wait()
+            combine_call = ExchangePass("self_test")
+            results.append([rows, weights, *handle.reduce(combine_call, rows, weights)])
+            combine_call.wait()
         return results
+
+    def warm(self, kernels: Kernels, signature: Signature) -> None:
+        """Compile every kernel that calls with this signature can need, in all four passes.
+
+        It runs each kernel on one token that has no expert, and does not communicate.
+        """
+        planner = self.planner
+        ids = torch.full((1, signature.top_k), -1, device=self._device)
+        for gather_all in (False, True):
+            _, places, before = self.counter.count(kernels, ids, [0] * HEADER, gather_all)
+        # Any int32 tensor can stand in for the schedule's table.
+        links = self.counter.links(ids, places, before, before, by_node=False)
+        tokens = ids.new_zeros(1, signature.hidden, dtype=signature.dtype)
+        weights = torch.zeros_like(ids, dtype=signature.weight_dtype)
+        is_dedup, fp8 = planner.config.mode == "dedup", planner.config.fp8
+        warm_row_kernels(kernels, links, tokens, weights, is_dedup, fp8)
+        if planner.window_bytes:
+            num_windows = len(planner.fabric.members[planner.fabric.node_of[self._rank]])
+            warm_row_kernels(kernels, links, tokens, weights, is_dedup, fp8, num_windows)
+
+    # Before the count gather, and the gather itself.
 
     def _count(
         self,
         context: GroupContext,
-        inputs: Inputs,
+        inputs: DispatchInputs,
         grad_enabled: bool,
-        everything: bool,
+        gather_all: bool,
         steering: LinkSteering | None,
-    ) -> _Counted:
-        """Check the call, count its ids, and exchange the counts."""
-        if capturing(inputs[0]):
+    ) -> _CountedCall:
+        """Run the count gather, which raises on every rank if any rank's inputs are bad."""
+        if capturing(inputs.tokens):
             raise NimbleError(
                 "A dispatch cannot be captured in a CUDA graph, since its sizes change with every "
                 "step. Capture the layers around it instead."
             )
-        if context.config.debug:  # its count exchange has another length than other calls' checks
+        if context.config.debug:
+            # A count gather differs in length from the check that other calls make in debug mode,
+            # so first make sure that all ranks are in a dispatch.
             check_same_call(context.transport, "a dispatch", self._device)
+
         metadata = MetadataExchange(context.transport, "a dispatch", self._device, steering)
         try:
-            signature = check_dispatch(*inputs, context.config.fp8, grad_enabled)
-            if inputs[0].device != self._device:
-                context.kernels(inputs[0].device)  # it raises: the group cannot carry them
-            prepared = self._prepared.get(signature) or self._prepare(context, signature, metadata)
-            metadata.facts, metadata.checksum = prepared.facts, prepared.checksum
-            kernels, ids = prepared.kernels, aligned(materialized(inputs[1]).long())
-        except NimbleError as error:
+            setup = self._check_inputs(context, metadata, inputs, grad_enabled)
+            kernels = setup.kernels
+            ids = aligned(materialized(inputs.expert_ids).long())
+        except NimbleError as error:  # join the gather with no tokens, to tell the other ranks
             metadata.failure = str(error)
-            kernels, ids = TORCH, torch.empty((0, 1), dtype=torch.int64, device=self._device)
-        counts = self.counter.exchange(metadata, kernels, ids, everything)
-        if self._unentered is not None:
-            context.accounts.stats.add_load(self._unentered, counts.last_load)
-            self._unentered = None
-        volume = volume_of(counts.blocks.summary, self.planner.rails.node_of)
+            kernels = TORCH
+            ids = torch.empty((0, 1), dtype=torch.int64, device=self._device)
+        counts = self.counter.exchange(metadata, kernels, ids, gather_all)
+
+        if self._layer_awaiting_load is not None:
+            context.accounts.stats.add_load(self._layer_awaiting_load, counts.previous_load)
+            self._layer_awaiting_load = None
+        volume = volume_of(counts.block_counts.summary, self.planner.rails.node_of)
+        self._check_counts(context, counts, volume, top_k=ids.shape[1])
+        traffic = TokenTraffic(self.planner, counts.block_counts, volume, setup.row_bytes)
+        return _CountedCall(setup, ids, counts, traffic)
+
+    def _check_inputs(
+        self,
+        context: GroupContext,
+        metadata: MetadataExchange,
+        inputs: DispatchInputs,
+        grad_enabled: bool,
+    ) -> _CallSetup:
+        """Check this rank's inputs, and give `metadata` the facts that the ranks must agree on."""
+        signature = check_dispatch(inputs, context.config.fp8, grad_enabled)
+        if inputs.tokens.device != self._device:
+            context.kernels(inputs.tokens.device)  # raises: the group cannot carry such tensors
+        setup = self._setups.get(signature)
+        if setup is None:  # the first call with this signature
+            setup = self._make_setup(context, signature, metadata.facts)
+            if self._device.type == "cuda" or setup.kernels is HOST:
+                self.warm(setup.kernels, signature)
+            self._setups[signature] = setup
+        metadata.facts = setup.facts
+        metadata.checksum = setup.checksum
+        return setup
+
+    def _make_setup(
+        self, context: GroupContext, signature: Signature, call_facts: dict[str, str]
+    ) -> _CallSetup:
+        config = context.config
+        facts = call_facts | {"num_experts": str(self._num_experts)} | signature.facts()
+        choices_per_row = signature.top_k if config.mode == "dedup" else 1
+        token_bytes = signature.hidden * signature.dtype.itemsize
+        # Only the forward dispatch is quantised, so fp8 does not make the widest row narrower.
+        max_payload = max(token_bytes, fp8_row_bytes(signature.hidden) if config.fp8 else 0)
+        widest = wire_format(max_payload, choices_per_row, signature.weight_dtype.itemsize, True)
+        kernels = context.kernels(self._device)
+        row_bytes = widest.row_bytes, token_bytes
+        return _CallSetup(facts, checksum_of(facts), kernels, choices_per_row, row_bytes)
+
+    def _check_counts(
+        self, context: GroupContext, counts: TokenCounts, volume: TokenVolume, top_k: int
+    ) -> None:
+        """Raise for errors that show only in the counts. All ranks see the same, so all raise."""
         if volume.out_of_range:
-            culprits = np.flatnonzero(counts.blocks.summary[:, ROWS, OUT_OF_RANGE])
+            bad_ranks = np.flatnonzero(counts.block_counts.summary[:, ROWS, OUT_OF_RANGE])
             raise ExpertOutOfRange(
-                f"On {name_ranks([context.transport.global_ranks[r] for r in culprits])}: "
+                f"On {name_ranks([context.transport.global_ranks[r] for r in bad_ranks])}: "
                 f"{volume.out_of_range} expert id(s) are out of range. "
-                f"Use 0 to {self._experts - 1}, or -1 for no expert."
+                f"Use 0 to {self._num_experts - 1}, or -1 for no expert."
             )
-        if min(volume.copies, (volume.to_gpu + volume.from_gpu) * ids.shape[1]) >= MOST_ROWS:
+        max_expert_rows = min(volume.copies, (volume.to_gpu + volume.from_gpu) * top_k)
+        if max_expert_rows >= MOST_ROWS:
             raise NimbleError(
                 f"One rank's experts could get {MOST_ROWS} rows or more, which is too many. "
                 "Dispatch fewer tokens at once."
             )
-        traffic = TokenTraffic(self.planner, counts.blocks, volume, prepared.row_bytes)
-        return _Counted(prepared, ids, counts, traffic)
+
+    # Between the count gather and the first round.
 
     def _plan(
-        self, context: GroupContext, counted: _Counted, route: str, chunks: int
+        self, context: GroupContext, counted: _CountedCall, route: str, chunks: int
     ) -> tuple[DispatchHandle, FirstPass]:
-        """Split the rows over the selected route, and lay out this rank's part."""
-        (prepared, ids, counts, traffic), planner, rank = counted, self.planner, self._rank
-        size = context.transport.size
-        (tokens, top_k), edges = ids.shape, chunk_edges(size, planner.blocks, chunks)[rank]
-        share = RankShare(rank, tokens, edges, chunks + planner.hops(route) - 1, traffic.room)
-        split = traffic.pieces(route, chunks, rank), counts.blocks, planner.rails, counts.first_rows
-        make_handle: Callable[..., DispatchHandle] = DispatchHandle
+        """Split the rows over a route's paths, and build this rank's schedule and its handle."""
+        planner, counts, traffic = self.planner, counted.counts, counted.traffic
+        spec = RankShare(
+            self._rank,
+            counted.expert_ids.shape[0],
+            chunk_edges(context.transport.size, planner.blocks, chunks)[self._rank],
+            chunks + planner.hops(route) - 1,
+            traffic.room,
+        )
+        pieces = traffic.pieces(route, chunks, self._rank)
+        arguments = pieces, counts.block_counts, planner.rails, counts.first_rows, spec
+        handle_type: Callable[..., DispatchHandle] = DispatchHandle
         if route == WINDOWS and context.window is not None:
-            (schedule, _, local_peer_rows), table = build_window_schedule(*split, share)
-            most = context.config.relay_memory
-            make_handle = partial(
+            window_schedule, table = build_window_schedule(*arguments)
+            schedule = window_schedule.base
+            handle_type = partial(
                 WindowHandle,
                 window=context.window,
-                local_peer_rows=local_peer_rows,
-                relay_memory=most,
+                local_peer_rows=window_schedule.local_peer_rows,
+                relay_memory=context.config.relay_memory,
             )
         else:
-            schedule, table = build_schedule(*split, share)
-        dense = route == ONE_HOP and 2 * traffic.volume.pairs > size * (size - 1)
-        context.transport.order.dispatches += 1
-        handle = make_handle(
-            context.transport,
-            prepared.kernels,
+            schedule, table = build_schedule(*arguments)
+        handle = self._make_handle(context, counted, route, schedule, handle_type)
+        return handle, self._make_first_pass(counted, route, table)
+
+    def _make_handle(
+        self,
+        context: GroupContext,
+        counted: _CountedCall,
+        route: str,
+        schedule: TokenSchedule,
+        handle_type: Callable[..., DispatchHandle],
+    ) -> DispatchHandle:
+        """Wrap a schedule in a handle, which takes the group's next dispatch number."""
+        transport = context.transport
+        num_tokens, top_k = counted.expert_ids.shape
+        # One hop uses the backend's all-to-all if over half of all pairs of ranks have rows.
+        num_pairs = transport.size * (transport.size - 1)
+        is_dense = route == ONE_HOP and 2 * counted.traffic.volume.pairs > num_pairs
+        # Stock's path is one hop, so in exact mode any other route counts as relayed.
+        is_exact_detour = route != ONE_HOP and self.planner.config.mode == "exact"
+        transport.order.dispatches += 1
+        return handle_type(
+            transport,
+            counted.setup.kernels,
             schedule,
             self._device,
-            shape=(tokens, top_k),
-            rows=sum(counts.tokens_per_expert.tolist()),
-            choices=prepared.choices,
-            sparse=not dense and context.transport.can_skip_peers(self._device),
-            relays=schedule.spread or (route != ONE_HOP and planner.config.mode == "exact"),
-            number=context.transport.order.dispatches,
+            ids_shape=(num_tokens, top_k),
+            num_expert_rows=sum(counted.counts.tokens_per_expert.tolist()),
+            choices_per_row=counted.setup.choices_per_row,
+            is_sparse=not is_dense and transport.can_skip_peers(self._device),
+            is_relayed=schedule.is_spread or is_exact_detour,
+            number=transport.order.dispatches,
             debug=context.config.debug,
         )
-        own, by_node = (ids, counts.places, counts.before), route not in (ONE_HOP, DESTINATION_RAIL)
 
-        def links() -> Links:
-            return self.counter.links(*own, upload(table, self._device), by_node)
+    def _make_first_pass(self, counted: _CountedCall, route: str, table: np.ndarray) -> FirstPass:
+        """Describe how to compute the slots. `table` is uploaded on the communication stream."""
+        link_inputs = counted.expert_ids, counted.counts.places, counted.counts.before
+        by_node = route not in (ONE_HOP, DESTINATION_RAIL)
 
-        return handle, FirstPass(links, own, planner.config.fp8)
+        def make_links() -> Links:
+            return self.counter.links(*link_inputs, upload(table, self._device), by_node)
 
-    def _prepare(
-        self, context: GroupContext, signature: Signature, metadata: MetadataExchange
-    ) -> _Prepared:
-        """Choose the kernels, and compile all that these shapes need, backward passes included."""
-        hidden, top_k, dtype, weight_dtype, *_ = signature
-        kernels, config, device = context.kernels(self._device), context.config, self._device
-        choices, full = top_k if config.mode == "dedup" else 1, hidden * dtype.itemsize
-        if device.type == "cuda" or kernels is HOST:
-            self.warm(kernels, signature)
-        payload = max(full, fp8_row_bytes(hidden) if config.fp8 else 0)
-        row_bytes = wire_format(payload, choices, weight_dtype.itemsize, True).row_bytes, full
-        facts = metadata.facts | {"num_experts": str(self._experts)} | signature.facts()
-        self._prepared[signature] = _Prepared(
-            facts, checksum_of(facts), kernels, choices, row_bytes
-        )
-        return self._prepared[signature]
+        return FirstPass(make_links, link_inputs, self.planner.config.fp8)
 
-    def warm(self, kernels: Kernels, signature: Signature) -> None:
-        """Run each kernel that such a call can need, on one token that goes nowhere."""
-        (hidden, top_k, dtype, weight_dtype, *_), config = signature, self.planner.config
-        ids = torch.full((1, top_k), -1, device=self._device)
-        for everything in (False, True):
-            _, places, before = self.counter.count(kernels, ids, [0] * HEADER, everything)
-        links = self.counter.links(ids, places, before, before, False)
-        tokens, weights = (
-            ids.new_zeros(1, hidden, dtype=dtype),
-            torch.zeros_like(ids, dtype=weight_dtype),
-        )
-        arguments = kernels, links, tokens, weights, config.mode == "dedup", config.fp8
-        warm_row_kernels(*arguments)
-        if self.planner.window_bytes:
-            fabric = self.planner.fabric
-            warm_row_kernels(*arguments, len(fabric.members[fabric.node_of[self._rank]]))
+    # While the rows travel.
 
-    def _check_memory(
-        self, context: GroupContext, traffic: TokenTraffic, selection: Selection, rows: int
+    def _warn_if_over_memory(
+        self, context: GroupContext, traffic: TokenTraffic, selection: Selection, own_rows: int
     ) -> None:
-        """Warn if the group cannot keep to `relay_memory`, or if this rank's `rows` did not."""
-        cap, row_bytes = context.config.relay_memory, traffic.row_bytes[0]
-        expected = 0.0
-        if selection.chunks > self.planner.blocks:
+        """Warn once if the group's estimate, or this rank's arena, exceeds `relay_memory`."""
+        limit, row_bytes = context.config.relay_memory, traffic.row_bytes[0]
+        estimate = 0.0
+        if (
+            selection.chunks > self.planner.blocks
+        ):  # with fewer chunks, the estimate is within the limit
             route = selection.candidate.route
-            sizes = traffic.buffer_rows(route), context.transport.size, self.planner.blocks
-            # Collectives can make do with one buffer of each kind.
-            expected = arena_rows(*sizes, selection.chunks) * row_bytes / (1 + (route != WINDOWS))
-        if (needed := int(max(expected, rows * row_bytes))) > cap:
+            estimate = row_bytes * arena_rows(
+                traffic.buffer_rows(route),
+                context.transport.size,
+                self.planner.blocks,
+                selection.chunks,
+            )
+            if route != WINDOWS:  # collectives can give up overlap, which halves their buffers
+                estimate /= 2
+        needed = int(max(estimate, own_rows * row_bytes))
+        if needed > limit:
+            # All ranks have the same estimate, but only this rank knows the size of its arena.
             log_once = context.log_once
-            warn = log_once.warn_once if expected > cap else log_once.warn_from_any_rank
+            warn = log_once.warn_once if estimate > limit else log_once.warn_from_any_rank
             warn(
-                f"relay_memory is {cap} bytes, but the smallest rounds for these tokens need about "
-                f"{needed}, and take that. Raise it, or dispatch fewer at once.",
+                f"relay_memory is {limit} bytes, but even the smallest rounds for these tokens "
+                f"need about {needed}, so the limit is exceeded. Raise relay_memory, or dispatch "
+                "fewer tokens at once.",
                 "relay_memory",
             )
 
-    def _account(
-        self, context: GroupContext, layer: str, counted: _Counted, selection: Selection
+    def _record_stats(
+        self, context: GroupContext, layer: str, counted: _CountedCall, selection: Selection
     ) -> None:
-        (_, ids, counts, traffic), accounts = counted, context.accounts
+        """Add the call to the group's stats, and to its recording if there is one."""
+        _, ids, counts, traffic = counted
+        accounts = context.accounts
         context.tuner.chose(selection.candidate.route, selection.chunks)
         if not recomputing():
-            accounts.record(layer, ids, self._experts, traffic.row_bytes[1])
+            accounts.record(layer, ids, self._num_experts, traffic.row_bytes[1])
             accounts.stats.routed_rows += traffic.volume.copies
-            if counts.choices is None:  # each rank tells its experts' load in the next call
-                self._unentered = layer
+            if counts.rows_by_source is None:
+                self._layer_awaiting_load = layer
             else:
-                accounts.stats.add_load(layer, counts.choices.sum(axis=0))
-        if counts.choices is not None and accounts.stats.budget.is_due():
+                accounts.stats.add_load(layer, counts.rows_by_source.sum(axis=0))
+        if counts.rows_by_source is not None and accounts.stats.budget.is_due():
             with accounts.stats.budget.spending():
                 accounts.stats.add_snapshot(
-                    *dispatch_snapshot(traffic, selection.candidate, counts.choices)
+                    *dispatch_snapshot(traffic, selection.candidate, counts.rows_by_source)
                 )

@@ -1,8 +1,22 @@
-"""Counts this rank's tokens, and exchanges the counts. That is a dispatch's one host sync.
+"""Counts this rank's tokens, and runs the count gather: the one host sync of a dispatch.
 
-In an ordinary call a rank receives only what concerns its own node, and a short summary of every
-source, so the counts grow in proportion to the group. A call may instead gather all counts. The
-cost model, the planner and the traffic metrics need those.
+A rank counts its tokens in *lists*: one for each expert, and one for each *target*, which is a GPU
+or a node. It then sends every rank one int32 *record*. In an ordinary call, the record has only the
+lists that concern the receiver's node, so what a rank receives grows in proportion to the group's
+size. Some calls gather all counts instead, for the cost model, the planner and the traffic metrics.
+
+Example: ranks 0 and 1 are one node, and ranks 2 and 3 are another. There are 8 experts and 128
+blocks. In an ordinary call, rank 0 sends this record to rank 2, which holds experts 4 and 5:
+
+    entries   part
+    HEADER    the metadata header: a checksum, error flags and notes on the links
+    2         the rows that rank 0's experts received in the previous call, for the metrics
+    SUMMARY   the sizes of rank 0's lists, from which every rank estimates the memory needed
+    2         the rows that rank 0 has for expert 4, and for expert 5
+    3 * 128   rank 0's lists for GPU 2, GPU 3 and their node: the running total after each block
+
+When all counts are gathered, the last two parts cover all 8 experts and all 6 targets, and every
+rank gets the same record.
 """
 
 from typing import NamedTuple
@@ -21,164 +35,269 @@ from nimble_moe.planning.jit import compiled
 from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.planning.token_split import BlockCounts
 
-_RANGE = np.dtype([(name, np.int32) for name in ("low", "high", "level", "distinct")])
+# One row of `Lists.ranges`.
+_KEY_RANGE = np.dtype([(name, np.int32) for name in ("start", "end", "level", "distinct")])
 
 
 class TokenCounts(NamedTuple):
-    """The result of one count exchange."""
+    """The result of one count gather."""
 
-    blocks: BlockCounts
+    block_counts: BlockCounts  # the lists that this rank received, and all sources' summaries
     tokens_per_expert: np.ndarray  # [local experts] int64
-    first_rows: np.ndarray  # [sources * local experts]: where each one's rows go among the experts'
-    last_load: np.ndarray  # [experts]: all ranks' `tokens_per_expert` in the call before
-    choices: np.ndarray | None  # [sources, experts], if all counts were gathered
-    places: Tensor  # from count_routes
-    before: Tensor  # from pack_counts
+    # [ranks * local experts] int32, by source and then expert: where the source's rows for that
+    # expert start in the dispatch's output. The output is ordered by expert and then source, so if
+    # two sources have [3, 1] and [2, 4] rows for the two local experts, this is [0, 5, 3, 6].
+    first_rows: np.ndarray
+    previous_load: np.ndarray  # [experts] int64: all ranks' `tokens_per_expert` one call earlier
+    rows_by_source: np.ndarray | None  # [ranks, experts] int32, if all counts were gathered
+    places: Tensor  # [3, T, K] int32 on the device, from count_routes
+    before: Tensor  # [lists, blocks] int32 on the device, from pack_counts
 
 
-class _Layout(NamedTuple):
-    """The records that this rank sends, and where those that it receives lie."""
+class _RecordLayout(NamedTuple):
+    """The layout of one kind of count gather. It is the same in every call."""
 
-    records: Records
-    send_splits: list[int]
-    receive_splits: list[int]
-    starts: np.ndarray  # [sources]
-    at: np.ndarray  # as in BlockCounts
+    records: Records  # tells pack_counts what to put in the records that this rank sends
+    send_splits: list[int]  # the length of each record that this rank sends
+    receive_splits: list[int]  # the length of each source's record for this rank
+    record_starts: np.ndarray  # [ranks] int64: where each source's record starts in the result
+    at: np.ndarray  # [ranks, targets] int32: where each list starts in it, or -1 if absent
 
 
 class TokenCounter:
-    """How one rank counts tokens for so many experts. All layers of that size share one."""
+    """Counts one rank's tokens. All layers with the same number of experts share one.
+
+    Args:
+        planner: the group's, which knows the nodes and the counts that each rank needs.
+        rank: this rank, within the group.
+        num_experts: the experts of the whole group.
+        device: where the expert ids will be.
+
+    Attributes:
+        lists: tells count_routes which experts belong to each list.
+    """
 
     def __init__(
-        self, planner: TokenPlanner, rank: int, experts: int, device: torch.device
+        self, planner: TokenPlanner, rank: int, num_experts: int, device: torch.device
     ) -> None:
-        self._planner, self._rank, self._experts, self._device = planner, rank, experts, device
-        self._local = experts // planner.fabric.size
-        self._header = np.zeros(HEADER + self._local, np.int32)
-        self.lists, self._gpus = self._make_lists(), self._describe_gpus()
-        # Dedup mode adds in the order of the lists' keys, and exact mode in that of the experts.
-        in_order = upload(np.arange(experts, dtype=np.int32), device)
-        self._sum_keys = self.lists.keys if planner.config.mode == "dedup" else in_order
-        self._layouts = self._lay_out(everything=False), self._lay_out(everything=True)
+        self._planner = planner
+        self._rank = rank
+        self._device = device
+        self._num_experts = num_experts
+        self._num_local_experts = num_experts // planner.fabric.size
+        # The first two parts of a record, which the host writes.
+        self._prefix = np.zeros(HEADER + self._num_local_experts, np.int32)
+        self.lists = self._make_lists()
+        self._gpu_tables = {by_node: self._make_gpu_table(by_node) for by_node in (False, True)}
+        self._layouts = {gather_all: self._make_layout(gather_all) for gather_all in (False, True)}
+        # Dedup mode sums in the order of the lists' keys, and exact mode in the order of experts.
+        is_dedup = planner.config.mode == "dedup"
+        self._sum_keys = self.lists.keys if is_dedup else self._to_device(np.arange(num_experts))
 
     def count(
-        self, kernels: Kernels, ids: Tensor, header: list[int], everything: bool
+        self, kernels: Kernels, expert_ids: Tensor, header: list[int], gather_all: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The local part of `exchange`: the records to send, and `places` and `before`."""
-        counts, places = kernels.count_routes(ids, self.lists, self._planner.blocks)
-        self._header[:HEADER] = header
-        records = self._layouts[everything].records
-        packed, before = kernels.pack_counts(counts, upload(self._header, self._device), records)
+        """Count this rank's tokens and write its records. This is the local part of `exchange`.
+
+        Args:
+            kernels: the implementation to launch.
+            expert_ids: [T, K] int64.
+            header: the HEADER numbers with which each record begins.
+            gather_all: whether to write one record of all counts, instead of one for each rank.
+
+        Returns:
+            The records end to end, flat int32, and `places` and `before` as in a TokenCounts.
+        """
+        counts, places = kernels.count_routes(expert_ids, self.lists, self._planner.blocks)
+        self._prefix[:HEADER] = header
+        records = self._layouts[gather_all].records
+        packed, before = kernels.pack_counts(counts, upload(self._prefix, self._device), records)
         return packed, places, before
 
     def exchange(
-        self, metadata: MetadataExchange, kernels: Kernels, ids: Tensor, everything: bool
+        self, metadata: MetadataExchange, kernels: Kernels, expert_ids: Tensor, gather_all: bool
     ) -> TokenCounts:
-        """Count `ids` [T, K] and exchange the counts. It raises on all ranks if any has failed."""
-        transport, layout = metadata.transport, self._layouts[everything]
-        packed, places, before = self.count(kernels, ids, metadata.header(), everything)
-        if everything:
-            received = transport.gather(packed)
+        """Count this rank's tokens and gather the counts. Collective, and it syncs with the host.
+
+        Args:
+            metadata: the facts that the ranks must agree on, and this rank's error if it has one.
+            kernels: the implementation to launch.
+            expert_ids: [T, K] int64.
+            gather_all: whether to gather all counts. It must be the same on all ranks.
+
+        Returns:
+            The counts that this rank received.
+
+        Raises:
+            NimbleError: on every rank, if any rank has an error or the ranks disagree.
+        """
+        transport, layout = metadata.transport, self._layouts[gather_all]
+        packed, places, before = self.count(kernels, expert_ids, metadata.header(), gather_all)
+        if gather_all:
+            gathered = transport.gather(packed)
         else:
-            received = transport.gather_uneven(packed, layout.receive_splits, layout.send_splits)
-        flat, own_experts = download(received).ravel(), self._rank * self._local * everything
-        headers, last_load, summary, first_rows, per_expert = unpack_records(
-            flat, layout.starts, self._local, own_experts
+            gathered = transport.gather_uneven(packed, layout.receive_splits, layout.send_splits)
+        received = download(gathered).ravel()
+
+        expert_offset = self._rank * self._num_local_experts if gather_all else 0
+        headers, previous_load, summary, first_rows, per_expert = unpack_records(
+            received, layout.record_starts, self._num_local_experts, expert_offset
         )
         metadata.check(headers)
-        self._header[HEADER:], choices = per_expert, None
-        if everything:
-            first = len(self._header) + SUMMARY
-            choices = flat.reshape(transport.size, -1)[:, first : first + self._experts]
-        blocks = BlockCounts(flat, layout.at, summary, self._planner.blocks)
-        return TokenCounts(blocks, per_expert, first_rows, last_load, choices, places, before)
+        self._prefix[HEADER:] = per_expert  # the next call reports it as its previous load
+
+        by_source = None
+        if gather_all:
+            start = len(self._prefix) + SUMMARY
+            by_source = received.reshape(transport.size, -1)[:, start : start + self._num_experts]
+        block_counts = BlockCounts(received, layout.at, summary, self._planner.blocks)
+        return TokenCounts(
+            block_counts, per_expert, first_rows, previous_load, by_source, places, before
+        )
 
     def links(
-        self, ids: Tensor, places: Tensor, before: Tensor, table: Tensor, by_node: bool
+        self, expert_ids: Tensor, places: Tensor, before: Tensor, table: Tensor, by_node: bool
     ) -> Links:
-        """What the kernels need to fill the slots, if rows are sent `by_node` or else by GPU."""
-        width = SEGMENT_HEAD + self._planner.rails.members.shape[1]
-        keys, stride = self._sum_keys, token_stride(ids.shape[0])
-        return Links(ids, keys, places, before, self._gpus[by_node], table, stride, width)
+        """Collect the tensors from which the kernels work out where each row goes.
+
+        Args:
+            expert_ids: [T, K] int64.
+            places: from `count`.
+            before: from `count`.
+            table: flat int32 on the device, from the schedule builder.
+            by_node: whether a token goes once to each other node, instead of to each of its GPUs.
+
+        Returns:
+            The argument that scatter_rows takes in a forward dispatch.
+        """
+        gpus = self._gpu_tables[by_node]
+        stride = token_stride(expert_ids.shape[0])
+        segment_width = SEGMENT_HEAD + self._planner.rails.members.shape[1]
+        return Links(expert_ids, self._sum_keys, places, before, gpus, table, stride, segment_width)
 
     def _make_lists(self) -> Lists:
-        fabric, experts, local = self._planner.fabric, self._experts, self._local
-        dedup, home = self._planner.config.mode == "dedup", fabric.node_of[self._rank]
-        # Our own node's GPUs come first, and then the other nodes in order.
-        by_node = np.argsort(np.where(fabric.node_of == home, -1, fabric.node_of), kind="stable")
-        first = np.argsort(by_node) * local
-        keys = (first[:, None] + np.arange(local)).ravel()
-        parts = [
+        """Give each expert a key, such that every list is a range of keys."""
+        fabric, num_local = self._planner.fabric, self._num_local_experts
+        is_dedup = self._planner.config.mode == "dedup"
+        own_node = fabric.node_of[self._rank]
+        # The GPUs of this rank's node get the first keys, and the other nodes follow in order.
+        node_order = np.where(fabric.node_of == own_node, -1, fabric.node_of)
+        gpu_order = np.argsort(node_order, kind="stable")
+        gpu_first_key = np.argsort(gpu_order) * num_local
+        keys = (gpu_first_key[:, None] + np.arange(num_local)).ravel()
+        out_of_range_key = self._num_experts
+        ranges = [
             (keys, keys + 1, EXPERT, False),
-            (experts, experts + 1, EXPERT, False),
-            (first, first + local, GPU, dedup),
+            (out_of_range_key, out_of_range_key + 1, EXPERT, False),
+            (gpu_first_key, gpu_first_key + num_local, GPU, is_dedup),
         ]
         if self._planner.by_node:
-            low = np.array([first[ranks[0]] for ranks in fabric.members])
-            span = np.array([len(ranks) * local for ranks in fabric.members])
-            has_list = (self._planner.rails.target_of >= fabric.size) & (
-                np.arange(len(low)) != home
-            )
-            parts.append((low, low + span * has_list, NODE, dedup))
-        ranges = as_matrix(stack_records(_RANGE, parts))
-        return Lists(upload(keys.astype(np.int32), self._device), upload(ranges, self._device))
+            node_first_key = np.array([gpu_first_key[ranks[0]] for ranks in fabric.members])
+            node_experts = np.array([len(ranks) * num_local for ranks in fabric.members])
+            # The lists of this rank's node, and of nodes with one GPU, stay empty.
+            has_list = self._planner.rails.target_of >= fabric.size
+            has_list[own_node] = False
+            node_end_key = node_first_key + np.where(has_list, node_experts, 0)
+            ranges.append((node_first_key, node_end_key, NODE, is_dedup))
+        table = as_matrix(stack_records(_KEY_RANGE, ranges))
+        return Lists(self._to_device(keys), upload(table, self._device))
 
-    def _describe_gpus(self) -> list[Tensor]:
-        """`Links.gpus` for rows that are sent by GPU, and by node."""
-        rails, size = self._planner.rails, self._planner.fabric.size
-        gpus, is_local_peer = np.arange(size), rails.node_of == rails.node_of[self._rank]
-        sums = np.where(is_local_peer, gpus, size + rails.node_of)
-        places, tables = np.where(is_local_peer, is_local_peer.cumsum() - 1, -1), []
-        for targets in (gpus, np.where(is_local_peer, gpus, rails.target_of[rails.node_of])):
-            columns = [np.where(gpus == self._rank, OWN_GPU, targets), sums, places]
-            tables.append(upload(np.stack(columns, axis=1).astype(np.int32), self._device))
-        return tables
+    def _make_gpu_table(self, by_node: bool) -> Tensor:
+        """Build `Links.gpus`, [ranks, 3] int32: how this rank's tokens reach each GPU."""
+        rails, num_ranks = self._planner.rails, self._planner.fabric.size
+        gpus = np.arange(num_ranks)
+        is_local = rails.node_of == rails.node_of[self._rank]
+        targets = np.where(is_local, gpus, rails.target_of[rails.node_of]) if by_node else gpus
+        targets = np.where(gpus == self._rank, OWN_GPU, targets)
+        partial_sums = np.where(is_local, gpus, num_ranks + rails.node_of)
+        local_ranks = np.where(is_local, is_local.cumsum() - 1, -1)
+        return self._to_device(np.stack([targets, partial_sums, local_ranks], axis=1))
 
-    def _lay_out(self, everything: bool) -> _Layout:
-        planner, rank, ranks = self._planner, self._rank, range(self._planner.fabric.size)
-        experts = self._experts if everything else self._local
-        head = len(self._header) + SUMMARY + experts
-        if everything:
-            sent = [np.arange(planner.targets)]
-            received = sent * len(ranks)
+    def _make_layout(self, gather_all: bool) -> _RecordLayout:
+        """Work out which lists each record holds, and where they will be once received."""
+        planner, num_ranks = self._planner, self._planner.fabric.size
+        if gather_all:
+            experts_per_record = self._num_experts
+            sent_targets = [np.arange(planner.targets)]
+            received_targets = sent_targets * num_ranks
         else:
-            sent = [planner.lists_needed(rank, peer) for peer in ranks]
-            received = [planner.lists_needed(peer, rank) for peer in ranks]
-        send_splits, receive_splits = (
-            [head + len(targets) * planner.blocks for targets in each] for each in (sent, received)
+            experts_per_record = self._num_local_experts
+            sent_targets = [planner.lists_needed(self._rank, peer) for peer in range(num_ranks)]
+            received_targets = [planner.lists_needed(peer, self._rank) for peer in range(num_ranks)]
+        lists_offset = len(self._prefix) + SUMMARY + experts_per_record
+        send_splits = [lists_offset + len(each) * planner.blocks for each in sent_targets]
+        receive_splits = [lists_offset + len(each) * planner.blocks for each in received_targets]
+
+        record_starts = np.cumsum([0, *receive_splits[:-1]])
+        at = np.full((num_ranks, planner.targets), -1, np.int32)
+        for source, targets in enumerate(received_targets):
+            first_list = record_starts[source] + lists_offset
+            at[source, targets] = first_list + np.arange(len(targets)) * planner.blocks
+
+        records = self._describe_records(sent_targets, send_splits, experts_per_record)
+        return _RecordLayout(records, send_splits, receive_splits, record_starts, at)
+
+    def _describe_records(
+        self, targets: list[np.ndarray], lengths: list[int], experts_per_record: int
+    ) -> Records:
+        """Build the tables for pack_counts, given each outgoing record's targets and length."""
+        offsets = np.cumsum([0, *lengths])
+        first_lists = np.cumsum([0, *map(len, targets)])
+        first_experts = np.arange(len(targets) + 1) * self._num_local_experts
+        # The targets' lists follow the experts' lists and the list of ids that are out of range.
+        list_numbers = np.concatenate(targets) + self._num_experts + 1
+        return Records(
+            self._to_device(np.stack([offsets, first_lists, first_experts], axis=1)),
+            self._to_device(list_numbers),
+            self._to_device(self._planner.sets_of(self._rank, self._num_experts)),
+            experts_per_record,
+            sum(lengths),
         )
-        starts = np.cumsum([0, *receive_splits[:-1]])
-        at = np.full((len(ranks), planner.targets), -1, np.int32)
-        for source, targets in enumerate(received):
-            at[source, targets] = starts[source] + head + np.arange(len(targets)) * planner.blocks
-        columns = np.cumsum([0, *send_splits]), np.cumsum([0, *map(len, sent)])
-        tables = (
-            np.stack([*columns, np.arange(len(sent) + 1) * self._local], axis=1),
-            np.concatenate(sent) + self._experts + 1,
-            planner.sets_of(rank, self._experts),
-        )
-        offsets, lists, sets = (upload(each.astype(np.int32), self._device) for each in tables)
-        records = Records(offsets, lists, sets, experts, sum(send_splits))
-        return _Layout(records, send_splits, receive_splits, starts, at)
+
+    def _to_device(self, table: np.ndarray) -> Tensor:
+        return upload(table.astype(np.int32), self._device)
 
 
 @compiled
-def unpack_records(flat: np.ndarray, starts: np.ndarray, local: int, own_experts: int) -> tuple:
-    """The fixed part of each source's record. `own_experts` is where ours are among its experts."""
-    size = len(starts)
-    headers, summary = np.empty((HEADER, size), np.int32), np.empty((size, SUMMARY), np.int32)
-    last_load, first_rows = np.empty(size * local, np.int64), np.empty(size * local, np.int32)
-    per_expert, row = np.zeros(local, np.int64), 0
-    for source, start in enumerate(starts):
+def unpack_records(
+    received: np.ndarray, record_starts: np.ndarray, num_local_experts: int, expert_offset: int
+) -> tuple:
+    """Read all but the lists from each source's record.
+
+    Args:
+        received: flat int32, all sources' records.
+        record_starts: [ranks] int64, where each record starts.
+        num_local_experts: the experts of one rank.
+        expert_offset: the position of this rank's first expert among the experts of a record.
+
+    Returns:
+        The headers [ranks, HEADER], `previous_load`, the summaries [ranks, 3, SETS], `first_rows`
+        and `tokens_per_expert`. TokenCounts describes the three that are named.
+    """
+    num_ranks = len(record_starts)
+    load_offset = HEADER
+    summary_offset = load_offset + num_local_experts
+    rows_offset = summary_offset + SUMMARY + expert_offset
+
+    headers = np.empty((HEADER, num_ranks), np.int32)
+    previous_load = np.empty(num_ranks * num_local_experts, np.int64)
+    summary = np.empty((num_ranks, SUMMARY), np.int32)
+    for source, start in enumerate(record_starts):
         for i in range(HEADER):
-            headers[i, source] = flat[start + i]
-        for i in range(local):
-            last_load[source * local + i] = flat[start + HEADER + i]
+            headers[i, source] = received[start + i]
+        for i in range(num_local_experts):
+            previous_load[source * num_local_experts + i] = received[start + load_offset + i]
         for i in range(SUMMARY):
-            summary[source, i] = flat[start + HEADER + local + i]
-    for expert in range(local):
-        for source, start in enumerate(starts):
-            rows = flat[start + HEADER + local + SUMMARY + own_experts + expert]
-            first_rows[source * local + expert], row = row, row + rows
-            per_expert[expert] += rows
-    return headers.T, last_load, summary.reshape(size, 3, SETS), first_rows, per_expert
+            summary[source, i] = received[start + summary_offset + i]
+
+    first_rows = np.empty(num_ranks * num_local_experts, np.int32)
+    tokens_per_expert = np.zeros(num_local_experts, np.int64)
+    next_row = 0
+    for expert in range(num_local_experts):
+        for source, start in enumerate(record_starts):
+            num_rows = received[start + rows_offset + expert]
+            first_rows[source * num_local_experts + expert] = next_row
+            next_row += num_rows
+            tokens_per_expert[expert] += num_rows
+    summaries = summary.reshape(num_ranks, 3, SETS)
+    return headers.T, previous_load, summaries, first_rows, tokens_per_expert

@@ -1,4 +1,13 @@
-"""Tokens to their experts and back: the public class."""
+"""The public Dispatcher, which sends tokens to their experts and sums what comes back.
+
+This module connects the public calls to autograd. The work of a forward dispatch is in context.py,
+and all passes are run by handle.py. Shapes throughout this folder use these letters:
+
+    T   this rank's tokens
+    K   the experts that each token chooses (top-k)
+    H   the hidden size
+    R   the rows that this rank's experts receive
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nimble_moe.config import Config
-from nimble_moe.dispatch.arguments import check_combine, check_num_experts
+from nimble_moe.dispatch.arguments import DispatchInputs, check_combine, check_num_experts
 from nimble_moe.dispatch.autograd import Combine, Dispatch
 from nimble_moe.dispatch.context import DispatchContext
 from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass
@@ -30,23 +39,34 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True, eq=False)
 class Routed:
-    """What this rank's experts received, and what `combine` needs to send it back."""
+    """What this rank's experts received, and what `combine` needs to send their results back.
 
-    tokens: Tensor  # [R, H], ordered by local expert, then source rank, then position
-    weights: Tensor  # [R]
-    tokens_per_expert: Tensor  # [local experts] int64, on the CPU: reading it needs no sync
+    Attributes:
+        tokens: [R, H], ordered by local expert, then source rank, then position at the source.
+        weights: [R], the router's weight for each row.
+        tokens_per_expert: [local experts] int64. It is on the CPU, so reading it needs no sync.
+    """
+
+    tokens: Tensor
+    weights: Tensor
+    tokens_per_expert: Tensor
     _handle: DispatchHandle = field(repr=False)
 
 
 class Pending(Generic[Result]):
-    """A dispatch or a combine that is under way."""
+    """A dispatch or a combine that has been started. Call `wait` for its result."""
 
     def __init__(self, call: ExchangePass, result: Result) -> None:
-        self._call, self._result = call, result
+        self._call = call
+        self._result = result
 
     @graph_break
     def wait(self) -> Result:
-        """The result, which the current stream may now use. The host does not wait."""
+        """Make the current CUDA stream wait for the exchange. The host does not wait.
+
+        Returns:
+            What `dispatch` or `combine` would have returned. The current stream may now use it.
+        """
         self._call.wait()
         return self._result
 
@@ -58,11 +78,17 @@ class Dispatcher:
     are collective: every rank of the group does so, in the same order. Copying or pickling one is
     local, and a copy uses the same group.
 
+    Example:
+        dispatcher = Dispatcher(num_experts, group)
+        routed = dispatcher.dispatch(tokens, expert_ids, weights)
+        rows = experts(routed.tokens, routed.tokens_per_expert)
+        output = dispatcher.combine(rows, routed, weighted=True)
+
     Args:
         num_experts: the experts of the whole group, a multiple of its size.
-        group: the expert-parallel group, or None for the default one.
-        config: the settings, or None for the defaults and the environment's.
-        name: the layer's, for metrics and recordings.
+        group: the expert-parallel group, or None for the default group.
+        config: the settings, or None for the defaults with any NIMBLE_* environment variables.
+        name: the layer's name in metrics and recordings. By default layers are numbered.
 
     Raises:
         NimbleError: on every rank, if any rank's arguments are bad or the ranks disagree.
@@ -80,7 +106,8 @@ class Dispatcher:
             check_num_experts(num_experts, transport.size)
             facts["num_experts"] = str(num_experts)
         self._binding = GroupBinding(group, config)
-        self.num_experts, self.config = int(num_experts), self._context.config
+        self.num_experts = int(num_experts)
+        self.config = self._context.config
         self.name = str(name) or next_layer_name()
         warm_up(windows=window_size(self.config) > 0)
         set_up_windows(self._context)
@@ -94,21 +121,25 @@ class Dispatcher:
         *,
         overlap: Callable[[Routed], object] | None = None,
     ) -> Routed:
-        """Send each token to its experts.
+        """Send each token to its experts. Collective and differentiable, with one host sync.
 
         Args:
             tokens: [T, H], of any dtype. T may differ between ranks and calls, and may be 0.
-            expert_ids: [T, K] integers. An id of -1 is no expert.
-            weights: [T, K], which arrive beside their tokens.
+            expert_ids: [T, K] integers. An id of -1 means no expert.
+            weights: [T, K], the router's weights. They arrive with their tokens, unapplied.
             overlap: a function that launches other work, such as a shared expert. It is called
                 after the first round has been issued and before the others, so that the work
                 overlaps them even under CUDA_DEVICE_MAX_CONNECTIONS=1. It is given the result,
-                whose values are not there yet. It must issue no collective.
+                whose values have not arrived yet. It must issue no collective.
 
         Returns:
             The rows and weights for this rank's experts, and each expert's number of rows.
+
+        Raises:
+            NimbleError: on every rank, if any rank's arguments are bad, an id is out of range, or
+                the ranks disagree on H, K, a dtype or the need for gradients.
         """
-        call, routed = self._start_dispatch((tokens, expert_ids, weights), overlap)
+        call, routed = self._start_dispatch(DispatchInputs(tokens, expert_ids, weights), overlap)
         call.wait()
         return routed
 
@@ -121,16 +152,23 @@ class Dispatcher:
         *,
         overlap: Callable[[Tensor], object] | None = None,
     ) -> Tensor:
-        """Send the experts' results back, and add up each token's.
+        """Send the experts' results back, and sum each token's rows.
+
+        It is collective and differentiable, and has no host sync.
 
         Args:
-            rows: [R, H], one for each of `routed.tokens`. H and the dtype may be others.
+            rows: [R, H], one for each of `routed.tokens`. H and the dtype may differ from the
+                tokens'.
             routed: what `dispatch` returned.
             weighted: whether to multiply the rows by `routed.weights` first, in fp32.
             overlap: as in `dispatch`.
 
         Returns:
             [T, H], in the dtype of `rows`.
+
+        Raises:
+            NimbleError: if `rows` do not match `routed`. Only the rank at fault raises it, unless
+                `Config.debug` is set.
         """
         call, output = self._start_combine(rows, routed, weighted, overlap)
         call.wait()
@@ -140,23 +178,61 @@ class Dispatcher:
     def start_dispatch(
         self, tokens: Tensor, expert_ids: Tensor, weights: Tensor
     ) -> Pending[Routed]:
-        """`dispatch`, without waiting for the tokens. Leave the inputs as they are until `wait`."""
-        return Pending(*self._start_dispatch((tokens, expert_ids, weights), None))
+        """Start a `dispatch`, but do not make the current stream wait for it. Collective.
+
+        Do not modify the inputs until `wait` has been called on the result.
+
+        Args:
+            tokens: [T, H], as in `dispatch`.
+            expert_ids: [T, K] integers.
+            weights: [T, K].
+
+        Returns:
+            An object whose `wait` returns the Routed.
+
+        Raises:
+            NimbleError: as in `dispatch`.
+        """
+        return Pending(*self._start_dispatch(DispatchInputs(tokens, expert_ids, weights), None))
 
     @graph_break
     def start_combine(
         self, rows: Tensor, routed: Routed, weighted: bool = False
     ) -> Pending[Tensor]:
-        """`combine`, without waiting for the sums. Leave `rows` as they are until `wait`."""
+        """Start a `combine`, but do not make the current stream wait for it. Collective.
+
+        Do not modify `rows` until `wait` has been called on the result.
+
+        Args:
+            rows: [R, H], as in `combine`.
+            routed: what `dispatch` returned.
+            weighted: whether to multiply the rows by `routed.weights` first.
+
+        Returns:
+            An object whose `wait` returns the sums, [T, H].
+
+        Raises:
+            NimbleError: as in `combine`.
+        """
         return Pending(*self._start_combine(rows, routed, weighted, None))
 
     @graph_break
     def observe(self, tokens: Tensor, expert_ids: Tensor) -> None:
-        """Count and plan a dispatch, for the metrics and the recording, and send nothing."""
+        """Count and plan a dispatch for the metrics and the recording, but send no tokens.
+
+        It is collective, with one host sync. In a checkpoint's recompute it does nothing.
+
+        Args:
+            tokens: [T, H]. Only their shape, dtype and device are used.
+            expert_ids: [T, K] integers. An id of -1 means no expert.
+
+        Raises:
+            NimbleError: as in `dispatch`.
+        """
         if not recomputing():
             with hidden_from_modes():
-                group = self._dispatch_context(self._context, tokens)
-                group.observe(self._context, self.name, tokens, expert_ids)
+                dispatch_context = self._dispatch_context(self._context, tokens)
+                dispatch_context.observe(self._context, self.name, tokens, expert_ids)
 
     @property
     def _context(self) -> GroupContext:
@@ -164,45 +240,43 @@ class Dispatcher:
 
     @cached_property
     def _stock_config(self) -> Config:
+        """The settings under which a dispatch sends just what the stock path would."""
         return replace(
             self.config, mode="exact", routes="direct", fp8=False, record="", nvlink="collective"
         )
 
-    def _sending_context(self) -> GroupContext:
-        """The channel that tokens take. While we only observe, it does what stock would."""
-        if not self.config.observe:
-            return self._context
-        context = context_for(self._context.transport, self._stock_config)
-        context.initialize()
-        return context
-
     def _dispatch_context(self, context: GroupContext, tokens: object) -> DispatchContext:
+        """Find or create the DispatchContext for this number of experts and the tokens' device."""
         key = self.num_experts, context.transport.device_for(tokens)
         if key not in context.dispatch_contexts:
-            set_up_windows(context)  # a layer that was unpickled has not done so
+            set_up_windows(context)  # a Dispatcher that was unpickled has not done this yet
             context.dispatch_contexts[key] = DispatchContext(context, *key)
         return context.dispatch_contexts[key]
 
     def _start_dispatch(
-        self, inputs: tuple[Tensor, Tensor, Tensor], overlap: Callable[[Routed], object] | None
+        self, inputs: DispatchInputs, overlap: Callable[[Routed], object] | None
     ) -> tuple[ExchangePass, Routed]:
         refuse_func_transforms()
-        (tokens, expert_ids, weights), grad_enabled = inputs, torch.is_grad_enabled()
         call = ExchangePass("dispatch_forward", pause=overlap is not None)
-        send = partial(self._send, inputs, grad_enabled, call)
-        routed = Routed(*Dispatch.apply(tokens, weights, expert_ids, send))
-        _overlap(call, overlap, routed)
+        send = partial(self._send, inputs, torch.is_grad_enabled(), call)
+        routed = Routed(*Dispatch.apply(inputs.tokens, inputs.weights, inputs.expert_ids, send))
+        _run_overlap(call, overlap, routed)
         return call, routed
 
     def _send(
-        self, inputs: tuple[Tensor, Tensor, Tensor], grad_enabled: bool, call: ExchangePass
+        self, inputs: DispatchInputs, grad_enabled: bool, call: ExchangePass
     ) -> tuple[list[Tensor], DispatchHandle]:
+        """Issue a forward dispatch. This runs inside the autograd function."""
+        context = self._context
+        layer: str | None = self.name
         if self.config.observe:
-            self.observe(*inputs[:2])
-        context, layer = self._sending_context(), None if self.config.observe else self.name
-        return self._dispatch_context(context, inputs[0]).dispatch(
-            context, layer, inputs, grad_enabled, call
-        )
+            # Plan with the user's settings for the metrics, but send as the stock path would.
+            self.observe(inputs.tokens, inputs.expert_ids)
+            context = context_for(context.transport, self._stock_config)
+            context.initialize()
+            layer = None
+        dispatch_context = self._dispatch_context(context, inputs.tokens)
+        return dispatch_context.dispatch(context, layer, inputs, grad_enabled, call)
 
     def _start_combine(
         self,
@@ -212,6 +286,18 @@ class Dispatcher:
         overlap: Callable[[Tensor], object] | None,
     ) -> tuple[ExchangePass, Tensor]:
         refuse_func_transforms()
+        self._check_combine(rows, routed, weighted)
+        handle = routed._handle
+        scales = routed.weights if weighted else None
+        if not handle.num_expert_rows and scales is None:
+            rows = _attach_to_graph(rows, routed)
+        call = ExchangePass("combine_forward", pause=overlap is not None)
+        (output,) = Combine.apply(rows, None, scales, handle, call)
+        _run_overlap(call, overlap, output)
+        return call, output
+
+    def _check_combine(self, rows: Tensor, routed: Routed, weighted: bool) -> None:
+        """Raise if a combine's arguments are bad. Only in debug mode are the other ranks told."""
         transport = self._context.transport
         metadata = MetadataExchange(transport, "a combine", transport.device_for(rows))
         with metadata.checking() as facts:
@@ -219,38 +305,43 @@ class Dispatcher:
                 raise NimbleError(
                     f"routed is a {type(routed).__name__}. Pass what dispatch returned."
                 )
-            handle, scales = routed._handle, routed.weights if weighted else None
+            handle = routed._handle
+            scales = routed.weights if weighted else None
             facts["which dispatch is combined"] = f"dispatch {handle.number}"
-            facts |= check_combine(rows, handle.rows, handle.device, scales)
+            facts |= check_combine(rows, handle.num_expert_rows, handle.device, scales)
             if handle.transport is not transport:
-                raise NimbleError("routed comes from another group. Combine where you dispatched.")
+                raise NimbleError(
+                    "routed comes from a dispatch on another group. Pass it to a Dispatcher of "
+                    "that group."
+                )
         if self.config.debug:
             with hidden_from_modes():
                 metadata.handshake()
         metadata.raise_locally()
-        if not handle.rows and scales is None:
-            rows = _attached(rows, routed)
-        call = ExchangePass("combine_forward", pause=overlap is not None)
-        (output,) = Combine.apply(rows, None, scales, handle, call)
-        _overlap(call, overlap, output)
-        return call, output
 
 
-def _attached(no_rows: Tensor, routed: Routed) -> Tensor:
-    """An empty `rows` as part of the dispatch's graph, if it is part of none.
+def _attach_to_graph(empty_rows: Tensor, routed: Routed) -> Tensor:
+    """Make an empty tensor depend on the dispatch's outputs, unless it is in a graph already.
 
     A rank that got no rows may skip its experts. It must still join both backward passes, which
     bring it the gradients of the tokens that it sent.
     """
-    if no_rows.requires_grad or not no_rows.is_floating_point():
-        return no_rows
+    if empty_rows.requires_grad or not empty_rows.is_floating_point():
+        return empty_rows
     received = routed.tokens if routed.tokens.requires_grad else routed.weights
-    return no_rows + received.sum().real.to(no_rows.dtype) if received.requires_grad else no_rows
+    if not received.requires_grad:
+        return empty_rows
+    return empty_rows + received.sum().real.to(empty_rows.dtype)
 
 
-def _overlap(call: ExchangePass, work: Callable[[Result], object] | None, result: Result) -> None:
-    if work is not None:
+def _run_overlap(
+    call: ExchangePass, overlap: Callable[[Result], object] | None, result: Result
+) -> None:
+    """Call the user's `overlap` function while the pass is paused, and then issue the rest."""
+    if overlap is not None:
         try:
-            work(result)
-        finally:  # the peers wait for the other rounds, even if a checkpoint stops its recompute
+            overlap(result)
+        finally:
+            # The peers are waiting for the remaining rounds, even if `overlap` raises. A checkpoint
+            # does that on purpose, to end its recompute early.
             call.finish()

@@ -1,14 +1,22 @@
-"""The executor of one dispatch's schedule. The same code serves gloo and NCCL.
+"""Runs one dispatch's schedule. The same code serves gloo and NCCL.
 
-Going out copies rows to their slots. Coming back sums the slots, with the steps and rounds run from
-last to first and senders and receivers swapped. Each is the other's backward pass, so a handle
-serves all four with no new plan and no sync. It holds no activation and no buffer, so any number of
-handles can wait between forward and backward.
+A *scatter* copies each row to its slots, on the way to the experts. A *reduce* sums the slots on
+the way back: it runs the same steps and rounds from last to first, with senders and receivers
+swapped. So one handle runs all four passes of a layer, with no further planning or host sync:
+
+    dispatch_forward    scatter, which also computes the slots
+    combine_forward     reduce
+    combine_backward    scatter
+    dispatch_backward   reduce
+
+A handle holds no activation and no buffer, so any number of handles can be kept between forward
+and backward.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +28,7 @@ from nimble_kernels.row_map import RowMap, Rows, Step, WireFormat, wire_format
 from nimble_kernels.scatter_rows import Launch
 from nimble_kernels.tables import aligned
 from nimble_kernels.windows import Windows
-from nimble_moe.dispatch.schedule import TokenSchedule
+from nimble_moe.dispatch.schedule_tables import TokenSchedule
 from nimble_moe.group.metadata_exchange import check_same_call
 from nimble_moe.group.profiling import phase
 from nimble_moe.group.steering import CallTiming
@@ -32,193 +40,279 @@ from nimble_moe.transport.tensor_forms import materialized
 
 
 class ExchangePass:
-    """One of a layer's four exchanges, from its first launch to the wait for it.
+    """One of a layer's four passes, from its first launch until the caller has waited for it.
 
-    With `pause`, only its first round is issued until `finish` is called.
+    Attributes:
+        name: such as "dispatch_forward", for profiles and error messages.
+        pause: whether to issue only the first round, and leave the others to `finish`.
+        timing: where the pass's duration is recorded, if this pass is timed.
+        tag: identifies the pass in the rows that it sends, as a WireFormat describes.
+        event: marks the end of the pass on the communication stream. It stays None in a recompute
+            for which a checkpoint has saved the result.
+        remaining_rounds: while the pass is paused, a generator that issues the rest of it.
     """
 
     def __init__(self, name: str, pause: bool = False) -> None:
-        self.name, self.pause = name, pause
+        self.name = name
+        self.pause = pause
         self.timing: CallTiming | None = None
-        self.tag = 0  # as in a WireFormat
-        self.event: CommEvent | None = None  # stays None if a checkpoint had saved the result
-        self.rest: Iterator[None] | None = None
+        self.tag = 0
+        self.event: CommEvent | None = None
+        self.remaining_rounds: Iterator[None] | None = None
 
     def finish(self) -> None:
-        rest, self.rest = self.rest, None
-        if rest is not None:
+        """Issue the remaining rounds of a paused pass."""
+        remaining, self.remaining_rounds = self.remaining_rounds, None
+        if remaining is not None:
             with torch.no_grad(), hidden_from_modes():
-                next(rest, None)
+                next(remaining, None)
 
     def wait(self) -> None:
+        """Make the current stream wait for the pass. The host does not wait."""
         if self.event is not None:
             self.event.wait()
 
 
 @dataclass(frozen=True)
 class FirstPass:
-    """What a forward dispatch needs to fill the handle's slots."""
+    """What only a forward dispatch needs, since it computes the slots that later passes read."""
 
-    links: Callable[[], Links]  # it is called on the communication stream
-    crossing: tuple[Tensor, ...]  # the caller's tensors among them
-    fp8: bool
+    make_links: Callable[[], Links]  # it is called on the communication stream
+    # The tensors of the caller's stream that `make_links` uses. They are kept until the wait.
+    keep_alive: tuple[Tensor, ...]
+    fp8: bool  # whether to quantise the tokens for the wire
+
+
+class _PassTensors(NamedTuple):
+    """A pass's inputs and outputs. A scatter writes the experts' tensors, a reduce the source's."""
+
+    tokens: Tensor  # [T, H], at the source
+    expert_rows: Tensor  # [R, H], at the experts
+    token_weights: Tensor | None  # [T, K], at the source
+    expert_weights: Tensor | None  # [R], at the experts
 
 
 @dataclass(eq=False)
 class DispatchHandle:
+    """One rank's schedule and slots for one dispatch, which all four of its passes use.
+
+    `scatter` and `reduce` are collective. They only issue the work: the outputs are valid once
+    `call.wait()` has been called.
+    """
+
     transport: Transport
     kernels: Kernels
     schedule: TokenSchedule
     device: torch.device
-    shape: tuple[int, int]  # of the expert ids
-    rows: int  # that the experts received
-    choices: int  # as in a WireFormat
-    sparse: bool  # rounds are sends and receives to the peers that have rows
-    relays: bool  # for the metrics
-    number: int  # among the group's dispatches
-    debug: bool
-    row_map: RowMap | None = None  # the first pass makes it, on the communication stream
+    ids_shape: tuple[int, int]  # (T, K)
+    num_expert_rows: int  # R, the rows that this rank's experts receive
+    choices_per_row: int  # the expert choices that a row carries: K in dedup mode, and otherwise 1
+    is_sparse: bool  # a round is sends and receives to the peers with rows, not an all-to-all
+    is_relayed: bool  # whether the metrics count its passes as relayed exchanges
+    number: int  # its position among the group's dispatches, the same on all ranks
+    debug: bool  # Config.debug
+    row_map: RowMap | None = None  # the slots. The first pass allocates and fills them.
 
     def scatter(
         self,
         call: ExchangePass,
         tokens: Tensor,
         weights: Tensor | None,
-        first: FirstPass | None = None,
+        first_pass: FirstPass | None = None,
     ) -> list[Tensor]:
-        """Copy tokens [T, H] to the experts' rows [R, H], and `weights` [T, K] to theirs [R]."""
-        tokens, hidden = aligned(materialized(tokens)), tokens.shape[1]
-        inputs, outputs = [tokens], [self._new_rows(tokens, self.rows, hidden)]
+        """Copy each token to the experts that it chose.
+
+        Args:
+            call: the pass that this is.
+            tokens: [T, H].
+            weights: [T, K] to send along, or None.
+            first_pass: given in a forward dispatch, and only then.
+
+        Returns:
+            The experts' rows [R, H], followed by their weights [R] if `weights` were given.
+        """
+        tokens = aligned(materialized(tokens))
+        hidden = tokens.shape[1]
+        expert_rows = self._new_expert_tensor(tokens, self.num_expert_rows, hidden)
+        expert_weights, weight_bytes = None, 0
         if weights is not None:
-            inputs.append(aligned(materialized(weights)))
-            outputs.append(self._new_rows(weights, self.rows))
-        fp8 = first is not None and first.fp8
-        payload = fp8_row_bytes(hidden) if fp8 else hidden * tokens.element_size()
-        wire = wire_format(payload, self.choices, _size_of(weights), first is not None)
-        crossing = () if first is None else first.crossing
-        if first is None:
-            self._take_tag(call, tokens, weights)
-        self._run(call, (inputs, outputs), wire, partial(self._copies, first), crossing, False)
-        return outputs
+            weights = aligned(materialized(weights))
+            expert_weights = self._new_expert_tensor(weights, self.num_expert_rows)
+            weight_bytes = weights.element_size()
+
+        payload_bytes = hidden * tokens.element_size()
+        keep_alive: tuple[Tensor, ...] = ()
+        if first_pass is None:
+            self._tag_pass(call, tokens, weights)
+        else:
+            keep_alive = first_pass.keep_alive
+            if first_pass.fp8:
+                payload_bytes = fp8_row_bytes(hidden)
+        has_routes = first_pass is not None
+        wire = wire_format(payload_bytes, self.choices_per_row, weight_bytes, has_routes)
+        tensors = _PassTensors(tokens, expert_rows, weights, expert_weights)
+        make_launch = partial(self._make_scatter_launch, first_pass)
+        self._run(call, tensors, wire, make_launch, keep_alive, reverse=False)
+        return [expert_rows] if expert_weights is None else [expert_rows, expert_weights]
 
     def reduce(
         self, call: ExchangePass, rows: Tensor, weights: Tensor | None, scales: Tensor | None = None
     ) -> list[Tensor]:
-        """Sum the experts' rows [R, H] into tokens [T, H], and return `weights` [R] as [T, K].
+        """Send the experts' rows back, and sum each token's rows.
 
-        `scales` [R], in the accumulator's dtype, multiply the rows first.
+        Args:
+            call: the pass that this is.
+            rows: [R, H].
+            weights: [R] to send along, or None.
+            scales: [R] in the dtype in which `rows` are added, to multiply them first, or None.
+
+        Returns:
+            The sums [T, H], followed by the weights as [T, K] if `weights` were given.
         """
-        rows, hidden = aligned(materialized(rows)), rows.shape[1]
-        inputs, outputs = [rows], [rows.new_empty((self.shape[0], hidden))]
+        rows = aligned(materialized(rows))
+        hidden = rows.shape[1]
+        sums = rows.new_empty((self.ids_shape[0], hidden))
+        token_weights, weight_bytes = None, 0
         if weights is not None:
-            inputs.append(aligned(materialized(weights)))
-            outputs.append(weights.new_empty(self.shape))
-        wire = wire_format(hidden * rows.element_size(), self.choices, _size_of(weights), False)
-        self._take_tag(call, rows, weights)
-        sums = partial(self.kernels.reduce_rows, row_map=self.row_map, scales=scales)
-        self._run(call, (outputs, inputs), wire, sums, () if scales is None else (scales,), True)
-        return outputs
+            weights = aligned(materialized(weights))
+            token_weights = weights.new_empty(self.ids_shape)
+            weight_bytes = weights.element_size()
+
+        self._tag_pass(call, rows, weights)
+        wire = wire_format(hidden * rows.element_size(), self.choices_per_row, weight_bytes, False)
+        tensors = _PassTensors(sums, rows, token_weights, weights)
+        make_launch = partial(self.kernels.reduce_rows, row_map=self.row_map, scales=scales)
+        keep_alive = () if scales is None else (scales,)
+        self._run(call, tensors, wire, make_launch, keep_alive, reverse=True)
+        return [sums] if token_weights is None else [sums, token_weights]
 
     def check_order(self, call: ExchangePass) -> None:
-        """With `debug=True`, raise on every rank unless all are about to make this pass."""
+        """With `debug=True`, raise on every rank unless all ranks are about to make this pass."""
         if self.debug:
             check_same_call(self.transport, f"{call.name} of dispatch {self.number}", self.device)
 
-    def _new_rows(self, like: Tensor, *shape: int) -> Tensor:
-        return like.new_empty(shape)
-
-    def _take_tag(self, call: ExchangePass, rows: Tensor, weights: Tensor | None) -> None:
-        exchange = (
-            f"{call.name} of dispatch {self.number} with rows of {rows.shape[1]} {rows.dtype}"
-        )
-        call.tag = self.transport.order.add(exchange)
-
-    def _copies(self, first: FirstPass | None, rows: Rows) -> Launch:
-        if first is None:
+    def _make_scatter_launch(self, first_pass: FirstPass | None, rows: Rows) -> Launch:
+        """Return the function that launches a scatter's kernel for one step."""
+        if first_pass is None:
             return self.kernels.scatter_rows(rows, self.row_map, None, False)
-        links = first.links()
+        links = first_pass.make_links()
         if self.row_map is None:
-            slots = links.table.new_empty((self.schedule.items, self.shape[1] + 1))
-            self.row_map = RowMap(slots, slots.new_empty(self.shape))
-        return self.kernels.scatter_rows(rows, self.row_map, links, first.fp8)
+            top_k = self.ids_shape[1]
+            slots = links.table.new_empty((self.schedule.items, top_k + 1))
+            self.row_map = RowMap(slots, slots.new_empty(self.ids_shape))
+        return self.kernels.scatter_rows(rows, self.row_map, links, first_pass.fp8)
 
     def _run(
         self,
         call: ExchangePass,
-        ends: tuple[list[Tensor], list[Tensor]],
+        tensors: _PassTensors,
         wire: WireFormat,
-        prepare: Callable[[Rows], Launch],
-        crossing: tuple[Tensor, ...],
+        make_launch: Callable[[Rows], Launch],
+        keep_alive: tuple[Tensor, ...],
         reverse: bool,
     ) -> None:
-        """`ends` are the rows, and perhaps the weights, at the source and at the experts."""
-        if call.pause:  # what is written after the pause must not count as a change in place
-            ends = [each.data for each in ends[0]], [each.data for each in ends[1]]
-        tokens, expert_rows = ends[0][0], ends[1][0]
-        ours, theirs = (ends[0][1], ends[1][1]) if len(ends[0]) > 1 else (None, None)
+        """Issue a pass on the communication stream: all of it, or up to its pause.
+
+        `keep_alive` are the tensors of the caller's stream that its kernels use besides `tensors`.
+        """
+        if call.pause:
+            # The outputs are written after autograd has seen them. Aliases with separate version
+            # counters keep it from taking those writes for changes in place.
+            tensors = _PassTensors._make(None if each is None else each.data for each in tensors)
+        tokens, expert_rows, token_weights, expert_weights = tensors
+        in_use = [each for each in tensors if each is not None]
         call.event = event = CommEvent(self.device)
 
-        def issue_all() -> Iterator[None]:
+        def issue_pass() -> Iterator[None]:
             with phase(self.transport, call.name, event, call.timing):
-                with event.issue(*ends[0], *ends[1], *crossing):
-                    arena, windows = self._buffers(call, wire, reverse)
-                    rows = Rows(tokens, arena, expert_rows, wire, ours, theirs, call.tag, windows)
-                    rounds = self._rounds(rows, prepare(rows), reverse)
+                with event.issue(*in_use, *keep_alive):
+                    arena, windows = self._begin_pass(call, wire, reverse)
+                    rows = Rows(
+                        tokens,
+                        arena,
+                        expert_rows,
+                        wire,
+                        token_weights,
+                        expert_weights,
+                        call.tag,
+                        windows,
+                    )
+                    rounds = self._rounds(rows, make_launch(rows), reverse)
                     for _ in rounds:
                         if call.pause:
                             break
                 if call.pause:
-                    yield
+                    yield  # back on the caller's stream, until `call.finish()`
                     with event.resume():
                         for _ in rounds:
                             pass
 
-        rest = issue_all()
-        next(rest, None)
-        call.rest = rest if call.pause else None
-
-    def _buffers(
-        self, call: ExchangePass, wire: WireFormat, reverse: bool
-    ) -> tuple[Tensor, Windows | None]:
-        shape = max(self.schedule.arena_rows, 1), wire.row_bytes
-        return torch.empty(shape, dtype=torch.uint8, device=self.device), None
-
-    def _step(
-        self, launch: Launch, step: Step, number: int, wire: WireFormat, reverse: bool
-    ) -> None:
-        if step.items:
-            launch(step)
+        issuing = issue_pass()
+        next(issuing, None)
+        call.remaining_rounds = issuing if call.pause else None
 
     def _rounds(self, rows: Rows, launch: Launch, reverse: bool) -> Iterator[None]:
-        """Issue all steps and rounds. It yields when a round has been issued."""
+        """Issue all steps and rounds in order, and yield after each round has been posted."""
         transport, schedule, wire = self.transport, self.schedule, rows.wire
-        sends, receives, steps = schedule[:3]
+        sends, receives, steps = schedule.sends, schedule.receives, schedule.steps
+        peer_rows = schedule.peer_rows
         if reverse:
             sends, receives, steps = receives[::-1], sends[::-1], steps[::-1]
-        # Before they leave, or the NIC's counters would take these bytes for another job's.
-        transport.count_both(schedule.totals[::-1] if reverse else schedule.totals, wire.row_bytes)
-        buffer, count = without_record_stream(rows.arena), len(sends)
-        for t, (out, into) in enumerate(zip(sends, receives, strict=True)):
-            self._step(launch, steps[2 * t], 2 * t, wire, reverse)
+            peer_rows = peer_rows[::-1]
+        # Count the bytes before they leave. Otherwise the link monitor could see them in the NIC's
+        # counters first, and attribute them to another job.
+        transport.count_both(peer_rows, wire.row_bytes)
+
+        arena = without_record_stream(rows.arena)
+        num_rounds = len(sends)
+        for t, (send, receive) in enumerate(zip(sends, receives, strict=True)):
+            self._run_step(launch, steps[2 * t], 2 * t, wire, reverse)
             posted = None
-            if out.start < out.end or into.start < into.end or not self.sparse:
-                sent, received = buffer[out.start : out.end], buffer[into.start : into.end]
-                part = f"round {t + 1} of {count}"
-                posted = transport.post(received, sent, into.splits, out.splits, part, self.sparse)
+            if send.start < send.end or receive.start < receive.end or not self.is_sparse:
+                sent = arena[send.start : send.end]
+                received = arena[receive.start : receive.end]
+                label = f"round {t + 1} of {num_rounds}"
+                posted = transport.post(
+                    received, sent, receive.splits, send.splits, label, self.is_sparse
+                )
                 totals.rounds += 1
-                totals.bytes_sent += (out.end - out.start) * wire.payload
+                totals.bytes_sent += (send.end - send.start) * wire.payload
                 yield
             else:
-                transport.issued += 1  # so that the watchdog's numbers are the same on all ranks
-            self._step(launch, steps[2 * t + 1], 2 * t + 1, wire, reverse)
+                transport.issued += 1  # so that the watchdog numbers rounds alike on all ranks
+            self._run_step(launch, steps[2 * t + 1], 2 * t + 1, wire, reverse)
             if posted is not None:
                 transport.wait(posted)
-        self._step(launch, steps[-1], 2 * count, wire, reverse)
+        self._run_step(launch, steps[-1], 2 * num_rounds, wire, reverse)
+
         totals.exchanges += 1
-        totals.relayed_exchanges += self.relays
+        totals.relayed_exchanges += self.is_relayed
         totals.bytes_relayed += schedule.relayed_rows[reverse] * wire.payload
         totals.peak_buffer_bytes = max(totals.peak_buffer_bytes, rows.arena.nbytes)
 
+    # WindowHandle and StaticHandle override the methods below.
 
-def _size_of(weights: Tensor | None) -> int:
-    return 0 if weights is None else weights.element_size()
+    def _new_expert_tensor(self, like: Tensor, *shape: int) -> Tensor:
+        """Allocate one output of a scatter."""
+        return like.new_empty(shape)
+
+    def _tag_pass(self, call: ExchangePass, rows: Tensor, weights: Tensor | None) -> None:
+        """Tag a pass that has no count gather, so that ranks in different passes notice it."""
+        description = (
+            f"{call.name} of dispatch {self.number} with rows of {rows.shape[1]} {rows.dtype}"
+        )
+        call.tag = self.transport.order.add(description)
+
+    def _begin_pass(
+        self, call: ExchangePass, wire: WireFormat, reverse: bool
+    ) -> tuple[Tensor, Windows | None]:
+        """Return the pass's arena, [rows, row bytes] uint8, and the windows if it uses any."""
+        shape = max(self.schedule.arena_rows, 1), wire.row_bytes
+        return torch.empty(shape, dtype=torch.uint8, device=self.device), None
+
+    def _run_step(
+        self, launch: Launch, step: Step, position: int, wire: WireFormat, reverse: bool
+    ) -> None:
+        """Launch one step. `position` counts the steps in the order in which this pass runs."""
+        if step.items:
+            launch(step)

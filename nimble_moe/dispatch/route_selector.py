@@ -1,6 +1,11 @@
-"""Picks each dispatch's route and number of chunks, and says which calls gather all counts.
+"""Selects each dispatch's route and number of chunks, and which calls gather all counts.
 
-It moves only on numbers that every rank of the group has, so all ranks pick alike.
+The group's RouteTuner times candidates in trials, and keeps a winner for each shape of call. This
+module gives it the cost model's predictions. Those need all counts, which an ordinary call does
+not gather. A call's shape is known only after its gather, so a shape that needs all counts requests
+them for the next calls, and takes a fallback route until it gets them.
+
+Every decision depends only on numbers that all ranks have, so all ranks select alike.
 """
 
 from typing import NamedTuple
@@ -11,115 +16,141 @@ from nimble_moe.planning.token_memory import TokenVolume
 from nimble_moe.planning.token_planner import Candidate, TokenPlanner, TokenTraffic
 from nimble_moe.planning.token_split import ONE_HOP, PLANNER, RAILS, SOURCE_RAIL, WINDOWS
 
-# Calls between two that gather all counts. It is odd, so that a model's layers take turns.
-FEWEST_CALLS_APART = 127
-_FEW_DUPLICATES = 0.9  # of the stock path's rows
+# One call in each period gathers all counts. The period is odd, so that it falls on each of a
+# model's layers in turn.
+_MIN_PERIOD = 127
+# If one hop still sends this share of the stock path's rows, there are few duplicates to remove.
+_FEW_DUPLICATES = 0.9
 
 
 class Selection(NamedTuple):
+    """The route that one call takes."""
+
     candidate: Candidate
-    chunks: int  # more than the candidate's, if memory needs that
-    tuning: Tuning
-    routes: list[str]
-    comparable: bool  # its time says how quick the candidate is
+    chunks: int  # the candidate's chunks, or more if the memory budget requires that
+    tuning: Tuning  # the tuner's state for this call's shape
+    routes: list[str]  # all routes that the call was allowed to take
+    is_comparable: bool  # the call's duration is a fair sample of the candidate's speed
 
 
 class RouteSelector:
-    """One for all layers of a group."""
+    """Selects the routes of all layers that share a DispatchContext. It does not communicate."""
 
     def __init__(self, planner: TokenPlanner, tuner: RouteTuner) -> None:
-        self.planner, self._tuner = planner, tuner
-        self._period = max(planner.fabric.size | 1, FEWEST_CALLS_APART)
-        self._calls = self._wanted_until = 0
-        self._requests: dict[
-            Shape, tuple[bool, int]
-        ] = {}  # whether a shape asked, and for how long
-        self._last = Candidate(ONE_HOP, 1)
-        self._observed, self._previews = 0, dict[Shape, Candidate]()
+        self._planner = planner
+        self._tuner = tuner
+        self._period = max(planner.fabric.size | 1, _MIN_PERIOD)
+        self._num_calls = 0
+        self._gather_all_until = 0  # calls with a lower number gather all counts
+        # For each shape: whether its last call requested all counts, and for how many calls.
+        self._requests: dict[Shape, tuple[bool, int]] = {}
+        self._last_candidate = Candidate(ONE_HOP, 1)
+        self._num_previews = 0
+        self._previews: dict[Shape, Candidate] = {}
 
     @property
     def wants_all_counts(self) -> bool:
-        """For the next call. The first of a trial does, and one in each period for the metrics."""
-        if self.planner.config.routes == "planner":  # no other route may stand in
+        """Whether the next call must gather all counts: on request, and once in each period."""
+        if self._planner.config.routes == "planner":  # the setting allows no fallback route
             return True
-        return self._calls % self._period == 0 or self._calls < self._wanted_until
+        return self._num_calls % self._period == 0 or self._num_calls < self._gather_all_until
 
     def select(self, traffic: TokenTraffic, has_all_counts: bool) -> Selection:
-        tuning, routes = self._tuning(traffic)
-        starts = tuning.is_due and has_all_counts
-        if starts:
-            self._tuner.start(tuning, self._predict_all(traffic, tuning, routes))
-        candidate, self._calls = tuning.candidate, self._calls + 1
-        needs_all = candidate is None or candidate.route == PLANNER
-        self._ask_for_all_counts(tuning, needs_all, has_all_counts)
-        comparable = not starts  # ranking the candidates has held this call up
-        if candidate is None or (needs_all and not has_all_counts):
-            candidate, comparable = self._stand_in(routes), False
-        self._last = candidate
+        """Select the route of a call whose counts have been gathered, and start a trial if due."""
+        tuning, routes = self._tuning_for(traffic)
+        starts_trial = tuning.is_due and has_all_counts
+        if starts_trial:
+            self._tuner.start(tuning, self._predict_candidates(traffic, tuning, routes))
+        self._num_calls += 1
+        candidate = tuning.candidate
+        needs_all_counts = candidate is None or candidate.route == PLANNER
+        self._update_request(tuning, needs_all_counts, has_all_counts)
+        is_comparable = not starts_trial  # ranking the candidates has delayed such a call
+        if candidate is None or (needs_all_counts and not has_all_counts):
+            candidate = self._fallback(routes)
+            is_comparable = False
+        self._last_candidate = candidate
         chunks = max(candidate.chunks, traffic.fewest_chunks(candidate.route))
-        return Selection(candidate, chunks, tuning, routes, comparable)
+        return Selection(candidate, chunks, tuning, routes, is_comparable)
 
     def preview(self, traffic: TokenTraffic) -> Selection:
-        """The cost model's choice for a dispatch that is only observed, from all of its counts."""
-        tuning, routes = self._tuning(traffic)
-        self._observed += 1
-        if tuning.shape not in self._previews or self._observed % self._period == 0:
+        """Return the cost model's choice for a call that is only observed. It needs all counts."""
+        tuning, routes = self._tuning_for(traffic)
+        self._num_previews += 1
+        if tuning.shape not in self._previews or self._num_previews % self._period == 0:
             self._previews[tuning.shape] = traffic.candidates(routes)[0]
         candidate = self._previews[tuning.shape]
         if candidate.route == PLANNER:
-            traffic.load(PLANNER)  # the planner has a memory, so all ranks plan, and not only some
-        return Selection(candidate, candidate.chunks, tuning, routes, False)
+            # Each plan depends on the last one, so all ranks must plan, and not just those that
+            # go on to take a snapshot.
+            traffic.load(PLANNER)
+        return Selection(candidate, candidate.chunks, tuning, routes, is_comparable=False)
 
-    def predict(self, selection: Selection, traffic: TokenTraffic, has_all_counts: bool) -> float:
-        """The seconds of a comparable dispatch. Call it when the rows are on their way."""
-        candidate, _, tuning, routes, _ = selection
-        if not has_all_counts:
-            now, then = (
-                _work(each, candidate.route) for each in (traffic.volume, tuning.reference)
-            )
-            host = self.planner.costs.round_seconds * candidate.chunks
-            return host + max(tuning.predicted[candidate].there - host, 0) * now / then
-        if self._calls % self._period == 1 and tuning.on_trial is None:
-            tuning.review(self._predict_all(traffic, tuning, routes))
+    def predict_seconds(
+        self, selection: Selection, traffic: TokenTraffic, has_all_counts: bool
+    ) -> float:
+        """Predict the duration of a comparable dispatch. Call it once the rows are on their way.
+
+        Once in each period, it also renews the tuner's predictions for all candidates.
+        """
+        candidate, tuning = selection.candidate, selection.tuning
+        if not has_all_counts:  # scale the last prediction by the change in traffic
+            rows = _bottleneck_rows(traffic.volume, candidate.route)
+            reference_rows = _bottleneck_rows(tuning.reference, candidate.route)
+            host_seconds = self._planner.costs.round_seconds * candidate.chunks
+            link_seconds = max(tuning.predicted[candidate].there - host_seconds, 0)
+            return host_seconds + link_seconds * rows / reference_rows
+        is_periodic_call = self._num_calls % self._period == 1  # `select` has counted this call
+        if is_periodic_call and tuning.on_trial is None:
+            tuning.review(self._predict_candidates(traffic, tuning, selection.routes))
         return traffic.predict(candidate).there
 
-    def _ask_for_all_counts(self, tuning: Tuning, needed: bool, had_them: bool) -> None:
-        """For a shape's next call. Other shapes' calls may come first, so ask for enough calls."""
-        asked, calls = self._requests.get(tuning.shape, (False, 1))
-        if asked and not had_them:
-            calls = min(2 * calls, self._period)
-        asks = needed or tuning.is_due
-        self._requests[tuning.shape] = asks, calls
-        if asks:
-            self._wanted_until = max(self._wanted_until, self._calls + calls)
+    def _update_request(self, tuning: Tuning, needs_all_counts: bool, has_all_counts: bool) -> None:
+        """Request all counts for this shape's next call, if that call will need them.
 
-    def _tuning(self, traffic: TokenTraffic) -> tuple[Tuning, list[str]]:
+        Calls of other shapes may come first. So if a request ran out before it reached the shape,
+        the next request covers twice as many calls.
+        """
+        had_requested, num_calls = self._requests.get(tuning.shape, (False, 1))
+        if had_requested and not has_all_counts:
+            num_calls = min(2 * num_calls, self._period)
+        is_requesting = needs_all_counts or tuning.is_due
+        self._requests[tuning.shape] = is_requesting, num_calls
+        if is_requesting:
+            self._gather_all_until = max(self._gather_all_until, self._num_calls + num_calls)
+
+    def _tuning_for(self, traffic: TokenTraffic) -> tuple[Tuning, list[str]]:
+        """Return the tuner's state for a call's shape, and the routes that the call may take."""
         routes, row_bytes = traffic.routes(), traffic.row_bytes
-        size = size_class(traffic.volume.copies * row_bytes[1] // self.planner.fabric.size)
-        return self._tuner.tuning(Shape("dispatches", size, (row_bytes, *routes))), routes
+        bytes_per_rank = traffic.volume.copies * row_bytes[1] // self._planner.fabric.size
+        shape = Shape("dispatches", size_class(bytes_per_rank), (row_bytes, *routes))
+        return self._tuner.tuning(shape), routes
 
-    def _predict_all(
+    def _predict_candidates(
         self, traffic: TokenTraffic, tuning: Tuning, routes: list[str]
     ) -> dict[Candidate, Prediction]:
+        """Predict all candidates and the last winner, and make this call the tuning's reference."""
         candidates = traffic.candidates(routes) + ([tuning.winner] if tuning.winner else [])
-        tuning.reference, tuning.no_gain = traffic.volume, ""
-        config = self.planner.config
-        if ONE_HOP in routes and config.routes == "planned" and self.planner.fabric.size > 1:
-            stock = traffic.volume.copies * (1 - 1 / self.planner.fabric.size)
-            if traffic.load(ONE_HOP).sent.sum() >= _FEW_DUPLICATES * stock:
+        tuning.reference = traffic.volume
+        tuning.no_gain = ""
+        num_ranks = self._planner.fabric.size
+        if ONE_HOP in routes and self._planner.config.routes == "planned" and num_ranks > 1:
+            stock_rows = traffic.volume.copies * (1 - 1 / num_ranks)
+            if traffic.load(ONE_HOP).sent.sum() >= _FEW_DUPLICATES * stock_rows:
                 tuning.no_gain = "there are few duplicate rows to remove, and no relay is quicker"
         return {each: traffic.predict(each) for each in candidates}
 
-    def _stand_in(self, routes: list[str]) -> Candidate:
-        """For a call whose own candidate needs counts that it did not gather."""
-        if self._last.route in routes and self._last.route != PLANNER:
-            return self._last
+    def _fallback(self, routes: list[str]) -> Candidate:
+        """Choose a candidate that needs no more than the counts of an ordinary call."""
+        last = self._last_candidate
+        if last.route in routes and last.route != PLANNER:
+            return last
         route = next((each for each in (RAILS, SOURCE_RAIL) if each in routes), routes[0])
-        return Candidate(route, self._last.chunks if len(routes) > 1 else 1)
+        return Candidate(route, last.chunks if len(routes) > 1 else 1)
 
 
-def _work(volume: TokenVolume, route: str) -> int:
-    """Rows to which the time of a route is about proportional."""
+def _bottleneck_rows(volume: TokenVolume, route: str) -> int:
+    """Return the rows of the busiest node or GPU, to which a route's time is about proportional."""
     if route in (RAILS, SOURCE_RAIL, PLANNER, WINDOWS) and volume.to_node:
         return max(volume.from_node, volume.to_node)
     return max(volume.from_gpu, volume.to_gpu, 1)

@@ -1,20 +1,54 @@
-"""From the split's pieces to this rank's messages, buffers and kernel launches.
+"""Builds one rank's messages and kernel launches from the pieces, on the routes without windows.
 
-Each round is one exchange, and has two launches. The one *before* it forwards what the last round
-brought. The one *beside* it runs while it is in flight: it delivers the last round's rows to the
-experts, and packs the next chunk. So the arena has two send buffers and two receive buffers, which
-the rounds take in turns. A rank on which those would not fit does all of its work before each
-round, in one buffer of each kind. Its peers need not know.
+Read schedule_tables.py first: it defines the terms, and explains the two walks over the pieces.
 
-Messages lie in a buffer in the order of their peers, and pieces within one in the split's order.
+Each round is one collective, and has two steps. The step before it forwards the rows that the
+previous round brought. The step that overlaps it delivers the previous round's rows to the experts,
+and packs the next chunk. So the arena has two send buffers and two receive buffers, which the
+rounds alternate between. If those would exceed a rank's memory budget, the rank does all of its
+work before each round instead, in one buffer of each kind. That does not affect its peers.
+
+Within a buffer, messages are ordered by peer. Within a message, pieces keep the split's order.
+
+Example: ranks 0 and 1 are one node, and ranks 2 and 3 are another. There is one piece: 5 rows of
+rank 0 for the other node, on the rail of ranks 1 and 3. Rank 2's experts want 3 of these rows.
+
+              what happens                                                        segment kind
+    step 0    rank 0 packs the 5 rows into its send buffer                        TOKENS
+    round 0   rank 0 sends them to rank 1, over NVLink
+    step 2    rank 1 copies them from its receive buffer to its send buffer       RELAY
+    round 1   rank 1 sends them to rank 3, over the network
+    step 4    rank 3 copies rows to its experts, and 3 rows to its send buffer    FAN_OUT
+    round 2   rank 3 sends the 3 rows to rank 2, over NVLink
+    step 6    rank 2 copies them to its experts                                   LAND
+
+Rank 1 then has an arena of 10 rows, and these two messages:
+
+    receives[0] == Messages(start=5, end=10, splits=[5, 0, 0, 0])
+    sends[1] == Messages(start=0, end=5, splits=[0, 0, 0, 5])
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
 from nimble_kernels.link_rows import FAN_OUT, LAND, RELAY, SEGMENT_HEAD, TOKENS
-from nimble_kernels.row_map import Step
+from nimble_moe.dispatch.schedule_tables import (
+    RECEIVE,
+    SEND,
+    STEP_COLUMNS,
+    TASK_COLUMNS,
+    TASK_STEP,
+    Cursors,
+    RankShare,
+    TokenSchedule,
+    add_segment,
+    as_schedule,
+    chunk_tokens,
+    make_table,
+    number_tasks,
+    place_blocks,
+    place_messages,
+    reserve,
+)
 from nimble_moe.planning.jit import compiled, inlined, inner
 from nimble_moe.planning.rails import Rails
 from nimble_moe.planning.token_split import (
@@ -31,233 +65,169 @@ from nimble_moe.planning.token_split import (
     rows_in,
 )
 
-SEND, RECEIVE = range(2)
-_PACK, _FORWARD, _DELIVER = range(3)  # the work that belongs to a round
-_SEGMENTS, _ITEMS = range(2)
-
-
-class Messages(NamedTuple):
-    """What one side of a round has for each peer, in one stretch of the arena."""
-
-    start: int
-    end: int
-    splits: list[int]
-
-
-class TokenSchedule(NamedTuple):
-    sends: list[Messages]  # for each round
-    receives: list[Messages]
-    steps: list[Step]  # before round 0, beside it, before round 1, and so on to after the last
-    arena_rows: int
-    items: int
-    totals: np.ndarray  # [2, ranks]: the rows that this rank sends to each peer, and receives
-    relayed_rows: tuple[int, int]  # what it sends for others, in a dispatch and in a combine
-    spread: bool  # some rows that concern its node leave their source's rail or direct path
-
-
-class RankShare(NamedTuple):
-    """One rank's part in a split."""
-
-    rank: int
-    tokens: int
-    edges: np.ndarray  # [chunks + 1]: its first block of each chunk
-    rounds: int
-    room: int  # the arena rows that it should keep within
+# Each round has three tasks: to pack the tokens that it sends, to forward the rows that it brings
+# for other ranks, and to deliver the rows that it brings for this rank's experts alone.
+_TASKS_PER_ROUND = 3
+_PACK, _FORWARD, _DELIVER = range(_TASKS_PER_ROUND)
 
 
 def build_schedule(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: RankShare
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, spec: RankShare
 ) -> tuple[TokenSchedule, np.ndarray]:
-    """This rank's schedule, and the table for `Links`, which begins with `first_rows`."""
-    table, *rest = _build(pieces, counts, rails, first_rows, share)
-    return as_schedule(*rest), table
+    """Build one rank's schedule. It does not communicate.
 
+    Args:
+        pieces: [pieces, 8] int64, from the split. All pieces that pass the rank must be included.
+        counts: the counts that the rank received in the count gather.
+        rails: the group's nodes and rail pairs.
+        first_rows: [ranks * local experts] int32, as in a TokenCounts.
+        spec: the rank, its tokens, its chunks and its memory budget.
 
-def as_schedule(
-    splits: np.ndarray, bounds: np.ndarray, steps: np.ndarray, totals: np.ndarray, numbers: tuple
-) -> TokenSchedule:
-    """The arrays of compiled code, as the lists that the executor reads quickest."""
-    sends, receives = (
-        [Messages(start, end, each) for (start, end), each in zip(*side, strict=True)]
-        for side in zip(bounds.tolist(), splits.tolist(), strict=True)
-    )
-    arena_rows, items, out, back, spread = numbers
-    launches = list(map(Step._make, steps.tolist()))
-    return TokenSchedule(sends, receives, launches, arena_rows, items, totals, (out, back), spread)
+    Returns:
+        The schedule, and the flat int32 array to upload as `Links.table`.
+    """
+    fields, table = _build(pieces, counts, rails, first_rows, spec)
+    return as_schedule(*fields), table
 
 
 @compiled
 def _build(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: RankShare
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, spec: RankShare
 ) -> tuple:
-    """One walk over the pieces finds all sizes, and a second one hands out the places."""
-    size = len(rails.node_of)
-    rows, work = (
-        np.zeros((2, share.rounds, size), np.int64),
-        np.zeros((share.rounds, 3, 2), np.int64),
-    )
-    nothing = np.empty((0, 0), np.int32)
-    out, back, spread = _walk(pieces, counts, rails, share, (rows, work, nothing, nothing))
-    splits, bounds = rows.copy(), np.empty((2, share.rounds, 2), np.int64)
-    totals = np.zeros((2, size), np.int64)
-    arena_rows, overlap = place_messages(rows, bounds, totals, 0, share.room)
-    steps = np.zeros((2 * share.rounds + 1, 4), np.int64)
-    segment_count, items = _place_work(work, steps, overlap)
-    table, block_rows, segments = make_table(first_rows, counts, rails, segment_count)
-    _walk(pieces, counts, rails, share, (rows, work, block_rows, segments))
-    return table, splits, bounds, steps, totals, (arena_rows, items, out, back, spread)
+    """Return the arguments of `as_schedule`, and the kernels' table."""
+    num_ranks, num_rounds = len(rails.node_of), spec.rounds
 
+    # The first walk finds the size of every message and task.
+    messages = np.zeros((2, num_rounds, num_ranks), np.int64)
+    tasks = np.zeros((_TASKS_PER_ROUND * num_rounds, TASK_COLUMNS), np.int64)
+    no_table = np.empty((0, 0), np.int32)
+    cursors = Cursors(messages, tasks, no_table, no_table)
+    relayed_rows, is_spread = _walk(pieces, counts, rails, spec, cursors)
+    splits = messages.copy()
 
-@compiled
-def make_table(
-    first_rows: np.ndarray, counts: BlockCounts, rails: Rails, segment_count: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`Links.table`, and views of the two parts that are still to fill."""
-    targets, width = counts.at.shape[1], SEGMENT_HEAD + rails.members.shape[1]
-    first, second = len(first_rows), len(first_rows) + targets * counts.blocks
-    table = np.empty(second + segment_count * width, np.int32)  # what is not set is not used
-    for i in range(first):
-        table[i] = first_rows[i]
-    block_rows = table[first:second].reshape(targets, counts.blocks)
-    return table, block_rows, table[second:].reshape(segment_count, width)
+    # The sizes become start positions.
+    bounds = np.empty((2, num_rounds, 2), np.int64)
+    peer_rows = np.zeros((2, num_ranks), np.int64)
+    arena_rows, can_overlap = place_messages(messages, bounds, peer_rows, 0, spec.max_arena_rows)
+    _assign_steps(tasks, num_rounds, can_overlap)
+    steps = np.zeros((2 * num_rounds + 1, STEP_COLUMNS), np.int64)
+    num_segments, num_items = number_tasks(tasks, steps)
 
-
-@compiled
-def place_messages(
-    rows: np.ndarray, bounds: np.ndarray, totals: np.ndarray, start: int, room: int
-) -> tuple[int, bool]:
-    """Turn each message's rows into its address. Returns where they end, and if work overlaps."""
-    _, rounds, size = rows.shape
-    longest = np.zeros((2, 2), np.int64)  # for each side, of the even and of the odd rounds
-    for side in range(2):
-        for t in range(rounds):
-            length = 0
-            for peer in range(size):
-                length += rows[side, t, peer]
-                totals[side, peer] += rows[side, t, peer]
-            longest[side, t % 2] = max(longest[side, t % 2], length)
-    overlap = longest[0, 0] + longest[0, 1] + longest[1, 0] + longest[1, 1] <= room
-    for side in range(2):
-        even, odd = longest[side, 0], longest[side, 1]
-        for t in range(rounds):
-            at = bounds[side, t, 0] = start + (even if overlap and t % 2 else 0)
-            for peer in range(size):
-                rows[side, t, peer], at = at, at + rows[side, t, peer]
-            bounds[side, t, 1] = at
-        start += even + odd if overlap else max(even, odd)
-    return start, overlap
+    # The second walk writes the table.
+    table, block_addresses, segments = make_table(first_rows, counts, rails, num_segments)
+    _walk(pieces, counts, rails, spec, Cursors(messages, tasks, block_addresses, segments))
+    return (splits, bounds, steps, arena_rows, num_items, peer_rows, relayed_rows, is_spread), table
 
 
 @inner
-def _place_work(work: np.ndarray, steps: np.ndarray, overlap: bool) -> tuple[int, int]:
-    """Turn the segments and items of each round's work into their first numbers, step by step."""
-    segment = item = 0
-    for step in range(len(steps)):
-        steps[step, 0], steps[step, 2] = item, segment
-        for t in range(max(step // 2 - 1, 0), min(step // 2 + 2, len(work))):
-            for kind in range(3):
-                if kind == _PACK:
-                    due = 2 * t - (overlap and t > 0)
-                else:
-                    due = 2 * t + 2 + (overlap and kind == _DELIVER and t + 1 < len(work))
-                if due == step:
-                    work[t, kind, _SEGMENTS], segment = segment, segment + work[t, kind, _SEGMENTS]
-                    work[t, kind, _ITEMS], item = item, item + work[t, kind, _ITEMS]
-        steps[step, 1], steps[step, 3] = item - steps[step, 0], segment
-    return segment, item
-
-
-@inlined
-def chunk_tokens(share: RankShare, chunk: int, blocks: int) -> tuple[int, int]:
-    """The first of this rank's tokens in a chunk, and their end."""
-    first, end = share.edges[chunk], share.edges[chunk + 1]
-    return first * share.tokens // blocks, end * share.tokens // blocks
-
-
-@inlined
-def reserve(rows: np.ndarray, i: int, j: int, k: int, count: int) -> int:
-    """Add `count` to one entry, and return what it was."""
-    rows[i, j, k] += count
-    return rows[i, j, k] - count
-
-
-@inlined
-def place_blocks(
-    block_rows: np.ndarray, piece: np.ndarray, counts: BlockCounts, address: int
-) -> None:
-    """Note the arena row of each block of one of our own pieces, which begins at `address`."""
-    source, target, first = piece[SOURCE], piece[TARGET], piece[FIRST_BLOCK]
-    for block in range(first, piece[END_BLOCK]):
-        block_rows[target, block] = address + rows_in(counts, source, target, first, block)
-
-
-@inlined
-def _add_segment(state: tuple, t: int, count: int, address: int, source: int, kind: int) -> int:
-    _, work, _, segments = state
-    task = _PACK if kind == TOKENS else _DELIVER if kind == LAND else _FORWARD
-    segment = work[t, task, _SEGMENTS]
-    if len(segments):
-        segments[segment, 0], segments[segment, 1] = work[t, task, _ITEMS], address
-        segments[segment, 2], segments[segment, 3] = source, kind
-    work[t, task, _SEGMENTS] += 1
-    work[t, task, _ITEMS] += count
-    return segment
+def _assign_steps(tasks: np.ndarray, num_rounds: int, can_overlap: bool) -> None:
+    """Choose the step in which each task runs."""
+    for t in range(num_rounds):
+        before, after = 2 * t, 2 * t + 2  # the steps just before round t and just after it
+        overlaps_previous = can_overlap and t > 0
+        overlaps_next = can_overlap and t + 1 < num_rounds
+        first_task = _TASKS_PER_ROUND * t
+        tasks[first_task + _PACK, TASK_STEP] = before - 1 if overlaps_previous else before
+        tasks[first_task + _FORWARD, TASK_STEP] = after  # the next round sends these rows
+        tasks[first_task + _DELIVER, TASK_STEP] = after + 1 if overlaps_next else after
 
 
 @inner
 def _walk(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, share: RankShare, state: tuple
-) -> tuple[int, int, bool]:
-    """Returns the rows that are relayed there and back, and whether any piece is spread."""
-    for chunk in range(len(share.edges) - 1):
-        first, end = chunk_tokens(share, chunk, counts.blocks)
-        _add_segment(state, chunk, end - first, first, share.rank, TOKENS)
-    out = back = 0
-    spread = False
-    for n in range(len(pieces)):
-        spread |= pieces[n, LEAVE] != pieces[n, SOURCE] or pieces[n, VIA] != pieces[n, LEAVE]
-        sent, received = _follow(pieces[n], counts, rails, share.rank, state)
-        out, back = out + sent, back + received
-    return out, back, spread
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, spec: RankShare, cursors: Cursors
+) -> tuple[tuple[int, int], bool]:
+    """Add this rank's tokens and all pieces. Return the schedule's `relayed_rows`, `is_spread`."""
+    for chunk in range(len(spec.chunk_edges) - 1):
+        start, end = chunk_tokens(spec, chunk, counts.blocks)
+        task = _TASKS_PER_ROUND * chunk + _PACK
+        add_segment(cursors, task, end - start, start, spec.rank, TOKENS)
+    relayed_in_dispatch = relayed_in_combine = 0
+    is_spread = False
+    for i in range(len(pieces)):
+        piece = pieces[i]
+        is_spread |= piece[LEAVE] != piece[SOURCE] or piece[VIA] != piece[LEAVE]
+        in_dispatch, in_combine = _add_piece(piece, counts, rails, spec.rank, cursors)
+        relayed_in_dispatch += in_dispatch
+        relayed_in_combine += in_combine
+    return (relayed_in_dispatch, relayed_in_combine), is_spread
 
 
 @inlined
-def _follow(
-    piece: np.ndarray, counts: BlockCounts, rails: Rails, rank: int, state: tuple
+def _add_piece(
+    piece: np.ndarray, counts: BlockCounts, rails: Rails, rank: int, cursors: Cursors
 ) -> tuple[int, int]:
-    """Enter a piece's hops from and to `rank`. Returns the rows that it relays, there and back."""
-    rows, _, block_rows, segments = state
-    source, target, first, end = piece[SOURCE], piece[TARGET], piece[FIRST_BLOCK], piece[END_BLOCK]
-    size, holder, t, segment, out, back = len(rails.node_of), source, piece[CHUNK], 0, 0, 0
-    count = rows_in(counts, source, target, first, end)
-    for column in range(LEAVE, ENTER + 1 + (target < size)):
-        stop = piece[column] if column <= ENTER else target
-        if stop == holder:
+    """Follow a piece along its path, and add each hop that `rank` sends or receives.
+
+    Returns the piece's rows that `rank` relays in a dispatch, and in a combine.
+    """
+    source, target, num_ranks = piece[SOURCE], piece[TARGET], len(rails.node_of)
+    num_rows = rows_in(counts, source, target, piece[FIRST_BLOCK], piece[END_BLOCK])
+    is_for_node = target >= num_ranks
+    is_second_walk = len(cursors.segments) > 0
+    relayed_in_dispatch = relayed_in_combine = 0
+    segment = 0  # in which `rank` has received the piece, if it has
+    sender, t = source, piece[CHUNK]
+
+    # The path's ranks are in consecutive columns. A piece for one GPU then goes on to that GPU.
+    for column in range(LEAVE, ENTER + (1 if is_for_node else 2)):
+        receiver = piece[column] if column <= ENTER else target
+        if receiver == sender:
             continue
-        if holder == rank:
-            address, out = reserve(rows, SEND, t, stop, count), count * (source != rank)
-            if len(segments) and source != rank:
-                segments[segment, SEGMENT_HEAD] = address
-            elif len(segments):
-                place_blocks(block_rows, piece, counts, address)
-        elif stop == rank:
-            is_gateway = target >= size and stop == piece[ENTER]
-            kind = LAND if target == rank else FAN_OUT if is_gateway else RELAY
-            address, back = reserve(rows, RECEIVE, t, holder, count), count * (kind != LAND)
-            segment = _add_segment(state, t, count, address, source, kind)
-        holder, t = stop, t + 1
-    if target < size or target - size != rails.node_of[rank]:
-        return out, back
-    for place, gpu in enumerate(rails.members[target - size]):
-        if gpu >= 0 and gpu != holder and rank in (holder, gpu):
-            start = rows_before(counts, source, gpu, first)
-            count = rows_before(counts, source, gpu, end) - start
-            if holder == rank:
-                address, out = reserve(rows, SEND, t, gpu, count), out + count
-                if len(segments):
-                    segments[segment, SEGMENT_HEAD + place] = address - start
-            elif count:
-                _add_segment(
-                    state, t, count, reserve(rows, RECEIVE, t, holder, count), source, LAND
-                )
-    return out, back
+        if sender == rank:
+            address = reserve(cursors.messages, SEND, t, receiver, num_rows)
+            if rank != source:
+                relayed_in_dispatch = num_rows
+                if is_second_walk:
+                    cursors.segments[segment, SEGMENT_HEAD] = address
+            elif is_second_walk:
+                place_blocks(cursors, piece, counts, address)
+        elif receiver == rank:
+            address = reserve(cursors.messages, RECEIVE, t, sender, num_rows)
+            if rank == target:
+                kind, task = LAND, _DELIVER
+            else:
+                is_gateway = is_for_node and rank == piece[ENTER]
+                kind, task = FAN_OUT if is_gateway else RELAY, _FORWARD
+                relayed_in_combine = num_rows
+            task += _TASKS_PER_ROUND * t
+            segment = add_segment(cursors, task, num_rows, address, source, kind)
+        sender = receiver
+        t += 1
+
+    if is_for_node and target - num_ranks == rails.node_of[rank]:
+        relayed_in_dispatch += _add_fan_out(piece, counts, rails, rank, cursors, t, segment)
+    return relayed_in_dispatch, relayed_in_combine
+
+
+@inlined
+def _add_fan_out(
+    piece: np.ndarray,
+    counts: BlockCounts,
+    rails: Rails,
+    rank: int,
+    cursors: Cursors,
+    t: int,
+    segment: int,
+) -> int:
+    """Add the last hop of a piece for `rank`'s node: in round `t`, from the gateway to its peers.
+
+    If `rank` is the gateway, `segment` is the piece's FAN_OUT segment. Returns the rows that
+    `rank` sends.
+    """
+    source, gateway = piece[SOURCE], piece[ENTER]
+    rows_sent = 0
+    for local_rank, gpu in enumerate(rails.members[rails.node_of[rank]]):
+        if gpu < 0 or gpu == gateway or rank not in (gateway, gpu):
+            continue
+        # The piece's part of the source's list for this GPU.
+        list_offset = rows_before(counts, source, gpu, piece[FIRST_BLOCK])
+        num_rows = rows_before(counts, source, gpu, piece[END_BLOCK]) - list_offset
+        if rank == gateway:
+            address = reserve(cursors.messages, SEND, t, gpu, num_rows)
+            rows_sent += num_rows
+            if len(cursors.segments):  # the second walk
+                cursors.segments[segment, SEGMENT_HEAD + local_rank] = address - list_offset
+        elif num_rows:
+            address = reserve(cursors.messages, RECEIVE, t, gateway, num_rows)
+            add_segment(cursors, _TASKS_PER_ROUND * t + _DELIVER, num_rows, address, source, LAND)
+    return rows_sent

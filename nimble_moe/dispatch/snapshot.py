@@ -1,4 +1,4 @@
-"""One dispatch on the stock path and on ours, for the metrics and the pictures."""
+"""Compares one dispatch with what the stock path would have done, for the metrics and pictures."""
 
 import numpy as np
 
@@ -8,29 +8,38 @@ from nimble_moe.telemetry.snapshot import TrafficSnapshot
 
 
 def dispatch_snapshot(
-    traffic: TokenTraffic, candidate: Candidate, choices: np.ndarray
+    traffic: TokenTraffic, candidate: Candidate, rows_by_source: np.ndarray
 ) -> tuple[TrafficSnapshot, dict[str, float]]:
-    """What a GroupStats keeps of a call that gathered all counts.
+    """Describe a dispatch that gathered all counts, in the form that a GroupStats keeps.
 
     Args:
-        traffic: the call.
-        candidate: the route and the chunks that it took.
-        choices: [sources, experts], the rows that the stock path would send.
+        traffic: the dispatch.
+        candidate: the route and the number of chunks that it took.
+        rows_by_source: [ranks, experts] int32, the rows that the stock path would send.
 
     Returns:
-        The scene, and figures that include the predictions for a layer's four exchanges.
+        The links' load on the stock path and on the route taken, and some metrics by key. The
+        predicted times among them are for all four passes of a layer.
     """
-    planner, costs, size = traffic.planner.planner, traffic.planner.costs, len(choices)
-    rates, row_bytes = traffic.planner.conditions(planner.fabric).rates, traffic.row_bytes[1]
-    rows, load = choices.reshape(size, size, -1).sum(2), traffic.load(candidate.route)
-    stock = 2 * stock_round_trip(planner, rows, row_bytes, costs, rates)[0] - costs.gather_seconds
-    stock += costs.stock_host.ahead(size, 1)
-    ours = 2 * traffic.predict(candidate).total + costs.gather_seconds
-    ours += costs.host.ahead(size, candidate.chunks)
-    figures = {
-        "predicted/stock_ms": float(1e3 * stock),
-        "predicted/nimble_ms": float(1e3 * ours),
-        "bytes/relayed": float(load.relayed * row_bytes),
+    token_planner = traffic.planner
+    planner, costs = token_planner.planner, token_planner.costs
+    num_ranks = len(rows_by_source)
+    rates = token_planner.conditions(planner.fabric).rates
+    token_bytes = traffic.row_bytes[1]
+    stock_rows = rows_by_source.reshape(num_ranks, num_ranks, -1).sum(2)
+    load = traffic.load(candidate.route)
+
+    # A layer makes two round trips, forward and backward, but only one count gather.
+    stock_seconds = 2 * stock_round_trip(planner, stock_rows, token_bytes, costs, rates)[0]
+    stock_seconds -= costs.gather_seconds
+    stock_seconds += costs.stock_host.ahead(num_ranks, 1)
+    nimble_seconds = 2 * traffic.predict(candidate).total + costs.gather_seconds
+    nimble_seconds += costs.host.ahead(num_ranks, candidate.chunks)
+    metrics = {
+        "predicted/stock_ms": float(1e3 * stock_seconds),
+        "predicted/nimble_ms": float(1e3 * nimble_seconds),
+        "bytes/relayed": float(load.relayed * token_bytes),
     }
-    before, after = (planner.direct(each * row_bytes, rates=rates) for each in (rows, load.sent))
-    return TrafficSnapshot(before, after), figures
+    stock_plan = planner.direct(stock_rows * token_bytes, rates=rates)
+    nimble_plan = planner.direct(load.sent * token_bytes, rates=rates)
+    return TrafficSnapshot(stock_plan, nimble_plan), metrics

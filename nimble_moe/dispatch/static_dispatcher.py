@@ -1,4 +1,8 @@
-"""Tokens to their experts and back with fixed shapes and no host sync: the public class."""
+"""The public StaticDispatcher: dispatch and combine with fixed shapes and no host sync.
+
+This module pads the inputs and calls the custom ops of static_ops.py, so `torch.compile` can trace
+all of it. The exchange itself is in static_exchange.py.
+"""
 
 from typing import Any, NamedTuple
 
@@ -19,38 +23,49 @@ from nimble_moe.group.binding import GroupBinding
 from nimble_moe.group.context import context_for, joining_group, transport_for
 from nimble_moe.group.metadata_exchange import checksum_of
 
-MOST_TOKENS = 1 << 20
+_MAX_SIZES = {"max_tokens": 1 << 20, "top_k": 256, "hidden": 1 << 20, "capacity": MOST_ROWS - 1}
 
 
 class StaticRouted(NamedTuple):
-    """What this rank's experts received. All tensors are on the tokens' device."""
+    """What this rank's experts received. All tensors are on the tokens' device.
 
-    tokens: Tensor  # [capacity, H], ordered as in a Routed, and then zeros
-    weights: Tensor  # [capacity]
-    tokens_per_expert: Tensor  # [local experts] int64
-    overflow: Tensor  # [] bool, the same on all ranks: some rank's rows did not fit, so none moved
-    routes: list[Tensor]  # for `combine`
-    num_tokens: int  # that this rank dispatched
+    Attributes:
+        tokens: [capacity, H]. The rows are ordered as in a Routed, and zeros follow them.
+        weights: [capacity], the router's weight for each row.
+        tokens_per_expert: [local experts] int64.
+        overflow: a bool scalar, the same on all ranks. If it is true, some rank's rows exceeded
+            the capacity, and so no row was sent.
+        tables: the index tables that `combine` needs.
+        num_tokens: T, the tokens that this rank dispatched.
+    """
+
+    tokens: Tensor
+    weights: Tensor
+    tokens_per_expert: Tensor
+    overflow: Tensor
+    tables: list[Tensor]
+    num_tokens: int
 
 
 class StaticDispatcher:
-    """A Dispatcher for one NVLink domain, whose shapes are fixed and whose host never waits.
+    """A dispatcher for one NVLink domain, with fixed shapes and no host sync.
 
     A CUDA graph can capture its calls, and `torch.compile(fullgraph=True)` can trace them. It gives
-    the bits of a Dispatcher in dedup mode. Building one and calling it are collective.
+    the same bits as a Dispatcher in dedup mode. Building one and calling it are collective.
 
     If any rank's experts would get more than `capacity` rows, or any id is out of range, no row is
     sent. On every rank the combine and the gradients are then NaN, and `check` raises.
 
     Args:
         num_experts: the experts of the whole group, a multiple of its size.
-        max_tokens: the most tokens that a rank dispatches at once. Fewer cost a copy.
-        top_k: the expert ids of each token.
+        max_tokens: the most tokens that a rank dispatches at once. A call with fewer tokens
+            copies its inputs in order to pad them.
+        top_k: the number of expert ids for each token.
         hidden: the tokens' width.
         dtype: the tokens' dtype: bf16, fp16, fp32 or fp64.
-        capacity: the rows that one rank's experts can receive, together.
-        group: the expert-parallel group, or None for the default one.
-        config: the settings, or None for the defaults and the environment's.
+        capacity: the rows that all of one rank's experts can receive together.
+        group: the expert-parallel group, or None for the default group.
+        config: the settings, or None for the defaults with any NIMBLE_* environment variables.
 
     Raises:
         NimbleError: on every rank, if any rank's arguments are bad, the ranks disagree, they span
@@ -73,58 +88,67 @@ class StaticDispatcher:
         shape = StaticShape(num_experts, max_tokens, top_k, hidden, dtype, capacity)
         with joining_group(transport, config, "building a StaticDispatcher") as facts:
             check_num_experts(num_experts, transport.size)
-            self.shape = _checked(shape, context_for(transport, config).config)
+            self.shape = _check_shape(shape, context_for(transport, config).config)
             facts |= {name: str(value) for name, value in self.shape._asdict().items()}
         self._binding = GroupBinding(group, config)
         checksum = checksum_of(self._binding.context.facts)
         self._key = f"group {transport.group.group_name}, settings {checksum}, {self.shape}"
         self._registration = register(self._key, self._binding, self.shape)
-        items = self._registration.exchange.schedule.rounds.items
-        self._sizes = self.shape.num_experts // transport.size, items
+        self._num_local_experts = self.shape.num_experts // transport.size
+        self._num_items = self._registration.exchange.schedule.base.items
 
     def dispatch(self, tokens: Tensor, expert_ids: Tensor, weights: Tensor) -> StaticRouted:
-        """Send each token to its experts.
+        """Send each token to its experts. Collective and differentiable.
 
         Args:
             tokens: [T, H], where T is at most `max_tokens` and may differ between ranks.
-            expert_ids: [T, K] integers. An id of -1 is no expert.
-            weights: [T, K], which arrive beside their tokens.
+            expert_ids: [T, K] integers. An id of -1 means no expert.
+            weights: [T, K] floats, the router's weights. They arrive with their tokens, unapplied.
 
         Returns:
             The rows and weights for this rank's experts, and each expert's number of rows.
+
+        Raises:
+            NimbleError: if the inputs do not fit this dispatcher's shape. Only the rank at fault
+                raises it, unless `Config.debug` is set.
         """
-        count = tokens.shape[0]
-        if count < self.shape.max_tokens and tokens.dim() == expert_ids.dim() == weights.dim() == 2:
-            below = 0, 0, 0, self.shape.max_tokens - count
-            tokens, weights = pad(tokens, below), pad(weights, below)
-            expert_ids = pad(
-                expert_ids.long() if expert_ids.dtype == torch.uint8 else expert_ids,
-                below,
-                value=-1,
-            )
-        rows, row_weights, per_expert, overflow, *routes = static_dispatch(
-            tokens, expert_ids, weights, self._key, *self._sizes
+        num_tokens = tokens.shape[0]
+        is_short = num_tokens < self.shape.max_tokens
+        if is_short and tokens.dim() == expert_ids.dim() == weights.dim() == 2:  # or the op raises
+            rows_below = 0, 0, 0, self.shape.max_tokens - num_tokens
+            tokens, weights = pad(tokens, rows_below), pad(weights, rows_below)
+            if expert_ids.dtype == torch.uint8:  # it cannot hold -1
+                expert_ids = expert_ids.long()
+            expert_ids = pad(expert_ids, rows_below, value=-1)
+        rows, row_weights, tokens_per_expert, overflow, *tables = static_dispatch(
+            tokens, expert_ids, weights, self._key, self._num_local_experts, self._num_items
         )
-        return StaticRouted(rows, row_weights, per_expert, overflow, routes, count)
+        return StaticRouted(rows, row_weights, tokens_per_expert, overflow, tables, num_tokens)
 
     def combine(self, rows: Tensor, routed: StaticRouted, weighted: bool = False) -> Tensor:
-        """Send the experts' results back, and add up each token's.
+        """Send the experts' results back, and sum each token's rows. Collective, differentiable.
 
         Args:
-            rows: [capacity, H]. The padding is not read. H and the dtype may be others, if a row
-                takes no more bytes than a token.
+            rows: [capacity, H]. The padding is not read. H and the dtype may differ from the
+                tokens', as long as a row takes no more bytes than a token.
             routed: what `dispatch` returned.
             weighted: whether to multiply the rows by `routed.weights` first, in fp32.
 
         Returns:
             [T, H], in the dtype of `rows`.
+
+        Raises:
+            NimbleError: if `rows` have the wrong shape or are too wide. Only the rank at fault
+                raises it, unless `Config.debug` is set.
         """
         scales = routed.weights if weighted else None
-        (sums,) = static_reduce(rows, None, scales, routed.routes, self._key)
+        (sums,) = static_reduce(rows, None, scales, routed.tables, self._key)
         return sums if routed.num_tokens == self.shape.max_tokens else sums[: routed.num_tokens]
 
     def check(self) -> None:
-        """Wait for the device. Call it outside any graph, as before the optimizer's step.
+        """Wait for the device, and report any call that has failed.
+
+        Call it outside any graph, for example before the optimizer's step.
 
         Raises:
             NimbleError: on every rank, if a call of any layer of this shape has failed since the
@@ -133,6 +157,7 @@ class StaticDispatcher:
         self._registration.exchange.check()
 
     def __getstate__(self) -> dict[str, Any]:
+        # A copy registers again, so that it shares this process's exchange for its shape.
         return {name: value for name, value in vars(self).items() if name != "_registration"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -140,8 +165,8 @@ class StaticDispatcher:
         self._registration = register(self._key, self._binding, self.shape)
 
 
-def _checked(shape: StaticShape, config: Config) -> StaticShape:
-    """The same shape, with plain ints."""
+def _check_shape(shape: StaticShape, config: Config) -> StaticShape:
+    """Raise unless a StaticDispatcher can have this shape. Return it with plain Python ints."""
     if config.mode != "dedup" or config.nvlink == "collective":
         raise NimbleError(
             "A StaticDispatcher sends each token once to a GPU, through windows. Set mode='dedup' "
@@ -149,8 +174,8 @@ def _checked(shape: StaticShape, config: Config) -> StaticShape:
         )
     if shape.dtype not in SUM_DTYPES:
         raise NimbleError(f"dtype is {quoted(shape.dtype)}. Use bf16, fp16, fp32 or fp64.")
-    limits = {"max_tokens": MOST_TOKENS, "top_k": 256, "hidden": 1 << 20, "capacity": MOST_ROWS - 1}
-    for name, most in limits.items():
-        if not isinstance(value := getattr(shape, name), int | np.integer) or not 0 < value <= most:
-            raise NimbleError(f"{name} is {quoted(value)}. Use a whole number from 1 to {most}.")
+    for name, limit in _MAX_SIZES.items():
+        value = getattr(shape, name)
+        if not isinstance(value, int | np.integer) or not 0 < value <= limit:
+            raise NimbleError(f"{name} is {quoted(value)}. Use a whole number from 1 to {limit}.")
     return StaticShape._make(int(each) if isinstance(each, np.integer) else each for each in shape)

@@ -1,17 +1,28 @@
-"""The window route's schedule: as schedule.py, but NVLink hops are no messages.
+"""Builds one rank's schedule on the window route, where only the rail hop is a collective.
 
-A rank writes the rows for its mates into a *shared* buffer of its own window, and after a fence
-their kernels read them there. Only the rail hop is a collective. Chunk c has the round t = c + 1:
+Read schedule_tables.py and schedule.py first. Here a hop over NVLink needs no message: a rank
+writes the rows for its local peers into a *shared buffer* in its window, and after a fence the
+peers' kernels read them from there. Chunk c crosses the network in round t = c + 1:
 
-    beside round t - 1   sources pack it, into their shared buffer or for their own NIC
-    before round t       mates copy the rows that are to take their NIC
-    round t              it crosses the network, while mates copy their rows to their experts
-    beside round t + 1   gateways copy what came to their experts and to their shared buffer
-    beside round t + 2   their mates copy it to their experts
+    step 2t - 1   sources pack the chunk: into the send buffer if the rows take the source's NIC,
+                  and otherwise into the shared buffer
+    step 2t       relays copy the rows that take their NIC into their send buffer
+    round t       the rows cross the network
+    step 2t + 1   meanwhile, ranks copy the rows from their local peers to their experts
+    step 2t + 3   gateways copy the rows that arrived to their experts and their shared buffer
+    step 2t + 5   the gateways' local peers copy those rows to their experts
 
-A fence precedes every round. A window holds two shared, two send and two receive buffers, which the
-rounds take in turns. Rows lie in a shared buffer in the order of the node's pieces, so every rank
-can work out where they are in its mates' windows.
+A fence precedes every round. A window holds two shared buffers, two send buffers and two receive
+buffers, which the rounds alternate between. Rows lie in a shared buffer in the order of the node's
+pieces, so every rank can compute the addresses in its local peers' windows without asking them.
+
+The example of schedule.py, with 5 rows from rank 0 by way of ranks 1 and 3, becomes:
+
+    step 1    rank 0 packs the 5 rows into its shared buffer
+    step 2    rank 1 copies them from rank 0's window to its send buffer
+    round 1   rank 1 sends them to rank 3
+    step 5    rank 3 copies rows to its experts, and 3 rows to its shared buffer
+    step 7    rank 2 copies the 3 rows from rank 3's window to its experts
 """
 
 from typing import NamedTuple
@@ -20,14 +31,22 @@ import numpy as np
 
 from nimble_kernels.link_rows import FAN_OUT, LAND, RELAY, SEGMENT_HEAD, TOKENS
 from nimble_kernels.windows import ROW_BITS
-from nimble_moe.dispatch.schedule import (
+from nimble_moe.dispatch.schedule_tables import (
+    END,
     RECEIVE,
     SEND,
+    START,
+    STEP_COLUMNS,
+    TASK_COLUMNS,
+    TASK_STEP,
+    Cursors,
     RankShare,
     TokenSchedule,
+    add_segment,
     as_schedule,
     chunk_tokens,
     make_table,
+    number_tasks,
     place_blocks,
     place_messages,
     reserve,
@@ -47,196 +66,234 @@ from nimble_moe.planning.token_split import (
     rows_in,
 )
 
-_SHARED = 2  # beside SEND and RECEIVE
-_SEGMENTS, _ITEMS = range(2)
+_SHARED = 2  # the third kind of buffer in a window, after SEND and RECEIVE
+_NO_LIMIT = 1 << 62  # a window always has two buffers of each kind, and grows if they do not fit
 
 
 class WindowSchedule(NamedTuple):
-    rounds: TokenSchedule  # its `arena_rows` are those of the node's fullest window
-    shared: np.ndarray  # [rounds, 2]: the start and the end of this rank's rows for its mates
-    local_peer_rows: (
-        np.ndarray
-    )  # [steps, 2, mates]: those that each mate reads here, and we read there
+    """A TokenSchedule, and what the window route needs besides."""
 
-
-class _State(NamedTuple):
-    rank: int
-    place_of: np.ndarray  # [ranks]: in this node, or -1
-    buffers: np.ndarray  # [mates, 3, rounds]: the rows so far, and later each one's next address
-    messages: np.ndarray  # [2, rounds, ranks]: likewise, for this rank's messages
-    work: np.ndarray  # [steps, 2]: likewise, for segments and items
+    base: TokenSchedule  # its `arena_rows` are the rows of the node's fullest window
+    # [rounds, 2] int64: the range of this rank's shared rows that its peers read in steps 2t and
+    # 2t + 1.
+    shared_bounds: np.ndarray
+    # [steps, 2, GPUs of a node] int64: the rows that each local peer reads from this rank's window
+    # (SEND), and that this rank reads from that peer's window (RECEIVE).
     local_peer_rows: np.ndarray
-    block_rows: np.ndarray  # empty in the first walk, like `segments`
-    segments: np.ndarray
+
+
+class _NodeState(NamedTuple):
+    """What a walk updates. It follows the buffers of all windows on this rank's node."""
+
+    rank: int
+    local_rank_of: np.ndarray  # [ranks]: each rank's index in this node, or -1 if it is in another
+    # [GPUs of a node, 3, rounds], by window, kind of buffer and round. In the first walk it holds
+    # the buffer's rows so far, and in the second walk a shared buffer's next free address.
+    buffers: np.ndarray
+    local_peer_rows: np.ndarray  # as in a WindowSchedule
+    cursors: Cursors  # for this rank alone. Each step is one task.
 
 
 def build_window_schedule(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: RankShare
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, spec: RankShare
 ) -> tuple[WindowSchedule, np.ndarray]:
-    """This rank's schedule, and the table for `Links`, from all pieces that pass its node."""
-    table, shared, local_peer_rows, *rest = _build(pieces, counts, rails, first_rows, share)
-    return WindowSchedule(as_schedule(*rest), shared, local_peer_rows), table
+    """Build one rank's schedule, and the table for `Links`, as `build_schedule` does.
+
+    Here `pieces` must be all that pass the rank's node, and `spec.max_arena_rows` is ignored.
+    """
+    fields, shared_bounds, local_peer_rows, table = _build(pieces, counts, rails, first_rows, spec)
+    return WindowSchedule(as_schedule(*fields), shared_bounds, local_peer_rows), table
 
 
 @compiled
 def _build(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, share: RankShare
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, spec: RankShare
 ) -> tuple:
-    """One walk over the pieces finds all sizes, and a second one hands out the places."""
-    size, rounds, rank = len(rails.node_of), share.rounds, share.rank
-    members, place_of = rails.members[rails.node_of[rank]], np.full(size, -1)
-    for place, gpu in enumerate(members):
+    """Return the arguments of `as_schedule`, the WindowSchedule's arrays and the kernels' table."""
+    rank, num_ranks, num_rounds = spec.rank, len(rails.node_of), spec.rounds
+    num_steps = 2 * num_rounds + 1
+    members = rails.members[rails.node_of[rank]]
+    local_rank_of = np.full(num_ranks, -1)
+    for local_rank, gpu in enumerate(members):
         if gpu >= 0:
-            place_of[gpu] = place
-    buffers, messages = (
-        np.zeros((len(members), 3, rounds), np.int64),
-        np.zeros((2, rounds, size), np.int64),
-    )
-    work = np.zeros((2 * rounds + 1, 2), np.int64)
-    local_peer_rows, nothing = (
-        np.zeros((len(work), 2, len(members)), np.int64),
-        np.empty((0, 0), np.int32),
-    )
-    common = rank, place_of, buffers, messages, work, local_peer_rows
-    out, back, spread = _walk(pieces, counts, rails, share, _State(*common, nothing, nothing))
+            local_rank_of[gpu] = local_rank
 
-    splits, bounds = messages.copy(), np.empty((2, rounds, 2), np.int64)
-    shared, totals = np.empty((rounds, 2), np.int64), np.zeros((2, size), np.int64)
-    window_rows, first_message = _place_shared(buffers, place_of[rank], shared)
-    place_messages(messages, bounds, totals, first_message, 1 << 62)
-    steps = np.empty((len(work), 4), np.int64)
-    segment_count = items = 0
-    for step in range(len(work)):
-        its_segments, its_items = work[step, _SEGMENTS], work[step, _ITEMS]
-        work[step, _SEGMENTS], work[step, _ITEMS] = segment_count, items
-        steps[step, 0], steps[step, 1], steps[step, 2] = items, its_items, segment_count
-        segment_count, items = segment_count + its_segments, items + its_items
-        steps[step, 3] = segment_count
-        for place, gpu in enumerate(members):
-            for side in range(2 if gpu >= 0 else 0):
-                totals[side, gpu] += local_peer_rows[step, side, place]
+    # The first walk finds the size of every buffer, message and task.
+    buffers = np.zeros((len(members), 3, num_rounds), np.int64)
+    local_peer_rows = np.zeros((num_steps, 2, len(members)), np.int64)
+    messages = np.zeros((2, num_rounds, num_ranks), np.int64)
+    tasks = np.zeros((num_steps, TASK_COLUMNS), np.int64)
+    no_table = np.empty((0, 0), np.int32)
+    cursors = Cursors(messages, tasks, no_table, no_table)
+    state = _NodeState(rank, local_rank_of, buffers, local_peer_rows, cursors)
+    relayed_rows, is_spread = _walk(pieces, counts, rails, spec, state)
+    splits = messages.copy()
 
-    table, block_rows, segments = make_table(first_rows, counts, rails, segment_count)
-    _walk(pieces, counts, rails, share, _State(*common, block_rows, segments))
-    numbers = window_rows, items, out, back, spread
-    return table, shared, local_peer_rows, splits, bounds, steps, totals, numbers
+    # The sizes become start positions.
+    shared_bounds = np.empty((num_rounds, 2), np.int64)
+    window_rows, shared_end = _place_buffers(buffers, local_rank_of[rank], shared_bounds)
+    bounds = np.empty((2, num_rounds, 2), np.int64)
+    peer_rows = np.zeros((2, num_ranks), np.int64)
+    place_messages(messages, bounds, peer_rows, shared_end, _NO_LIMIT)
+    for step in range(num_steps):
+        tasks[step, TASK_STEP] = step
+        for local_rank, gpu in enumerate(members):
+            if gpu >= 0:
+                peer_rows[SEND, gpu] += local_peer_rows[step, SEND, local_rank]
+                peer_rows[RECEIVE, gpu] += local_peer_rows[step, RECEIVE, local_rank]
+    steps = np.zeros((num_steps, STEP_COLUMNS), np.int64)
+    num_segments, num_items = number_tasks(tasks, steps)
+
+    # The second walk writes the table.
+    table, block_addresses, segments = make_table(first_rows, counts, rails, num_segments)
+    cursors = Cursors(messages, tasks, block_addresses, segments)
+    state = _NodeState(rank, local_rank_of, buffers, local_peer_rows, cursors)
+    _walk(pieces, counts, rails, spec, state)
+    fields = splits, bounds, steps, window_rows, num_items, peer_rows, relayed_rows, is_spread
+    return fields, shared_bounds, local_peer_rows, table
 
 
 @inner
-def _place_shared(buffers: np.ndarray, own_place: int, bounds: np.ndarray) -> tuple[int, int]:
-    """Turn each shared buffer's rows into its address.
+def _place_buffers(
+    buffers: np.ndarray, own_local_rank: int, shared_bounds: np.ndarray
+) -> tuple[int, int]:
+    """Lay out all windows of the node: replace each buffer's rows by its address.
 
-    Returns the rows of the node's fullest window, and where this rank's shared buffers end.
+    It also fills this rank's `shared_bounds`. Returns the rows of the fullest window, and the
+    address at which this rank's shared buffers end.
     """
-    fullest = own_end = 0
-    for place in range(len(buffers)):
+    max_window_rows = own_shared_end = 0
+    for local_rank in range(len(buffers)):
         end = 0
-        for side in (_SHARED, SEND, RECEIVE):
+        for kind in (_SHARED, SEND, RECEIVE):
             for parity in range(2):
                 start = end
                 for t in range(parity, buffers.shape[2], 2):
-                    rows, buffers[place, side, t] = buffers[place, side, t], start
-                    end = max(end, start + rows)
-                    if side == _SHARED and place == own_place:
-                        bounds[t, 0], bounds[t, 1], own_end = start, start + rows, end
-        fullest = max(fullest, end)
-    return fullest, own_end
-
-
-@inlined
-def _add_segment(state: _State, step: int, count: int, address: int, source: int, kind: int) -> int:
-    work, segments = state.work, state.segments
-    segment = work[step, _SEGMENTS]
-    if len(segments):
-        segments[segment, 0], segments[segment, 1] = work[step, _ITEMS], address
-        segments[segment, 2], segments[segment, 3] = source, kind
-    work[step, _SEGMENTS] += 1
-    work[step, _ITEMS] += count
-    return segment
-
-
-@inlined
-def _share(
-    state: _State, ends: tuple[int, int], step: int, count: int, source: int, kind: int
-) -> tuple[int, int]:
-    """Rows that one mate writes and another reads in `step`. Returns their address and segment."""
-    (writer, reader), rank, segment = ends, state.rank, 0
-    place, own_place = state.place_of[writer], state.place_of[rank]
-    address = reserve(state.buffers, place, _SHARED, step // 2, count)
-    if reader == rank:
-        window = place + 1 if place < own_place else place  # our own is first
-        segment = _add_segment(state, step, count, window << ROW_BITS | address, source, kind)
-    if not len(state.segments) and rank in ends:
-        side, other = (RECEIVE, place) if reader == rank else (SEND, state.place_of[reader])
-        state.local_peer_rows[step, side, other] += count
-    return address, segment
-
-
-@inlined
-def _message(state: _State, side: int, t: int, ends: tuple[int, int], count: int) -> int:
-    """Rows that a rank of this node sends to a peer or receives. Returns their address, if ours."""
-    gpu, peer = ends
-    state.buffers[state.place_of[gpu], side, t] += count
-    return reserve(state.messages, side, t, peer, count) if gpu == state.rank else 0
+                    num_rows = buffers[local_rank, kind, t]
+                    buffers[local_rank, kind, t] = start
+                    end = max(end, start + num_rows)
+                    if kind == _SHARED and local_rank == own_local_rank:
+                        shared_bounds[t, START] = start
+                        shared_bounds[t, END] = start + num_rows
+                        own_shared_end = end
+        max_window_rows = max(max_window_rows, end)
+    return max_window_rows, own_shared_end
 
 
 @inner
 def _walk(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, share: RankShare, state: _State
-) -> tuple[int, int, bool]:
-    """Returns the rows that are relayed there and back, and whether any piece is spread."""
-    for chunk in range(len(share.edges) - 1):
-        first, end = chunk_tokens(share, chunk, counts.blocks)
-        _add_segment(state, 2 * chunk + 1, end - first, first, share.rank, TOKENS)
-    out = back = 0
-    spread = False
-    for n in range(len(pieces)):
-        piece = pieces[n]
-        spread |= piece[LEAVE] != piece[SOURCE]
-        if state.place_of[piece[SOURCE]] >= 0:
-            sent = received = _leave(piece, counts, state)
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, spec: RankShare, state: _NodeState
+) -> tuple[tuple[int, int], bool]:
+    """Add this rank's tokens and all pieces. Return the schedule's `relayed_rows`, `is_spread`."""
+    for chunk in range(len(spec.chunk_edges) - 1):
+        start, end = chunk_tokens(spec, chunk, counts.blocks)
+        add_segment(state.cursors, 2 * chunk + 1, end - start, start, spec.rank, TOKENS)
+    relayed_in_dispatch = relayed_in_combine = 0
+    is_spread = False
+    for i in range(len(pieces)):
+        piece = pieces[i]
+        is_spread |= piece[LEAVE] != piece[SOURCE]
+        if state.local_rank_of[piece[SOURCE]] >= 0:
+            in_dispatch = in_combine = _add_outgoing_piece(piece, counts, state)
         else:
-            sent, received = _arrive(piece, counts, rails, state)
-        out, back = out + sent, back + received
-    return out, back, spread
+            in_dispatch, in_combine = _add_incoming_piece(piece, counts, rails, state)
+        relayed_in_dispatch += in_dispatch
+        relayed_in_combine += in_combine
+    return (relayed_in_dispatch, relayed_in_combine), is_spread
 
 
 @inlined
-def _leave(piece: np.ndarray, counts: BlockCounts, state: _State) -> int:
-    """Enter a piece that starts on this node. Returns the rows that this rank relays."""
-    source, target, leave, t = piece[SOURCE], piece[TARGET], piece[LEAVE], piece[CHUNK] + 1
-    count = rows_in(counts, source, target, piece[FIRST_BLOCK], piece[END_BLOCK])
-    if target < len(state.place_of) and state.place_of[target] >= 0:
-        address, _ = _share(state, (source, target), 2 * t + 1, count, source, LAND)
+def _add_outgoing_piece(piece: np.ndarray, counts: BlockCounts, state: _NodeState) -> int:
+    """Add a piece whose source is on this node. Return its rows that this rank relays."""
+    source, target, sender = piece[SOURCE], piece[TARGET], piece[LEAVE]
+    t = piece[CHUNK] + 1
+    num_rows = rows_in(counts, source, target, piece[FIRST_BLOCK], piece[END_BLOCK])
+    is_second_walk = len(state.cursors.segments) > 0
+    is_relay = state.rank == sender and sender != source
+
+    # `address` is where the source packs the rows.
+    if target < len(state.local_rank_of) and state.local_rank_of[target] >= 0:
+        address, _ = _add_nvlink_hop(state, (source, target), 2 * t + 1, num_rows, source, LAND)
     else:
-        address = message = _message(state, SEND, t, (leave, piece[ENTER]), count)
-        if leave != source:
-            address, segment = _share(state, (source, leave), 2 * t, count, source, RELAY)
-            if leave == state.rank and len(state.segments):
-                state.segments[segment, SEGMENT_HEAD] = message
-    if source == state.rank and len(state.segments):
-        place_blocks(state.block_rows, piece, counts, address)
-    return count * (leave == state.rank != source)
+        address = send_address = _add_rail_hop(state, SEND, t, (sender, piece[ENTER]), num_rows)
+        if sender != source:
+            hop = source, sender
+            address, segment = _add_nvlink_hop(state, hop, 2 * t, num_rows, source, RELAY)
+            if is_relay and is_second_walk:
+                state.cursors.segments[segment, SEGMENT_HEAD] = send_address
+    if state.rank == source and is_second_walk:
+        place_blocks(state.cursors, piece, counts, address)
+    return num_rows if is_relay else 0
 
 
 @inlined
-def _arrive(piece: np.ndarray, counts: BlockCounts, rails: Rails, state: _State) -> tuple[int, int]:
-    """Enter a piece that ends on this node. Returns the rows that this rank relays, both ways."""
-    source, target, first, end = piece[SOURCE], piece[TARGET], piece[FIRST_BLOCK], piece[END_BLOCK]
-    gateway, t, size = piece[ENTER], piece[CHUNK] + 1, len(state.place_of)
-    count, is_ours = rows_in(counts, source, target, first, end), gateway == state.rank
-    address, segment, out = _message(state, RECEIVE, t, (gateway, piece[LEAVE]), count), 0, 0
-    if is_ours:
-        kind = LAND if target < size else FAN_OUT
-        segment = _add_segment(state, 2 * t + 3, count, address, source, kind)
-    if target < size:
+def _add_incoming_piece(
+    piece: np.ndarray, counts: BlockCounts, rails: Rails, state: _NodeState
+) -> tuple[int, int]:
+    """Add a piece from another node. Return the rows that this rank relays in dispatch, combine."""
+    source, target, gateway = piece[SOURCE], piece[TARGET], piece[ENTER]
+    first_block, end_block = piece[FIRST_BLOCK], piece[END_BLOCK]
+    t = piece[CHUNK] + 1
+    num_ranks = len(state.local_rank_of)
+    num_rows = rows_in(counts, source, target, first_block, end_block)
+    is_for_node = target >= num_ranks
+    is_gateway = state.rank == gateway
+
+    address = _add_rail_hop(state, RECEIVE, t, (gateway, piece[LEAVE]), num_rows)
+    segment = 0
+    if is_gateway:
+        kind = FAN_OUT if is_for_node else LAND
+        segment = add_segment(state.cursors, 2 * t + 3, num_rows, address, source, kind)
+    if not is_for_node:
         return 0, 0
-    for place, gpu in enumerate(rails.members[target - size]):
-        rows = rows_in(counts, source, gpu, first, end) if gpu >= 0 and gpu != gateway else 0
-        if rows:
-            address, _ = _share(state, (gateway, gpu), 2 * t + 5, rows, source, LAND)
-            out += rows
-            if is_ours and len(state.segments):
-                start = rows_before(counts, source, gpu, first)
-                state.segments[segment, SEGMENT_HEAD + place] = address - start
-    return out * is_ours, count * is_ours
+
+    fanned_out = 0
+    for local_rank, gpu in enumerate(rails.members[target - num_ranks]):
+        if gpu < 0 or gpu == gateway:
+            continue
+        gpu_rows = rows_in(counts, source, gpu, first_block, end_block)
+        if gpu_rows:
+            address, _ = _add_nvlink_hop(state, (gateway, gpu), 2 * t + 5, gpu_rows, source, LAND)
+            fanned_out += gpu_rows
+            if is_gateway and len(state.cursors.segments):  # the second walk
+                list_offset = rows_before(counts, source, gpu, first_block)
+                state.cursors.segments[segment, SEGMENT_HEAD + local_rank] = address - list_offset
+    if not is_gateway:
+        return 0, 0
+    return fanned_out, num_rows
+
+
+@inlined
+def _add_nvlink_hop(
+    state: _NodeState, hop: tuple[int, int], step: int, num_rows: int, source: int, kind: int
+) -> tuple[int, int]:
+    """Reserve shared rows for a `hop` of (writer, reader), which the reader reads in `step`.
+
+    Returns their address in the writer's window and, if this rank is the reader, their segment.
+    """
+    writer, reader = hop
+    writer_index = state.local_rank_of[writer]
+    address = reserve(state.buffers, writer_index, _SHARED, step // 2, num_rows)
+    is_first_walk = len(state.cursors.segments) == 0
+    segment = 0
+    if state.rank == reader:
+        # The kernels number the windows with this rank's first, and then its local peers' in order.
+        window = writer_index + 1 if writer_index < state.local_rank_of[reader] else writer_index
+        window_address = window << ROW_BITS | address
+        segment = add_segment(state.cursors, step, num_rows, window_address, source, kind)
+        if is_first_walk:
+            state.local_peer_rows[step, RECEIVE, writer_index] += num_rows
+    elif state.rank == writer and is_first_walk:
+        state.local_peer_rows[step, SEND, state.local_rank_of[reader]] += num_rows
+    return address, segment
+
+
+@inlined
+def _add_rail_hop(state: _NodeState, side: int, t: int, hop: tuple[int, int], num_rows: int) -> int:
+    """Add a message of round `t`, for a `hop` of (a GPU of this node, its peer on another node).
+
+    Returns the rows' address if that GPU is this rank, and otherwise 0.
+    """
+    gpu, peer = hop
+    state.buffers[state.local_rank_of[gpu], side, t] += num_rows
+    return reserve(state.cursors.messages, side, t, peer, num_rows) if gpu == state.rank else 0

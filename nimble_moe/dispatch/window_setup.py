@@ -1,12 +1,14 @@
-"""Gives a group its windows, if the settings ask for them and they pass a self-test.
+"""Opens a group's windows, if the settings ask for them and they pass a self-test.
 
-Whatever fails on one rank, all ranks learn of it in a gather, and so all decide alike.
+Any step may fail on one rank alone. So the ranks gather the outcome of each step, and either all of
+them use windows or none does.
 """
 
 import numpy as np
 import torch
 
 from nimble_kernels.tables import as_bytes
+from nimble_moe.dispatch.arguments import DispatchInputs
 from nimble_moe.dispatch.context import DispatchContext
 from nimble_moe.errors import ExchangeFailed, NimbleError, name_ranks
 from nimble_moe.group.context import GroupContext
@@ -17,17 +19,29 @@ from nimble_moe.planning.token_split import ONE_HOP, WINDOWS
 from nimble_moe.transport.custom_ops import hidden_from_modes
 from nimble_moe.transport.windows import Window
 
-_AUTO_DEVICE = "cuda"  # CPU ranks take windows only when told to
-_TEST_TOKENS, _TEST_HIDDEN, _TEST_TOP_K = 24, 128, 4
+_AUTO_DEVICE = "cuda"  # on any other device, only nvlink="window" opens windows
+
+# The shape of the self-test's dispatch.
+_TEST_TOKENS = 24
+_TEST_HIDDEN = 128
+_TEST_TOP_K = 4
 
 
 def set_up_windows(context: GroupContext) -> None:
-    """Collective in its first call for a channel, and free after that."""
+    """Set `context.window`, if the group is to use windows and can.
+
+    The first call for a group context is collective. Once one has returned, later calls do nothing.
+
+    Raises:
+        NimbleError: on every rank, if `nvlink="window"` is set and the windows fail. With
+            `nvlink="auto"`, a failure only logs a warning.
+    """
     if context.has_tried_windows:
         return
-    config, device = context.config, context.device
+    config = context.config
     is_required = config.nvlink == "window"
-    if window_size(config) and not config.observe and (is_required or device.type == _AUTO_DEVICE):
+    suits_device = is_required or context.device.type == _AUTO_DEVICE
+    if window_size(config) and suits_device and not config.observe:
         with hidden_from_modes(), torch.no_grad():
             failure = _try_windows(context)
         if failure and is_required:
@@ -40,61 +54,85 @@ def set_up_windows(context: GroupContext) -> None:
     context.has_tried_windows = True
 
 
-def open_window(context: GroupContext, size: int, header: int = 1) -> tuple[Window | None, str]:
-    """Collective. This rank's window or, if any rank has none, the reason."""
-    transport, fabric = context.transport, context.token_planner(context.device).fabric
-    members, window, failure = fabric.members[fabric.node_of[transport.rank]], None, ""
+def open_window(
+    context: GroupContext, num_bytes: int, header_length: int = 1
+) -> tuple[Window | None, str]:
+    """Open one window on every rank of the group. Collective.
+
+    Args:
+        context: the group's.
+        num_bytes: the size of each window, including its header.
+        header_length: the number of int32 in the header.
+
+    Returns:
+        This rank's window and "", or, on every rank if any has failed, None and the reason.
+    """
+    transport = context.transport
+    fabric = context.token_planner(context.device).fabric
+    members = fabric.members[fabric.node_of[transport.rank]]
+    timeout = context.config.startup_seconds
+    window, own_failure = None, ""
     try:
-        seconds = context.config.startup_seconds
-        window = Window(transport, members, context.device, size, seconds, header)
+        window = Window(transport, members, context.device, num_bytes, timeout, header_length)
     except ExchangeFailed as error:
-        failure = str(error)
-    reports = gather_reports(transport, {"failure": failure}, context.device)
-    failure = next((each["failure"] for each in reports if each["failure"]), "")
-    return None if failure else window, failure
+        own_failure = str(error)
+    for report in gather_reports(transport, {"failure": own_failure}, context.device):
+        if report["failure"]:
+            return None, report["failure"]
+    return window, ""
 
 
 def _try_windows(context: GroupContext) -> str:
-    """Returns what failed, or "" if the channel now has its window or no use for one."""
-    planner, size = context.token_planner(context.device), window_size(context.config)
-    because = planner.why_no_windows()
+    """Open and test the windows. Return what failed, or "" if they work or would be of no use."""
+    planner = context.token_planner(context.device)
+    why_unused = planner.why_no_windows()
     if not context.transport.can_skip_peers(context.device):
-        because = "it uses neither NCCL nor gloo"
-    if because:
+        why_unused = "it uses neither NCCL nor gloo"
+    if why_unused:
         if context.config.nvlink == "window":
             context.log_once.warn_once(
-                f"nvlink='window' has no effect on a group, since {because}."
+                f"nvlink='window' has no effect on a group, since {why_unused}."
             )
         return ""
-    context.window, failure = open_window(context, size)
+
+    num_bytes = window_size(context.config)
+    context.window, failure = open_window(context, num_bytes)
     if not failure:
-        planner.window_bytes = size
+        planner.window_bytes = num_bytes
         failure = _self_test(context)
     if failure:
-        context.window, planner.window_bytes = None, 0
+        context.window = None
+        planner.window_bytes = 0
     return failure
 
 
 def _self_test(context: GroupContext) -> str:
-    """Ragged tokens go to their experts and back, by one hop and through the windows."""
+    """Compare a round trip through the windows with one by one hop. Return what failed, or ""."""
     transport, device = context.transport, context.device
-    rng, experts = np.random.default_rng(transport.rank), transport.size
-    count = _TEST_TOKENS if transport.rank % 2 else _TEST_TOKENS // 8
-    tokens, ids, weights = (
-        torch.from_numpy(each).to(device)
-        for each in (
-            rng.standard_normal((count, _TEST_HIDDEN), np.float32),
-            rng.integers(-1, experts, (count, _TEST_TOP_K)),
-            rng.random((count, _TEST_TOP_K), np.float32),
-        )
+    num_experts = transport.size
+    inputs = _test_inputs(transport.rank, num_experts, device)
+    candidates = [Candidate(ONE_HOP, 1), Candidate(WINDOWS, 3)]
+    dispatch_context = DispatchContext(context, num_experts, device)
+    expected, actual = dispatch_context.run_round_trips(context, inputs, candidates)
+    is_same = all(
+        torch.equal(as_bytes(a), as_bytes(b)) for a, b in zip(actual, expected, strict=True)
     )
-    routes = [Candidate(ONE_HOP, 1), Candidate(WINDOWS, 3)]
-    want, got = DispatchContext(context, experts, device).self_test(
-        context, (tokens, ids, weights), routes
+    reports = gather_reports(transport, {"ok": is_same}, device)
+    bad_ranks = [
+        rank for rank, each in zip(transport.global_ranks, reports, strict=True) if not each["ok"]
+    ]
+    if bad_ranks:
+        return f"{name_ranks(bad_ranks)} got other bits through the windows in a self-test"
+    return ""
+
+
+def _test_inputs(rank: int, num_experts: int, device: torch.device) -> DispatchInputs:
+    """Make random inputs. Odd ranks get more tokens, so that some rows have to be relayed."""
+    rng = np.random.default_rng(rank)
+    num_tokens = _TEST_TOKENS if rank % 2 else _TEST_TOKENS // 8
+    tokens = rng.standard_normal((num_tokens, _TEST_HIDDEN), np.float32)
+    expert_ids = rng.integers(-1, num_experts, (num_tokens, _TEST_TOP_K))
+    weights = rng.random((num_tokens, _TEST_TOP_K), np.float32)
+    return DispatchInputs._make(
+        torch.from_numpy(each).to(device) for each in (tokens, expert_ids, weights)
     )
-    is_same = all(torch.equal(as_bytes(a), as_bytes(b)) for a, b in zip(got, want, strict=True))
-    reports = zip(
-        transport.global_ranks, gather_reports(transport, {"ok": is_same}, device), strict=True
-    )
-    wrong = [rank for rank, each in reports if not each["ok"]]
-    return f"{name_ranks(wrong)} got other bits through the windows in a self-test" if wrong else ""
