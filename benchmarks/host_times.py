@@ -2,86 +2,83 @@
 
     python -m benchmarks.host_times > benchmarks/host_times.csv
 
-It runs the entrants of benchmarks/host_cost.py, which leave out the device and the transport and
+It uses the runners of benchmarks/host_cost.py, which leave out the device and the transport and
 charge each Triton launch 10 µs. Stock is Megatron's unfused dispatcher.
 """
 
 import csv
 import sys
 import time
-import warnings
 from unittest.mock import patch
 
 import numpy as np
-import torch
-import torch.distributed as dist
-from megatron.core import parallel_state
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from benchmarks import host_cost
-from benchmarks.host_cost import Meter, Ours, Peers, Stock
-from nimble_moe.workloads.routing import Routing, skewed
+from benchmarks.host_cost import (
+    TOKENS,
+    TOP_K,
+    DispatchCall,
+    Meter,
+    MockPeers,
+    NimbleRunner,
+    StockRunner,
+    fake_job,
+    set_up_process,
+)
+from nimble_moe.workloads.routing import skewed
 
+# The ranks and the experts of each group that is measured.
 SHAPES = [(8, 8), (8, 128), (8, 256), (32, 128), (64, 256), (128, 128), (256, 256)]
-CHUNKS, STEPS = (1, 4, 16), 60
+CHUNKS = 1, 4, 16
+STEPS = 60
 PHASES = "to_first_rows", "dispatch", "combine"
 
-
-def combine(entrant: Ours | Stock, dispatched: object) -> object:
-    dispatcher = entrant.dispatcher
-    if isinstance(entrant, Ours):
-        return dispatcher.combine(dispatched.tokens, dispatched)
-    rows = dispatcher.token_combine(dispatcher.combine_preprocess(dispatched[0]))
-    return dispatcher.combine_postprocess(rows)
+Runner = NimbleRunner | StockRunner
 
 
-def round_trip(meter: Meter, entrant: Ours | Stock, dispatch: host_cost.Step) -> list[float]:
-    """The seconds of PHASES, and the collectives of the dispatch."""
-    meter.marks, meter._stopped, began = [], 0.0, time.perf_counter()
+def time_round_trip(meter: Meter, runner: Runner, dispatch: DispatchCall) -> list[float]:
+    """Return the seconds of each of PHASES, and then the dispatch's number of collectives."""
+    began = meter.restart()
     dispatched = dispatch()
-    between, collectives = time.perf_counter() - meter._stopped, len(meter.marks)
-    combine(entrant, dispatched)
-    ended = time.perf_counter() - meter._stopped
-    return [meter.marks[1] - began, between - began, ended - between, collectives]
+    dispatch_ended = meter.now()
+    num_collectives = len(meter.collective_times)
+    runner.combine(dispatched)
+    ended = meter.now()
+    to_first_rows = meter.collective_times[1] - began  # collective 0 is the count gather
+    return [to_first_rows, dispatch_ended - began, ended - dispatch_ended, num_collectives]
 
 
-def measure(ranks: int, experts: int) -> list[list[object]]:
-    """A row for stock, whose chunks are 0, and one for each of CHUNKS. They take turns."""
-    dist.init_process_group("fake", store=FakeStore(), rank=host_cost.RANK, world_size=ranks)
-    parallel_state.initialize_model_parallel(
-        expert_model_parallel_size=ranks, create_gloo_process_groups=False
-    )
+def measure(num_ranks: int, num_experts: int) -> list[list[int]]:
+    """Return a CSV row for stock, with 0 chunks, and for each of CHUNKS. It needs a `fake_job`."""
     meter = Meter()
-    stock, ours = Stock(meter, ranks, experts), [Ours(meter, ranks, experts, n) for n in CHUNKS]
-    routing: Routing = skewed(0, [host_cost.TOKENS] * ranks, np.ones(experts), host_cost.TOP_K)
-    peers = Peers(ours[0].group.planner, experts)
+    stock = StockRunner(meter, num_ranks, num_experts)
+    runners = [NimbleRunner(meter, num_ranks, num_experts, chunks) for chunks in CHUNKS]
+    routing = skewed(0, [TOKENS] * num_ranks, np.ones(num_experts), TOP_K)
+    peers = MockPeers(runners[0].dispatch_context.planner, num_experts)
     peers.count(routing)
-    samples: dict[Ours | Stock, list] = {each: [] for each in (stock, *ours)}
-    for entrant in ours:
-        calls = {each: each.prepare(routing) for each in (stock, entrant)}
-        with stock.without_a_device(), entrant.without_a_device(peers):
+    samples: dict[Runner, list] = {timed: [] for timed in (stock, *runners)}
+    for runner in runners:
+        calls = {timed: timed.prepare(routing) for timed in (stock, runner)}
+        with stock.mock_device(), runner.mock_device(peers):
             for _ in range(STEPS):
-                for each, dispatch in calls.items():
-                    samples[each].append(round_trip(meter, each, dispatch))
-    parallel_state.destroy_model_parallel()
-    dist.destroy_process_group()
-    medians = (np.median(each, axis=0) for each in samples.values())
-    return [
-        [ranks, experts, chunks, int(collectives), *(round(1e6 * each) for each in seconds)]
-        for chunks, (*seconds, collectives) in zip((0, *CHUNKS), medians, strict=True)
-    ]
+                for timed, dispatch in calls.items():
+                    samples[timed].append(time_round_trip(meter, timed, dispatch))
+
+    rows = []
+    for chunks, timings in zip((0, *CHUNKS), samples.values(), strict=True):
+        *seconds, num_collectives = np.median(timings, axis=0)
+        microseconds = [round(1e6 * each) for each in seconds]
+        rows.append([num_ranks, num_experts, chunks, int(num_collectives), *microseconds])
+    return rows
 
 
 def main() -> None:
-    warnings.simplefilter("ignore")
-    host_cost.pretend_cpu_is_cuda()
-    torch.set_num_threads(1)
-    host_cost.keep_freed_memory()
+    set_up_process()
     table = csv.writer(sys.stdout, lineterminator="\n")
     table.writerow(["ranks", "experts", "chunks", "collectives", *(f"{p}_us" for p in PHASES)])
     with patch.object(time, "perf_counter", time.thread_time):  # other processes do not count
-        for shape in SHAPES:
-            table.writerows(measure(*shape))
+        for num_ranks, num_experts in SHAPES:
+            with fake_job(num_ranks):
+                table.writerows(measure(num_ranks, num_experts))
 
 
 if __name__ == "__main__":

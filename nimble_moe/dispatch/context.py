@@ -366,9 +366,7 @@ class DispatchContext:
         """Warn once if the group's estimate, or this rank's arena, exceeds `relay_memory`."""
         limit, row_bytes = context.config.relay_memory, traffic.row_bytes[0]
         estimate = 0.0
-        if (
-            selection.chunks > self.planner.blocks
-        ):  # with fewer chunks, the estimate is within the limit
+        if selection.chunks > self.planner.blocks:  # otherwise the estimate is within the limit
             route = selection.candidate.route
             estimate = row_bytes * arena_rows(
                 traffic.buffer_rows(route),

@@ -34,17 +34,18 @@ RAGGED, EVEN = [48, 4, 0, 9], [16] * RANKS
 
 
 def config_for(**settings):
-    """Each has a new topology file, and so learns nothing from an earlier one."""
+    """Return a Config with a new topology file, so that it gets a new group context."""
     return Config(**{"topology": topology_file(2, 2), "min_bytes": 0, "counters": False} | settings)
 
 
 def growth_of(metric):
+    """Return a function that gives the growth of a metric since this call."""
     before = nimble_moe.metrics()[f"nimble/{metric}"]
     return lambda: nimble_moe.metrics()[f"nimble/{metric}"] - before
 
 
 def no_wait_in_destructors():
-    """A CommEvent that nobody waited for waits as it dies, which would hide a missing wait."""
+    """Disable the wait in a CommEvent's destructor, which would hide a missing wait."""
     return patch.object(CommEvent, "__del__", lambda _: None)
 
 
@@ -55,11 +56,12 @@ def batch_on_device(tokens=RAGGED, seed=0):
 
 
 def temporaries(batch):
+    """Return copies of a dispatch's inputs, to which the caller keeps no reference."""
     return batch.tokens * 1, batch.expert_ids.int(), batch.weights * 1
 
 
 def layer(dispatcher, batch, overlap=None):
-    """Every expert takes the sine."""
+    """Run a layer whose experts all compute the sine."""
     routed = dispatcher.dispatch(*temporaries(batch), overlap=overlap)
     return dispatcher.combine(routed.tokens.sin(), routed, weighted=True, overlap=overlap) * 1
 
@@ -69,12 +71,14 @@ def with_gradients(output, batch):
 
 
 def check(results, batch, tolerance=1e-5):
+    """Compare a layer's output and gradients with the same computed without a dispatcher."""
     want = with_gradients(batch.tokens.sin() * batch.weights.sum(1, keepdim=True), batch)
     for a, b in zip(results, want, strict=True):
         assert a.is_cuda and torch.allclose(a.cpu(), b.cpu(), atol=tolerance)
 
 
 def train_once(dispatcher, batch, overlap=None, tolerance=1e-5, syncs=1):
+    """Run a layer forward and backward, and check its results and its number of host syncs."""
     with cuda_model.host_syncs(allowed=syncs) as places:
         results = with_gradients(layer(dispatcher, batch, overlap), batch)
     assert len(places) == syncs, places
@@ -144,7 +148,7 @@ def a_static_dispatcher_in_a_graph():
 
 
 def results_that_the_callers_stream_never_waits_for():
-    """Without gradients, since a graph would keep some of the tensors."""
+    """It runs without gradients, since an autograd graph would keep some tensors alive."""
     batch, side = batch_on_device(), torch.cuda.Stream()
     with pinned(RAILS, 2) as settings, torch.no_grad():
         dispatcher = Dispatcher(EXPERTS, config=config_for(**settings))
@@ -197,6 +201,7 @@ def errors_leave_the_group_usable():
 
 
 def probing_at(call):
+    """Make the link health controller probe all links in the call of that number."""
     calls = count()
     return patch.object(
         LinkHealthController,
@@ -206,7 +211,7 @@ def probing_at(call):
 
 
 def probes_and_trials():
-    """One rank's host is never ahead of its device, so it alone could read every time at once."""
+    """Rank 0 syncs after each call, so its times are ready earlier than the other ranks'."""
     batch, rounds = batch_on_device(), growth_of("probe_rounds")
     dispatcher = Dispatcher(EXPERTS, config=config_for())
     with torch.no_grad(), probing_at(call=1):
@@ -222,8 +227,8 @@ def probes_and_trials():
     train_once(dispatcher, batch)
 
 
-def times_that_no_later_exchange_vouches_for():
-    """An observed call sends nothing, so it follows neither its probes nor an earlier combine."""
+def timings_still_pending_in_observed_calls():
+    """An observed call sends nothing, so earlier probes and combines may outlast its sync."""
     batch, rounds = batch_on_device(), growth_of("probe_rounds")
     with torch.no_grad(), pinned(RAILS, 1) as settings, probing_at(call=1):
         dispatcher = Dispatcher(EXPERTS, config=config_for(**settings))
@@ -261,6 +266,6 @@ CASES = (
     selective_checkpointing,
     errors_leave_the_group_usable,
     probes_and_trials,
-    times_that_no_later_exchange_vouches_for,
+    timings_still_pending_in_observed_calls,
     recording_and_observing,
 )

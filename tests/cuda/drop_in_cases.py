@@ -15,9 +15,9 @@ from tests.support.ranks import assert_same_bits
 
 
 class Exchange:
-    """An all-to-all in which every row says who sent it."""
+    """An all-to-all in which every row holds its sender's rank plus 1."""
 
-    patience = 60  # seconds for the gather, so that a busy machine does not change the route
+    gather_timeout = 60  # seconds, so that a busy machine does not change the route
 
     def __init__(self, traffic, config, memory_format=torch.contiguous_format):
         rank, self.config, self.format = dist.get_rank(), config, memory_format
@@ -31,18 +31,18 @@ class Exchange:
         # An asynchronous call polls its gather, reads it, and asks whether any rank gave up.
         with (
             cuda_model.host_syncs(allowed=syncs * (3 if async_op else 1)),
-            patch.object(metadata_exchange, "ASYNC_SECONDS", self.patience),
+            patch.object(metadata_exchange, "ASYNC_SECONDS", self.gather_timeout),
         ):
             work = nimble_moe.all_to_all_single(
                 output, self.input * 1, *self.splits, async_op=async_op, config=self.config
             )
         return output, work
 
-    def in_every_way(self, syncs=1):
+    def check_every_kind_of_wait(self, syncs=1):
         with no_wait_in_destructors():
             assert_same_bits(self.start(False, syncs)[0].cpu(), self.want)
-        flights = [self.start(True, syncs) for _ in range(3)]
-        for output, work in flights[::-1]:
+        pending = [self.start(True, syncs) for _ in range(3)]
+        for output, work in pending[::-1]:
             work.wait()
             assert_same_bits(output.cpu(), self.want)
         output, work = self.start(True, syncs)
@@ -64,12 +64,10 @@ def drop_in():
         (one_pair, {"routes": "direct"}),
         (hotspot(RANKS, 40, 0.5), {"routes": "direct"}),
     ):
-        exchange, relayed = (
-            Exchange(traffic, config_for(**settings)),
-            growth_of("relayed_exchanges"),
-        )
+        exchange = Exchange(traffic, config_for(**settings))
+        relayed = growth_of("relayed_exchanges")
         exchange.start(False, syncs=3)  # the first call connects
-        exchange.in_every_way()
+        exchange.check_every_kind_of_wait()
         cuda_model.recorded_streams.clear()
         leaf = exchange.input.clone().requires_grad_()
         with cuda_model.host_syncs(allowed=1):
@@ -83,16 +81,17 @@ def drop_in():
 def drop_in_that_gives_up_on_its_gather():
     exchange = Exchange(hotspot(RANKS, 40, 0.9), config_for())
     exchange.start(False, syncs=3)
-    exchange.patience = -1 if dist.get_rank() == 1 else exchange.patience
-    exchange.in_every_way()
+    if dist.get_rank() == 1:
+        exchange.gather_timeout = -1
+    exchange.check_every_kind_of_wait()
 
 
 def drop_in_with_a_channels_last_output():
-    """Rows land in a temporary, and are copied from there."""
+    """Rows arrive in a temporary, and are copied from there."""
     for settings in ({"rounds": 2}, {"routes": "direct", "guard": False, "monitor": False}):
         exchange = Exchange(hotspot(RANKS, 40, 0.9), config_for(**settings), torch.channels_last)
         exchange.start(False, syncs=3)
-        exchange.in_every_way()
+        exchange.check_every_kind_of_wait()
 
 
 def tiny_drop_in_calls():
@@ -101,9 +100,9 @@ def tiny_drop_in_calls():
         exchange = Exchange(np.ones((RANKS, RANKS), np.int64), config_for(min_bytes=1 << 20))
         for _ in range(2):
             exchange.start(False, syncs=3)
-    exchange.in_every_way(syncs=0)
+    exchange.check_every_kind_of_wait(syncs=0)
     with cuda_model.torch_before_2_8():
-        exchange.in_every_way(syncs=0)
+        exchange.check_every_kind_of_wait(syncs=0)
     with cuda_model.graph_capture():
         exchange.start(False, syncs=0)
         nimble_moe.all_to_all(exchange.input, config=exchange.config)

@@ -19,13 +19,14 @@ SYNCS = {"MoEAlltoAllTokenDispatcher": 1, "ExactDispatcher": 2, "DedupDispatcher
 
 
 def permute_without_a_sync(tokens, routing_map, probs, num_out_tokens, **options):
-    """Like Transformer Engine's. The syncs of Megatron's own would hide a missing wait."""
+    """Permute as Transformer Engine does. Megatron's permute syncs, and would hide faults."""
     chosen = routing_map.T.flatten().to(torch.int8).argsort(descending=True, stable=True)
     chosen = chosen[:num_out_tokens]
     return tokens[chosen % len(tokens)], probs.T.flatten()[chosen], chosen % len(tokens)
 
 
 def start():
+    """Start Megatron under the model, and patch the places where it would mislead the model."""
     SETTINGS.update(megatron_cases.start(ep=RANKS), num_moe_experts=2 * RANKS, moe_router_topk=2)
     cuda_model.install()
     token_dispatcher.maybe_move_tensor_to_cpu = moe_utils.maybe_move_tensor_to_cpu
@@ -39,7 +40,7 @@ def start():
         renumber(tensor, number)
 
     def recorded(experts):
-        """Megatron frees it unrecorded, since that stream always waits before it allocates."""
+        """Megatron omits this record_stream, since that stream waits before it allocates."""
         output = get_output(experts)
         output.record_stream(torch.cuda.current_stream())
         return output
@@ -90,9 +91,10 @@ def through_the_overlapping_schedule(config):
 
 
 def compare(run, **settings):
-    """The model is stricter than Megatron, so what it finds in stock, line for line, may stay.
+    """Compare both modes with stock, and allow only the faults that stock has on the same lines.
 
-    Stock makes arrays of its counts before they arrive, and frees a table that both streams used.
+    The model is stricter than Megatron. Stock makes arrays of its counts before they arrive, and
+    frees a table that both streams used.
     """
     with cuda_model.collect_faults() as stock_faults:
         want = [each.cpu() for each in run(small_config(**SETTINGS | settings))]
@@ -101,7 +103,9 @@ def compare(run, **settings):
         with cuda_model.collect_faults() as faults:
             got = [each.cpu() for each in run(small_config(**SETTINGS | settings))]
         nimble_moe.megatron.disable()
-        assert not (ours := set(faults) - set(stock_faults)), f"{run.__name__}, {mode}: {ours}"
+        assert not (new_faults := set(faults) - set(stock_faults)), (
+            f"{run.__name__}, {mode}: {new_faults}"
+        )
         for a, b in zip(got, want, strict=True):
             assert (a - b).norm() <= (mode == "dedup") * 1e-5 * b.norm()
 

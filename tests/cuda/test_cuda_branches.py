@@ -1,9 +1,6 @@
 """The product's CUDA and NCCL branches, under the model in tests/cuda/cuda_model."""
 
-from tests.cuda import cuda_model
-from tests.cuda import dispatcher_cases as cuda_dispatcher_cases
-from tests.cuda import drop_in_cases as cuda_drop_in_cases
-from tests.cuda import megatron_cases as cuda_megatron_cases
+from tests.cuda import cuda_model, dispatcher_cases, drop_in_cases, megatron_cases
 from tests.support.ranks import run_ranks
 
 
@@ -15,12 +12,12 @@ def under_the_model(cases):
 
 
 def test_the_dispatcher():
-    run_ranks(cuda_dispatcher_cases.RANKS, under_the_model, cuda_dispatcher_cases.CASES)
+    run_ranks(dispatcher_cases.RANKS, under_the_model, dispatcher_cases.CASES)
 
 
 def test_the_drop_in():
-    run_ranks(cuda_drop_in_cases.RANKS, under_the_model, cuda_drop_in_cases.CASES)
+    run_ranks(drop_in_cases.RANKS, under_the_model, drop_in_cases.CASES)
 
 
 def test_megatron_with_shared_expert_and_expert_parallel_overlap():
-    run_ranks(cuda_megatron_cases.RANKS, cuda_megatron_cases.run_cases)
+    run_ranks(megatron_cases.RANKS, megatron_cases.run_cases)

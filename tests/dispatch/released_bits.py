@@ -1,4 +1,4 @@
-"""Digests of a layer's results, for comparing releases. It uses the public API alone."""
+"""Digests of a layer's results, for comparing releases. It uses only the public API."""
 
 import hashlib
 
@@ -10,6 +10,7 @@ from nimble_moe import Config, Dispatcher
 from tests.support.ranks import bits, topology_file
 
 SHUFFLED = [f"node{n}.gpu{g}" for n, g in ((0, 2), (1, 1), (0, 0), (1, 2), (1, 0), (0, 1))]
+# For each case: the topology, the dtype of tokens, and further settings.
 CASES = {
     "3 x 2, bf16": ({"nodes": 3, "gpus": 2}, torch.bfloat16, {}),
     "3 x 2, fp8": ({"nodes": 3, "gpus": 2}, torch.bfloat16, {"fp8": True}),
@@ -23,15 +24,15 @@ CASES = {
 }
 
 
-def dispatcher_for(case, **more):
+def dispatcher_for(case, **overrides):
     shape, _, settings = CASES[case]
     return Dispatcher(
-        18, config=Config(topology=topology_file(**shape), min_bytes=0, **settings, **more)
+        18, config=Config(topology=topology_file(**shape), min_bytes=0, **settings, **overrides)
     )
 
 
 def digest(dispatcher, case):
-    """Of all ranks' rows, sums and gradients. Only the dispatcher adds, so no CPU changes them."""
+    """Hash all ranks' rows, sums and gradients. Only the dispatcher adds, so all CPUs agree."""
     rank, dtype = dist.get_rank(), CASES[case][1]
     rng, count = np.random.default_rng(rank), (150, 7, 0, 40, 90, 21)[rank]
 
@@ -50,12 +51,12 @@ def digest(dispatcher, case):
         outputs, [tokens, weights], [random(*each.shape, dtype=each.dtype) for each in outputs]
     )
     grads += torch.autograd.grad(sums[1], rows, random(count, 136))
-    own = b"".join(
+    own_bytes = b"".join(
         bits(each).numpy().tobytes() for each in (*outputs, *sums, *grads) if each.numel()
     )
-    everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, own)
-    return hashlib.sha256(b"".join(everyone)).hexdigest()[:16]
+    all_bytes = [None] * dist.get_world_size()
+    dist.all_gather_object(all_bytes, own_bytes)
+    return hashlib.sha256(b"".join(all_bytes)).hexdigest()[:16]
 
 
 def digests():

@@ -31,6 +31,7 @@ MODES = ["exact", "dedup"]
 
 
 def check_against_oracle(dispatcher, ids, hidden=5, group=None, weighted=True):
+    """Run one layer forward and backward on all ranks' `ids`, and compare with the oracle."""
     size, rank, experts = dist.get_world_size(group), dist.get_rank(group), dispatcher.num_experts
     batches = make_batches(0, ids, hidden, torch.float64, torch.float64)
     gains = make_gains(experts, hidden, torch.float64)
@@ -42,13 +43,17 @@ def check_against_oracle(dispatcher, ids, hidden=5, group=None, weighted=True):
     torch.testing.assert_close(got, oracle(batches, gains, rank, size), rtol=1e-11, atol=1e-11)
 
 
+def strided_group(stride):
+    """Return this rank's group of every `stride`-th rank, or None for the whole job."""
+    if stride == 1:
+        return None
+    world = dist.get_world_size()
+    groups = [dist.new_group(list(range(i, world, stride))) for i in range(stride)]
+    return groups[dist.get_rank() % stride]
+
+
 def random_cases(gpus, cases, stride=1, point_to_point=True):
-    world, rank = dist.get_world_size(), dist.get_rank()
-    group = None
-    if stride > 1:
-        group = [dist.new_group(list(range(i, world, stride))) for i in range(stride)][
-            rank % stride
-        ]
+    world, group = dist.get_world_size(), strided_group(stride)
     transport_for(group).point_to_point = point_to_point
     for case in range(cases):
         rng = np.random.default_rng([world, gpus, case])
@@ -66,11 +71,20 @@ def random_cases(gpus, cases, stride=1, point_to_point=True):
     return nimble_moe.metrics()
 
 
-SHAPES = [
-    (1, 1, 16), (1, 2, 16), (1, 5, 16), (1, 8, 16), (2, 1, 16), (4, 1, 16), (2, 2, 16), (3, 3, 16),
-    (2, 4, 32), (4, 2, 16), (2, 6, 4), (2, 7, 4), (4, 4, 4), (4, 8, 4),
-]  # fmt: skip
-STRIDED = [(8, 4, 2), (12, 4, 3), (12, 3, 2)]
+SHAPES = [  # nodes, GPUs of a node, and the number of random cases
+    *[(1, gpus, 16) for gpus in (1, 2, 5, 8)],
+    (2, 1, 16),
+    (4, 1, 16),
+    (2, 2, 16),
+    (3, 3, 16),
+    (2, 4, 32),
+    (4, 2, 16),
+    (2, 6, 4),
+    (2, 7, 4),
+    (4, 4, 4),
+    (4, 8, 4),
+]
+STRIDED = [(8, 4, 2), (12, 4, 3), (12, 3, 2)]  # ranks, GPUs of a node, and the groups' stride
 
 
 @pytest.mark.parametrize(("nodes", "gpus", "cases"), SHAPES)
@@ -89,7 +103,7 @@ def test_one_collective_a_round_as_on_nccl():
     assert run_ranks(6, random_cases, 3, 12, 1, False)[0]["nimble/relayed_exchanges"] > 0
 
 
-def notorious_cases(mode):
+def edge_cases(mode):
     dispatcher = Dispatcher(8, config=Config(mode=mode, topology=topology_file(2, 2), min_bytes=0))
     rng = np.random.default_rng(0)
 
@@ -111,16 +125,18 @@ def notorious_cases(mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_cases_that_broke_other_dispatchers(mode):
-    run_ranks(4, notorious_cases, mode)
+    run_ranks(4, edge_cases, mode)
 
 
-def torchs_all_to_all(transport, input, received, sent):
+def torch_all_to_all(transport, input, received, sent):
     output = input.new_empty(sum(received), *input.shape[1:])
     dist.all_to_all_single(output, input.contiguous(), received, sent)
     return output
 
 
-class TorchsGather:
+class TorchGather:
+    """Stands in for a Transport, so that the stock dispatcher uses no code of nimble-moe's."""
+
     def __init__(self, group):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
@@ -130,8 +146,8 @@ class TorchsGather:
         return torch.stack(records)
 
 
-@patch("nimble_moe.bench.stock.direct_all_to_all", torchs_all_to_all)
-@patch("nimble_moe.bench.stock.transport_for", TorchsGather)
+@patch("nimble_moe.bench.stock.direct_all_to_all", torch_all_to_all)
+@patch("nimble_moe.bench.stock.transport_for", TorchGather)
 def exact_against_stock():
     rank = dist.get_rank()
     for case, dtype in enumerate([torch.float32, torch.bfloat16, torch.float16, torch.float64] * 3):
@@ -141,8 +157,8 @@ def exact_against_stock():
         gains = make_gains(12, 33, dtype)
         got, _ = run_layer(Dispatcher(12, config=config), batch, gains, weighted=case % 3 == 0)
         want, _ = run_layer(StockDispatcher(12), batch, gains, weighted=case % 3 == 0)
-        for ours, stock in zip(got, want, strict=True):
-            assert_same_bits(ours, stock)
+        for nimble, stock in zip(got, want, strict=True):
+            assert_same_bits(nimble, stock)
     return nimble_moe.metrics()["nimble/relayed_exchanges"]
 
 
@@ -171,6 +187,7 @@ def test_any_dtype_and_rows_of_another_width(mode):
 
 
 def bf16_errors():
+    """Return the mean squared errors of the Dispatcher, and those of the stock path."""
     rank = dist.get_rank()
     batches = make_batches(0, granite(3, [128] * 8).expert_ids, 64, torch.bfloat16)
     gains = make_gains(32, 64, torch.bfloat16)
@@ -187,29 +204,25 @@ def bf16_errors():
         strict=True,
     ):
         routed = dispatcher.dispatch(tokens, ids, weights)
-        found.append(
-            float(
-                (dispatcher.combine(routed.tokens, routed, weighted=True) - exact).square().mean()
-            )
-        )
+        output = dispatcher.combine(routed.tokens, routed, weighted=True)
+        found.append(float((output - exact).square().mean()))
     return errors
 
 
-def test_bf16_error_is_at_most_twice_stocks():
-    ours, stock = np.sqrt(np.mean(run_ranks(8, bf16_errors), axis=0))
+def test_bf16_error_is_at_most_twice_that_of_stock():
+    nimble, stock = np.sqrt(np.mean(run_ranks(8, bf16_errors), axis=0))
     print(
-        "RMS error over stock's (output; token, weight, expert gradients; combine):", ours / stock
+        "RMS error over stock's (output; token, weight, expert gradients; combine):", nimble / stock
     )
-    assert (stock > 0).all() and (ours <= 2 * stock).all()
+    assert (stock > 0).all() and (nimble <= 2 * stock).all()
 
 
 def under_many_plans(mode, fp8):
+    """Check that six setups give the same bits. Return how many differed in their traffic."""
     rank, tokens = dist.get_rank(), [300, 20, 0, 45, 10, 200, 31, 7, 90]
     ids = [np.random.default_rng(count).integers(-1, 27, (count, 6)) for count in tokens]
-    batch, gains = (
-        make_batches(0, ids, 40, torch.bfloat16)[rank],
-        make_gains(27, 40, torch.bfloat16),
-    )
+    batch = make_batches(0, ids, 40, torch.bfloat16)[rank]
+    gains = make_gains(27, 40, torch.bfloat16)
     slow = {"node0.nic0": "1 kB/s", "node1.gpu0-gpu2": "2 kB/s"}
     first, moved = None, set()
     for links, settings in (
@@ -250,8 +263,8 @@ def order_of_sums():
         return sum(terms).bfloat16().float()
 
     nodes = [on_gpu(2 * node) + on_gpu(2 * node + 1) for node in range(3)]
-    home = nodes.pop(rank // 2)
-    want = sum((node.bfloat16().float() for node in nodes), home).bfloat16()
+    own_node = nodes.pop(rank // 2)
+    want = sum((node.bfloat16().float() for node in nodes), own_node).bfloat16()
     assert_same_bits(dispatcher.combine(routed.tokens, routed, weighted=True), want)
 
 
@@ -259,15 +272,13 @@ def test_sums_follow_the_documented_order():
     run_ranks(6, order_of_sums)
 
 
-def poisoned(mode, fp8):
+def with_nan_and_inf(mode, fp8):
     rank = dist.get_rank()
     batches = make_batches(0, granite(0, [24] * 4).expert_ids, 200, torch.bfloat16)
     for batch in batches:
-        batch.tokens[3, 5], batch.tokens[4, 150], batch.tokens[9, 0] = (
-            torch.nan,
-            torch.inf,
-            -torch.inf,
-        )
+        batch.tokens[3, 5] = torch.nan
+        batch.tokens[4, 150] = torch.inf
+        batch.tokens[9, 0] = -torch.inf
         batch.grad[11, 8] = torch.nan
     config = Config(mode=mode, topology=topology_file(2, 2), min_bytes=0, fp8=fp8)
     dispatcher, (tokens, ids, weights, grad) = Dispatcher(32, config=config), batches[rank]
@@ -285,17 +296,15 @@ def poisoned(mode, fp8):
 
 @pytest.mark.parametrize(("mode", "fp8"), [("exact", False), ("dedup", False), ("dedup", True)])
 def test_nan_and_inf_arrive_and_stay_in_their_token(mode, fp8):
-    run_ranks(4, poisoned, mode, fp8)
+    run_ranks(4, with_nan_and_inf, mode, fp8)
 
 
 def in_flight():
     """Two layers and three micro-batches, all started before any is waited for."""
     rank, rng = dist.get_rank(), np.random.default_rng(0)
     config = Config(topology=topology_file(2, 2), min_bytes=0)
-    layers, gains = (
-        [Dispatcher(8, config=config) for _ in range(2)],
-        make_gains(8, 6, torch.float32),
-    )
+    layers = [Dispatcher(8, config=config) for _ in range(2)]
+    gains = make_gains(8, 6, torch.float32)
     jobs = [
         (layers[i % 2], make_batches(i, random_ids(rng, 4, 8, 3), 6, torch.float32)[rank])
         for i in range(6)
@@ -321,7 +330,7 @@ def in_flight():
     assert nimble_moe.metrics()["nimble/count_gathers"] == gathers == before + 6 + 6
 
 
-def test_many_in_flight_with_one_gather_for_each_dispatch():
+def test_many_dispatches_in_flight_take_one_count_gather_each():
     run_ranks(4, in_flight)
 
 
@@ -370,7 +379,7 @@ def test_inputs_may_be_freed_after_forward():
 
 
 def sorted_by_expert(cap):
-    """Taken in their order, each chunk of these tokens would go to one rank."""
+    """If chunks were consecutive tokens, each chunk of these would go to a single rank."""
     config = Config(topology=topology_file(2, 4), relay_memory=cap)
     check_against_oracle(Dispatcher(8, config=config), [np.arange(512)[:, None] // 64] * 8, 128)
     return nimble_moe.metrics()["nimble/peak_buffer_bytes"]
@@ -386,7 +395,8 @@ def test_the_import_path_of_the_last_release_works():
     assert (dispatcher.Dispatcher, dispatcher.Routed) == (Dispatcher, nimble_moe.Routed)
 
 
-def collapsed(mode, cap):
+def collapsed_router(mode, cap):
+    """Send every token to one expert. Return the peak buffer bytes and the warnings."""
     warnings = []
     logging.getLogger("nimble_moe").addFilter(lambda record: warnings.append(record.getMessage()))
     config = Config(mode=mode, topology=topology_file(2, 4), relay_memory=cap)
@@ -397,11 +407,11 @@ def collapsed(mode, cap):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_relay_memory_holds_when_the_router_collapses(mode):
-    results = run_ranks(8, collapsed, mode, 40_000)
+    results = run_ranks(8, collapsed_router, mode, 40_000)
     assert all(0 < peak <= 40_000 and not warnings for peak, warnings in results)
 
 
 def test_a_cap_below_one_block_is_reported():
-    (_, warnings), *others = run_ranks(8, collapsed, "dedup", 100)
+    (_, warnings), *others = run_ranks(8, collapsed_router, "dedup", 100)
     assert len(warnings) == 1 and "relay_memory" in warnings[0]
     assert not any(warnings for _, warnings in others)

@@ -1,8 +1,8 @@
-"""Every fence of the window route is needed, and together they are enough.
+"""Every fence of the window route is needed, and together the fences are enough.
 
-Each rank lists the bytes that it reads and writes in any window, and the fences between. Two ranks
-race if they touch the same bytes between the same two fences, and one of them writes. So a missing
-fence fails here in every run, whatever the timing. The count gather orders nothing, as on a GPU.
+Each rank lists the bytes that it reads and writes in any window, in each *span* between two fences.
+Two ranks race if they touch the same bytes in the same span, and one of them writes. So a missing
+fence fails here in every run, whatever the timing. As on a GPU, the count gather is no fence.
 """
 
 from itertools import combinations
@@ -22,23 +22,20 @@ from tests.dispatch.test_routes import pinned
 from tests.support.oracle import make_batches, make_gains, run_layer
 from tests.support.ranks import run_ranks, topology_file
 
-RANKS, CHUNKS, UNIT = 6, 3, 16  # rows are whole units of so many bytes
+RANKS, CHUNKS = 6, 3
+UNIT = 16  # accesses are tracked in units of this many bytes. A row is a whole number of units.
 STAMP = -1  # the unit that stands for a window's header
 
 
 def accesses(gpus):
-    """Between each two fences: the units that this rank reads, and those that it writes."""
+    """Return, for each span, the units that this rank reads and the units that it writes."""
     rank, spans = dist.get_rank(), [(set(), set())]
     windows = [
         rank,
         *(each for each in range(RANKS) if each // gpus == rank // gpus and each != rank),
     ]
-    fence, gather, rounds, step = (
-        Window.fence,
-        Window.gather,
-        WindowHandle._rounds,
-        WindowHandle._step,
-    )
+    fence, gather = Window.fence, Window.gather
+    issue_rounds, run_step = WindowHandle._rounds, WindowHandle._run_step
 
     def touch(addresses, wire, writes):
         width = wire.row_bytes // UNIT
@@ -48,31 +45,32 @@ def accesses(gpus):
             for i in range(width)
         )
 
-    def noting_gather(window, record):
+    def logging_fence(*args):
+        fence(*args)
+        spans.append((set(), set()))
+
+    def logging_gather(window, record):
         spans[-1][1].add((rank, STAMP))
         records = gather(window, record)
         spans[-1][0].update((each, STAMP) for each in windows)
         return records
 
-    def noting_rounds(handle, rows, launch, reverse):
-        def noting_launch(step):
+    def logging_rounds(handle, rows, launch, reverse):
+        def logging_launch(step):
             launch(step)
             items = handle.row_map.slots[step.first_item :][: step.items].numpy()
             own, slots = items[:, -1], items[:, :-1]
             touch(own[own >= 0].tolist(), rows.wire, reverse)
-            touch(
-                (slots[(slots >= 0) & (slots & TO_EXPERT == 0)] >> 2).tolist(),
-                rows.wire,
-                not reverse,
-            )
+            arena_slots = slots[(slots >= 0) & (slots & TO_EXPERT == 0)]
+            touch((arena_slots >> 2).tolist(), rows.wire, not reverse)
 
-        return rounds(handle, rows, noting_launch, reverse)
+        return issue_rounds(handle, rows, logging_launch, reverse)
 
-    def noting_step(handle, launch, its_step, number, wire, reverse):
-        step(handle, launch, its_step, number, wire, reverse)
-        if number % 2:  # a round is in flight
-            for writes, messages in enumerate(handle.schedule[:2]):
-                start, end, _ = messages[-1 - number // 2 if reverse else number // 2]
+    def logging_step(handle, launch, step, position, wire, reverse):
+        run_step(handle, launch, step, position, wire, reverse)
+        if position % 2:  # a round is in flight
+            for writes, messages in enumerate((handle.schedule.sends, handle.schedule.receives)):
+                start, end, _ = messages[-1 - position // 2 if reverse else position // 2]
                 touch(range(start, end), wire, writes != reverse)
 
     with pinned(WINDOWS, CHUNKS) as settings:
@@ -80,20 +78,18 @@ def accesses(gpus):
         dispatcher, ids = Dispatcher(12, config=config), balanced(0, [300, 40, 40] * 2, 12, 4)
         batch = make_batches(0, ids.expert_ids, 4, torch.float32)[rank]
         with (
-            patch.object(
-                Window, "fence", lambda *args: (fence(*args), spans.append((set(), set())))
-            ),
-            patch.object(Window, "gather", noting_gather),
-            patch.object(WindowHandle, "_rounds", noting_rounds),
-            patch.object(WindowHandle, "_step", noting_step),
+            patch.object(Window, "fence", logging_fence),
+            patch.object(Window, "gather", logging_gather),
+            patch.object(WindowHandle, "_rounds", logging_rounds),
+            patch.object(WindowHandle, "_run_step", logging_step),
         ):
-            dispatcher.dispatch(*batch[:3])  # its mates may still be reading when the layer begins
+            dispatcher.dispatch(*batch[:3])  # local peers may still read when the layer begins
             run_layer(dispatcher, batch, make_gains(12, 4, torch.float32))
     return spans
 
 
 def is_racy(ranks, first, end):
-    """Whether the ranks would race if there were no fence within those spans."""
+    """Return whether the ranks would race with no fence from span `first` up to span `end`."""
     merged = [
         [set().union(*side) for side in zip(*spans[first:end], strict=True)] for spans in ranks
     ]
@@ -102,11 +98,15 @@ def is_racy(ranks, first, end):
 
 def test_the_fences_leave_no_race_and_each_one_prevents_one():
     results = run_ranks(RANKS, on_one_node_and_two)
-    for ranks, in_a_pass in zip(zip(*results, strict=True), (CHUNKS + 1, CHUNKS + 3), strict=True):
+    for ranks, fences_per_pass in zip(
+        zip(*results, strict=True), (CHUNKS + 1, CHUNKS + 3), strict=True
+    ):
         fences = len(ranks[0]) - 1
         assert not any(is_racy(ranks, each, each + 1) for each in range(fences + 1))
-        assert fences == 5 * in_a_pass
-        needless = [each for each in range(in_a_pass, fences) if not is_racy(ranks, each, each + 2)]
+        assert fences == 5 * fences_per_pass
+        needless = [
+            each for each in range(fences_per_pass, fences) if not is_racy(ranks, each, each + 2)
+        ]
         assert not needless
 
 

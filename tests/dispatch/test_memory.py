@@ -1,4 +1,4 @@
-"""Working memory, by the allocator's own account."""
+"""Working memory, as measured by torch's allocator."""
 
 import gc
 import sys
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from nimble_moe import Config, Dispatcher, Topology
-from nimble_moe.dispatch.schedule import RankShare
+from nimble_moe.dispatch.schedule_tables import RankShare
 from nimble_moe.dispatch.window_schedule import build_window_schedule
 from nimble_moe.planning.costs import GPU_COSTS
 from nimble_moe.planning.routing_counts import token_traffic
@@ -23,7 +23,7 @@ from tests.support.ranks import run_ranks, topology_file
 
 
 def allocated(call):
-    """The result, the most bytes of tensors that the call held at once, and what it still holds."""
+    """Return the call's result, its peak bytes of tensors, and the bytes that it left behind."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         result = call()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
@@ -32,12 +32,15 @@ def allocated(call):
 
 
 def large_transfer(mode, topology):
+    """Return the peak working memory as a share of the stock path's send and receive buffers."""
     ids = torch.from_numpy(granite(2, [2048] * 8).expert_ids[dist.get_rank()])
     tokens, weights = torch.zeros(2048, 1024, dtype=torch.bfloat16), torch.ones(2048, 8)
     dispatcher = Dispatcher(32, config=Config(mode, topology))
-    routed, out, _ = allocated(lambda: dispatcher.dispatch(tokens, ids, weights))
-    output, back, _ = allocated(lambda: dispatcher.combine(routed.tokens, routed, weighted=True))
-    working = max(out - routed.tokens.nbytes, back - output.nbytes)
+    routed, dispatch_peak, _ = allocated(lambda: dispatcher.dispatch(tokens, ids, weights))
+    output, combine_peak, _ = allocated(
+        lambda: dispatcher.combine(routed.tokens, routed, weighted=True)
+    )
+    working = max(dispatch_peak - routed.tokens.nbytes, combine_peak - output.nbytes)
     return working / (8 * tokens.nbytes + routed.tokens.nbytes)
 
 
@@ -51,7 +54,7 @@ def test_working_memory_is_under_half_of_stocks_buffers(mode, topology):
 
 
 @pytest.mark.parametrize("units", [one_pair(8, 0, 4, 1 << 19), hotspot(8, 1 << 17, 0.9)])
-def test_so_are_the_buffers_of_a_plain_transfer_at_real_rates(units):
+def test_the_drop_ins_buffers_are_under_half_of_stocks_at_real_link_rates(units):
     schedule = Scheduler(Topology.load("paper"), None, Config(), GPU_COSTS).for_bytes(units, 512)
     assert schedule.buffer_rows <= (units.sum(0) + units.sum(1)).max() / 2
 
@@ -73,9 +76,9 @@ def test_deepseek_v3_fits_one_window_that_is_smaller_than_stocks_send_buffer(nod
         chunks = traffic.fewest_chunks(WINDOWS)
         for rank in range(0, size, 8):
             edges = chunk_edges(size, planner.blocks, chunks)[rank]
-            share = RankShare(rank, tokens[rank], edges, chunks + planner.hops(WINDOWS) - 1, 0)
+            spec = RankShare(rank, tokens[rank], edges, chunks + planner.hops(WINDOWS) - 1, 0)
             split = traffic.pieces(WINDOWS, chunks, rank), traffic.counts, planner.rails
-            (schedule, *_), table = build_window_schedule(*split, np.zeros(256, np.int32), share)
+            (schedule, *_), table = build_window_schedule(*split, np.zeros(256, np.int32), spec)
             assert (
                 header_bytes(1) + schedule.arena_rows * traffic.row_bytes[0] <= planner.window_bytes
             )

@@ -1,4 +1,4 @@
-"""Every route of the token path on real processes: its bits, its collectives and its overlap."""
+"""Every route of the Dispatcher on real processes: its bits, its collectives and its overlap."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -42,7 +42,7 @@ RELEASED = {
 
 @contextmanager
 def pinned(route, chunks):
-    """Yields the settings under which a Dispatcher takes that route."""
+    """Force a route and a number of chunks. Yields the Config settings that the route needs."""
     with (
         patch.object(TokenTraffic, "candidates", lambda *_: [Candidate(route, chunks)]),
         patch.object(TokenPlanner, "routes", lambda _: [route]),
@@ -55,6 +55,7 @@ def pinned(route, chunks):
 
 
 def last_route():
+    """Return the route and the number of chunks of the last dispatch, from the metrics."""
     metrics = nimble_moe.metrics()
     return ROUTES[metrics["nimble/route/chosen"]], metrics["nimble/route/chunks"]
 
@@ -66,7 +67,7 @@ def on_every_route():
             for chunks in [(1, 3), (2,), (4,), (3,), (2,)][i]:
                 with pinned(route, chunks) as settings:
                     dispatcher = released_bits.dispatcher_for(case, **settings)
-                    for _ in range(2):  # the first call gathers all counts, and the second not
+                    for _ in range(2):  # only the first call gathers all counts
                         found.setdefault(case, set()).add(released_bits.digest(dispatcher, case))
                 assert dispatcher._context.accounts.stats.route == (ROUTES.index(route), chunks)
     return found
@@ -139,7 +140,7 @@ class Batches:
 
 @contextmanager
 def as_on_nccl():
-    """Yields the batches that are issued, and the lengths that each all-to-all receives."""
+    """Issue rounds as on NCCL. Yields the batches issued, and each all-to-all's received size."""
     transport, group, dense = transport_for(None), Batches(dist.group.WORLD), []
 
     def all_to_all(received, sent, receive_splits, send_splits, _, async_op):
@@ -175,11 +176,9 @@ def count_collectives():
                 config = Config(
                     topology=topology, min_bytes=chunks, hysteresis=len(name) / 200, **settings
                 )
-                dispatcher, mine = (
-                    Dispatcher(8, config=config),
-                    torch.from_numpy(ids[dist.get_rank()]),
-                )
-                inputs = torch.ones(len(mine), 4), mine, torch.ones(mine.shape)
+                dispatcher = Dispatcher(8, config=config)
+                own_ids = torch.from_numpy(ids[dist.get_rank()])
+                inputs = torch.ones(len(own_ids), 4), own_ids, torch.ones(own_ids.shape)
                 dispatcher.dispatch(*inputs)
                 before = nimble_moe.metrics()["nimble/count_gathers"]
                 with as_on_nccl() as (batches, dense):
@@ -196,9 +195,9 @@ def count_collectives():
 def test_a_chunk_costs_one_collective_and_an_empty_peer_nothing():
     results = run_ranks(4, count_collectives)
     for chunks in (1, 2, 3):
-        most = {name: max(each[name, chunks] for each in results) for name, _ in results[0]}
+        busiest = {name: max(each[name, chunks] for each in results) for name, _ in results[0]}
         # All-to-alls, of which the count exchange is one, and batches of sends and receives.
-        assert most == {
+        assert busiest == {
             "even": (1, chunks + 1),
             "ragged": (1, chunks + 2),
             "dense": (1 + chunks, 0),
@@ -225,27 +224,26 @@ def test_the_drop_in_skips_empty_peers_too():
 
 
 def order_of_work(relay_memory):
+    """Return the order of launches, posts and waits in a round trip, and the arena's bytes."""
     events, transport = [], transport_for(None)
     ids = torch.from_numpy(balanced(0, [256] * 4, 8, 7).expert_ids[dist.get_rank()])
 
-    def noting(name, call):
+    def logged(name, call):
         return lambda *args: (events.append(name), call(*args))[1]
 
-    def rounds(self, rows, launch, reverse, stock=handle.DispatchHandle._rounds):
-        return stock(self, rows, noting("kernel", launch), reverse)
+    def rounds(self, rows, launch, reverse, issue_rounds=handle.DispatchHandle._rounds):
+        return issue_rounds(self, rows, logged("kernel", launch), reverse)
 
     with pinned(RAILS, 2) as settings, patch.object(TokenTraffic, "fewest_chunks", lambda *_: 1):
         config = Config(topology=topology_file(2, 2), relay_memory=relay_memory, **settings)
         dispatcher, tokens = Dispatcher(8, config=config), torch.randn(256, 4, requires_grad=True)
-        transport.post, transport.wait = (
-            noting("post", transport.post),
-            noting("wait", transport.wait),
-        )
+        transport.post = logged("post", transport.post)
+        transport.wait = logged("wait", transport.wait)
         with patch.object(handle.DispatchHandle, "_rounds", rounds):
             routed = dispatcher.dispatch(
-                tokens, ids, torch.ones(256, 7), overlap=noting("shared", id)
+                tokens, ids, torch.ones(256, 7), overlap=logged("shared", id)
             )
-            output = dispatcher.combine(routed.tokens, routed, overlap=noting("shared", id))
+            output = dispatcher.combine(routed.tokens, routed, overlap=logged("shared", id))
     torch.testing.assert_close(output, 7 * tokens)
     output.sum().backward()
     assert torch.equal(tokens.grad, torch.full((256, 4), 7.0))
@@ -258,7 +256,7 @@ def test_packing_delivery_and_shared_experts_overlap_the_rounds():
         "kernel post shared kernel wait kernel post kernel wait kernel post kernel wait kernel"
     )
     assert events.startswith(f"{one_pass} {one_pass}")
-    # A rank that is short of memory gives up the overlap, and not the cap.
+    # A rank that is short of memory gives up the overlap, and keeps within the limit.
     (events, smaller), *_ = run_ranks(4, order_of_work, arena * 3 // 4)
     assert (
         events.startswith("kernel post shared wait kernel post wait") and smaller <= arena * 3 // 4
@@ -279,14 +277,14 @@ def bytes_at_each_round():
     assert len(seen) > 2 and seen[0].sum() == transport.bytes_moved().sum() > before
 
 
-def test_our_bytes_are_counted_before_the_nics_counters_can_see_them():
+def test_sent_bytes_are_counted_before_the_nics_counters_can_see_them():
     run_ranks(4, bytes_at_each_round)
 
 
 def while_it_tunes():
     """On loopback the topology's rates are far off, so every route gets its trial."""
     case, routes = "3 x 2, bf16", Counter()
-    dispatcher = released_bits.dispatcher_for(case, monitor=False)  # or a late probe resets it
+    dispatcher = released_bits.dispatcher_for(case, monitor=False)  # a probe could reset tuning
     for _ in range(30):
         assert released_bits.digest(dispatcher, case) == RELEASED[case]
         routes[last_route()] += 1
@@ -294,7 +292,7 @@ def while_it_tunes():
     return routes, tuning.winner, nimble_moe.metrics()
 
 
-def test_ranks_time_the_routes_agree_on_one_and_say_so_once(capsys):
+def test_ranks_time_the_routes_agree_on_one_and_log_it_once(capsys):
     (routes, (winner, _), metrics), *others = run_ranks(6, while_it_tunes)
     assert all(each[0] == routes for each in others) and {ONE_HOP, RAILS} <= {r for r, _ in routes}
     assert all(metrics[f"nimble/route/{route.replace(' ', '_')}_ms"] > 0 for route, _ in routes)
@@ -307,19 +305,19 @@ def test_ranks_time_the_routes_agree_on_one_and_say_so_once(capsys):
 
 def two_shapes():
     dispatcher = Dispatcher(8, config=Config(topology=topology_file(1, 4, "switch"), min_bytes=0))
-    ids, everything = torch.arange(8).repeat(8, 1), []
+    ids, gathers_all = torch.arange(8).repeat(8, 1), []
     for call in range(120):
         dispatcher.dispatch(torch.ones(8, 400 if call % 5 == 0 else 4), ids, torch.ones(8, 8))
-        (group,) = dispatcher._context.dispatch_contexts.values()
-        everything.append(group.selector.wants_all_counts)
-    return everything, [each.winner for each in dispatcher._context.tuner._tunings.values()]
+        (dispatch_context,) = dispatcher._context.dispatch_contexts.values()
+        gathers_all.append(dispatch_context.selector.wants_all_counts)
+    return gathers_all, [each.winner for each in dispatcher._context.tuner._tunings.values()]
 
 
-def test_shapes_that_take_turns_each_find_a_winner_and_then_stop_gathering_all_counts():
+def test_alternating_shapes_each_find_a_winner_and_then_stop_gathering_all_counts():
     first, *others = run_ranks(4, two_shapes)
-    everything, winners = first
+    gathers_all, winners = first
     assert others == [first] * 3 and len(winners) == 2 and all(winners)
-    assert sum(everything[60:]) < 50
+    assert sum(gathers_all[60:]) < 50
 
 
 def nothing_to_gain(guard):
@@ -332,7 +330,7 @@ def nothing_to_gain(guard):
 
 
 @pytest.mark.parametrize("guard", [True, False])
-def test_a_group_that_cannot_gain_says_so_once(guard, capsys):
+def test_a_group_that_cannot_gain_logs_that_once(guard, capsys):
     for route, metrics in run_ranks(4, nothing_to_gain, guard):
         assert (route, metrics["nimble/routed_rows"]) == (ONE_HOP, 12 * 4 * 80)
         assert ("nimble/route/one_hop_ms" in metrics) == guard

@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from nimble_moe import Config, Dispatcher, NimbleError, StaticDispatcher
 from nimble_moe.group.context import forget, transport_for
-from tests.dispatch.test_windows import at_random
+from tests.dispatch.test_windows import random_delays
 from tests.support.oracle import make_batches, random_ids
 from tests.support.ranks import assert_same_bits, run_ranks, topology_file
 
@@ -30,9 +30,9 @@ def layer(dispatcher, tokens, ids, weights, weighted=True):
     return dispatcher.combine(rows, routed, weighted), routed
 
 
-def train(run, dispatcher, batch, *more):
+def train(run, dispatcher, batch, *arguments):
     tokens, weights = (each.clone().requires_grad_() for each in (batch.tokens, batch.weights))
-    output, routed = run(dispatcher, tokens, batch.expert_ids, weights, *more)
+    output, routed = run(dispatcher, tokens, batch.expert_ids, weights, *arguments)
     return [output, *torch.autograd.grad(output, (tokens, weights), batch.grad)], routed
 
 
@@ -41,19 +41,21 @@ def against_the_dispatcher(cases, device="cpu"):
     for case in range(cases):
         rng, dtype = np.random.default_rng(case), (torch.float32, torch.bfloat16)[case % 2]
         experts, top_k, hidden = size * (1 + case % 3), (3, 8, 1)[case % 3], (8, 136, 7)[case % 3]
-        config, most = one_node(rounds=(4, 0, 2, 7)[case % 4], fp8=case == 1), 12 * cases
-        shape = {"max_tokens": most, "top_k": top_k, "hidden": hidden, "dtype": dtype}
-        static = StaticDispatcher(experts, **shape, capacity=most * size * top_k, config=config)
-        for step in range(2):  # the second must not find the first one's rows
-            ids = random_ids(rng, size, experts, top_k, most + 1)
+        config, max_tokens = one_node(rounds=(4, 0, 2, 7)[case % 4], fp8=case == 1), 12 * cases
+        shape = {"max_tokens": max_tokens, "top_k": top_k, "hidden": hidden, "dtype": dtype}
+        static = StaticDispatcher(
+            experts, **shape, capacity=max_tokens * size * top_k, config=config
+        )
+        for step in range(2):  # the second step must not see the first step's rows
+            ids = random_ids(rng, size, experts, top_k, max_tokens + 1)
             batch = make_batches(step, ids, hidden, dtype)[rank]
             batch = batch._make(each.to(device) for each in batch)
             want, wanted = train(layer, Dispatcher(experts, config=config), batch, step)
-            with at_random():
+            with random_delays():
                 got, routed = train(layer, static, batch, step)
-            for ours, theirs in zip(routed[:2], (wanted.tokens, wanted.weights), strict=True):
-                assert_same_bits(ours[: len(theirs)], theirs)
-                assert not ours[len(theirs) :].any()
+            for padded, unpadded in zip(routed[:2], (wanted.tokens, wanted.weights), strict=True):
+                assert_same_bits(padded[: len(unpadded)], unpadded)
+                assert not padded[len(unpadded) :].any()
             assert routed.tokens_per_expert.tolist() == wanted.tokens_per_expert.tolist()
             for pair in zip(got, want, strict=True):
                 assert_same_bits(*pair)
@@ -62,7 +64,7 @@ def against_the_dispatcher(cases, device="cpu"):
 
 
 @pytest.mark.parametrize(("ranks", "cases"), [(1, 2), (5, 6)])
-def test_it_gives_the_dispatchers_bits(ranks, cases):
+def test_results_equal_the_dispatchers_bit_for_bit(ranks, cases):
     run_ranks(ranks, against_the_dispatcher, cases)
 
 
@@ -89,7 +91,7 @@ def failures():
     both = [dispatcher.dispatch(*inputs) for _ in range(2)]
     for routed in both[:: -1 if rank == 1 else 1]:
         assert dispatcher.combine(routed.tokens, routed).isnan().all()
-    if rank == 1:  # it meets the others' combine with a dispatch
+    if rank == 1:  # this rank dispatches while the others combine
         assert not dispatcher.dispatch(*inputs).tokens_per_expert.any()
     else:
         assert dispatcher.combine(both[0].tokens, both[0]).isnan().all()
@@ -102,7 +104,7 @@ def test_an_overflow_a_bad_id_and_a_mismatch_give_nan_and_an_error_on_every_rank
     run_ranks(3, failures)
 
 
-def refusals():
+def bad_arguments():
     rank, config = dist.get_rank(), one_node(debug=True)
     for changes, message in (
         ({"capacity": 30 + rank}, "disagree on capacity: 30 on rank 0; 31 on rank 1"),
@@ -128,8 +130,8 @@ def compiled_and_copied():
     first, second = (StaticDispatcher(4, **SHAPE, config=config) for _ in range(2))
     want, counter = train(layer, first, batch)[0], CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(layer, fullgraph=True, backend=counter)
-    saved, twin = pickle.dumps(first), copy.deepcopy(first)
-    for dispatcher in (first, second, twin):
+    saved, copied = pickle.dumps(first), copy.deepcopy(first)
+    for dispatcher in (first, second, copied):
         for pair in zip(train(compiled, dispatcher, batch)[0], want, strict=True):
             assert_same_bits(*pair)
     assert counter.frame_count == 1
@@ -150,6 +152,6 @@ def second_order():
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("case", [refusals, compiled_and_copied, second_order])
+@pytest.mark.parametrize("case", [bad_arguments, compiled_and_copied, second_order])
 def test_on_two_ranks(case):
     run_ranks(2, case)

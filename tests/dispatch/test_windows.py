@@ -22,7 +22,7 @@ from nimble_moe.telemetry import recorder
 from nimble_moe.transport import shared_files
 from nimble_moe.workloads.recording import read_recording
 from nimble_moe.workloads.routing import balanced
-from tests.dispatch import test_dispatcher as matrix
+from tests.dispatch import test_dispatcher
 from tests.dispatch.test_routes import as_on_nccl, last_route, pinned
 from tests.support.oracle import make_batches, make_gains, random_ids, run_layer
 from tests.support.ranks import assert_same_bits, random_topology, run_ranks, topology_file
@@ -33,21 +33,21 @@ ON_WINDOWS = {"NIMBLE_NVLINK": "window", "NIMBLE_ROUNDS": "6"}
 @contextmanager
 def delayed(seconds):
     """Before each step on the window route, this rank sleeps for `seconds()`."""
-    step = WindowHandle._step
-    with patch.object(WindowHandle, "_step", lambda *args: (time.sleep(seconds()), step(*args))):
+    step = WindowHandle._run_step
+    with patch.object(
+        WindowHandle, "_run_step", lambda *args: (time.sleep(seconds()), step(*args))
+    ):
         yield
 
 
-def at_random():
+def random_delays():
+    """Delay one step in ten by up to 4 ms, differently on each rank."""
     rng = np.random.default_rng(dist.get_rank())
     return delayed(lambda: 0.004 * rng.random() * (rng.random() < 0.1))
 
 
 def same_bits_as_collectives(gpus, cases, stride=1):
-    world, group = dist.get_world_size(), None
-    if stride > 1:
-        groups = [dist.new_group(list(range(i, world, stride))) for i in range(stride)]
-        group = groups[dist.get_rank() % stride]
+    world, group = dist.get_world_size(), test_dispatcher.strided_group(stride)
     size, rank, routes = dist.get_world_size(group), dist.get_rank(group), set()
     for case in range(cases):
         rng = np.random.default_rng([world, gpus, case])
@@ -64,7 +64,7 @@ def same_bits_as_collectives(gpus, cases, stride=1):
         results = []
         for nvlink in ("collective", "window"):
             layer = Dispatcher(experts, group, Config(nvlink=nvlink, min_bytes=0, **settings))
-            with at_random():
+            with random_delays():
                 got, routed = run_layer(
                     layer, batch, make_gains(experts, hidden, dtype), group, case % 2
                 )
@@ -87,22 +87,22 @@ def test_windows_give_the_bits_of_collectives_with_ranks_delayed_at_random():
 @pytest.mark.skipif(not os.environ.get("NIMBLE_TESTS_ALL_SHAPES"), reason="for make test-windows")
 @pytest.mark.parametrize(
     ("world", "shape"),
-    [(nodes * gpus, (gpus, cases)) for nodes, gpus, cases in matrix.SHAPES if gpus > 1]
-    + [(world, (gpus, 8, stride)) for world, gpus, stride in matrix.STRIDED],
+    [(nodes * gpus, (gpus, cases)) for nodes, gpus, cases in test_dispatcher.SHAPES if gpus > 1]
+    + [(world, (gpus, 8, stride)) for world, gpus, stride in test_dispatcher.STRIDED],
 )
-def test_so_they_do_on_every_shape_of_the_dispatchers_tests(world, shape):
+def test_windows_give_the_bits_of_collectives_on_every_shape_of_group(world, shape):
     run_ranks(world, same_bits_as_collectives, *shape, timeout=280)
 
 
 def the_dispatchers_other_tests():
-    with at_random():
-        for mode in matrix.MODES:
-            matrix.notorious_cases(mode)
-            matrix.other_dtypes(mode)
-        matrix.poisoned("dedup", True)
-        matrix.in_flight()
-        matrix.freed_inputs()
-        matrix.recomputed(reentrant=False)
+    with random_delays():
+        for mode in test_dispatcher.MODES:
+            test_dispatcher.edge_cases(mode)
+            test_dispatcher.other_dtypes(mode)
+        test_dispatcher.with_nan_and_inf("dedup", True)
+        test_dispatcher.in_flight()
+        test_dispatcher.freed_inputs()
+        test_dispatcher.recomputed(reentrant=False)
     return last_route()[0]
 
 
@@ -121,7 +121,7 @@ def count_collectives():
             dispatcher.dispatch(*inputs)
             with as_on_nccl() as (batches, dense):
                 routed = dispatcher.dispatch(*inputs)
-                # On gloo a fence is one byte for each mate. On a GPU it is no collective.
+                # On gloo a fence is one byte for each local peer. On a GPU it is no collective.
                 rounds = [each for each in batches if any(size > 1 for _, size in each)]
                 found[nodes] = len(dense), len(rounds)
                 assert torch.equal(dispatcher.combine(routed.tokens, routed), 7 * inputs[0])
@@ -135,7 +135,7 @@ def test_three_chunks_take_four_collectives_and_no_token_crosses_one_inside_a_no
 
 
 def bytes_over_each_nic():
-    """As the links are described, and when the monitor has found one NIC at a quarter."""
+    """Return this rank's bytes to the other node: at full rates, and with one NIC at a quarter."""
     dispatcher = Dispatcher(8, config=Config(topology=topology_file(2, 2), nvlink="window"))
     context, rank, sent = dispatcher._context, dist.get_rank(), []
     planner = context.token_planner(torch.device("cpu"))
@@ -143,12 +143,12 @@ def bytes_over_each_nic():
     for rates in (None, planner.fabric.rates / np.where(slow, 4, 1)):
         planner.conditions = Mock(return_value=scheduler.LinkConditions(rates))
         before = context.transport.bytes_to.copy()
-        matrix.check_against_oracle(dispatcher, balanced(0, [400] * 4, 8, 4).expert_ids)
+        test_dispatcher.check_against_oracle(dispatcher, balanced(0, [400] * 4, 8, 4).expert_ids)
         sent.append((context.transport.bytes_to - before)[np.arange(4) // 2 != rank // 2].sum())
     return sent
 
 
-def test_windows_steer_round_a_slow_nic():
+def test_windows_move_traffic_off_a_slow_nic():
     slow, healthy, *_ = run_ranks(4, bytes_over_each_nic)
     assert slow[0] / healthy[0] == pytest.approx(1, rel=0.1)
     assert slow[1] / healthy[1] == pytest.approx(1 / 4, rel=0.2)
@@ -164,7 +164,7 @@ def mismatched_combines():
             assert dispatcher.combine(routed.tokens, routed).isnan().all()
         with pytest.raises(NimbleError, match=r"dispatch \d+ with rows.* on rank 1"):
             dispatcher.dispatch(torch.ones(9, 4), ids, ids)
-        matrix.check_against_oracle(dispatcher, [ids] * 4)
+        test_dispatcher.check_against_oracle(dispatcher, [ids] * 4)
 
 
 def test_a_mismatched_combine_gives_nan_and_the_next_dispatch_names_the_rank():
@@ -181,7 +181,7 @@ def shared_and_reused(folder):
     layers, rank = [Dispatcher(8, config=config, name=name) for name in "ab"], dist.get_rank()
     window, ids = windows_of(layers[0]), balanced(0, [512] * 4, 8, 4).expert_ids
     for layer in layers:
-        matrix.check_against_oracle(layer, ids, hidden=128)  # 2 MB of rows for each rank
+        test_dispatcher.check_against_oracle(layer, ids, hidden=128)  # 2 MB of rows for each rank
     metrics = nimble_moe.metrics()
     assert windows_of(layers[1]) is window and window.size == 200_000
     mapped = [
@@ -197,13 +197,14 @@ def shared_and_reused(folder):
         ids[rank].tolist()
     ] * 2
 
-    # A row of this combine is larger than the window, and a mate is later than a set-up allows.
+    # A row of this combine is larger than the window, and a rank is later than the timeout
+    # for opening windows.
     routed = layers[0].dispatch(torch.ones(2, 1), torch.tensor([[0, 3], [5, 6]]), torch.ones(2, 2))
     window._seconds = 0.5
     time.sleep(1.0 * (rank == 1))
     sums = layers[0].combine(routed.tokens.expand(-1, 60_000), routed)
     assert torch.equal(sums, torch.full((2, 60_000), 2.0)) and window.size > 240_000
-    matrix.check_against_oracle(layers[1], ids)
+    test_dispatcher.check_against_oracle(layers[1], ids)
 
 
 def test_layers_share_one_window_that_chunks_reuse_and_that_grows_if_it_must(tmp_path):
@@ -212,7 +213,7 @@ def test_layers_share_one_window_that_chunks_reuse_and_that_grows_if_it_must(tmp
 
 @contextmanager
 def failing(how):
-    """One rank's set-up goes wrong."""
+    """Make the window setup of rank 2 fail with the message `how`."""
 
     def no_memory(name):
         raise OSError("no memory is left")
@@ -221,16 +222,16 @@ def failing(how):
         time.sleep(1.5)
         return create(name)
 
-    def wrong_bits(self, call, wire, reverse, buffers=WindowHandle._buffers):
-        arena, windows = buffers(self, call, wire, reverse)
-        return arena, windows if windows.stamps is None else windows._replace(
-            stamps=~windows.stamps
-        )
+    def wrong_bits(self, call, wire, reverse, begin_pass=WindowHandle._begin_pass):
+        arena, windows = begin_pass(self, call, wire, reverse)
+        if windows.stamps is not None:
+            windows = windows._replace(stamps=~windows.stamps)
+        return arena, windows
 
     target = {
         "could not allocate": (shared_files.os, "memfd_create", no_memory),
         "did not allocate its window within 1 s": (shared_files.os, "memfd_create", late),
-        "got other bits": (WindowHandle, "_buffers", wrong_bits),
+        "got other bits": (WindowHandle, "_begin_pass", wrong_bits),
     }[how]
     if dist.get_rank() != 2:
         target = *target[:2], getattr(*target[:2])
@@ -241,7 +242,7 @@ def failing(how):
 FAILURES = "could not allocate", "did not allocate its window within 1 s", "got other bits"
 
 
-def set_ups():
+def failing_and_working_setups():
     ids = balanced(0, [40] * 4, 8, 3).expert_ids
 
     def build(nvlink):
@@ -257,15 +258,15 @@ def set_ups():
                         build("window")
                     dispatcher = build("auto")
                 assert windows_of(dispatcher) is None
-                matrix.check_against_oracle(dispatcher, ids)
+                test_dispatcher.check_against_oracle(dispatcher, ids)
             dispatcher, routes = build("auto"), set()
             for _ in range(16):
-                matrix.check_against_oracle(dispatcher, ids)
+                test_dispatcher.check_against_oracle(dispatcher, ids)
                 routes.add(last_route()[0])
     assert {ONE_HOP, WINDOWS} <= routes and nimble_moe.metrics()["nimble/route/windows_ms"] > 0
 
 
 def test_auto_goes_on_without_windows_that_fail_and_times_those_that_work(capsys):
-    run_ranks(4, set_ups)
+    run_ranks(4, failing_and_working_setups)
     lines = [each for each in capsys.readouterr().out.splitlines() if "stay collectives" in each]
     assert len(lines) == 3 and all(how in line for how, line in zip(FAILURES, lines, strict=True))

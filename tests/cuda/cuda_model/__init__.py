@@ -5,6 +5,8 @@ model takes the device to be as late as CUDA allows: work counts as done only wh
 synchronised with it, and two streams are ordered only by an event. So a missing wait is a fault in
 every run, whatever the timing.
 
+The modules, in reading order:
+
 faults     what went wrong, and where
 streams    streams, events and futures, ordered by vector clocks
 memory     the caching allocator and pinned memory, and the check of every access
@@ -37,7 +39,7 @@ __all__ = [
 
 
 def install() -> None:
-    """Patch torch for good. Call it on every rank of a gloo job, before nimble-moe sees a group."""
-    gc.freeze()  # so that collecting what the tests let go is quick
+    """Patch torch permanently. Call it on each rank of a gloo job before using nimble-moe."""
+    gc.freeze()  # so that later collections scan only the tests' objects
     for part in (streams, tensors, autograd, kernels, nccl, symmetric, operators):
         part.install()

@@ -13,6 +13,8 @@ _NOT_THE_CALLER = str(Path(__file__).parent), str(Path(torch.__file__).parent), 
 
 
 class Fault(Enum):
+    """The kinds of mistake that the model detects."""
+
     RACE = "race"
     FREED_IN_USE = "freed in use"
     EARLY_READ = "read before the device has finished"
@@ -26,6 +28,7 @@ _found: list[tuple[Fault, str]] = []
 
 
 def report(fault: Fault, detail: str) -> None:
+    """Record a fault, for the enclosing `collect_faults`."""
     _found.append((fault, detail))
 
 
@@ -39,7 +42,7 @@ def caller() -> str:
 
 @contextlib.contextmanager
 def collect_faults() -> Iterator[list[tuple[Fault, str]]]:
-    """Yields a list, which on leaving holds each distinct fault since the last such list."""
+    """Yield a list. On exit it is filled with the distinct faults since the last such exit."""
     faults: list[tuple[Fault, str]] = []
     try:
         yield faults
@@ -51,7 +54,7 @@ def collect_faults() -> Iterator[list[tuple[Fault, str]]]:
 
 @contextlib.contextmanager
 def no_faults(name: str) -> Iterator[None]:
-    """Fails if there are any. They are also the likely cause of an exception inside."""
+    """Fail if the block has any fault, even if it raises: the fault is then the likely cause."""
     try:
         with collect_faults() as faults:
             yield

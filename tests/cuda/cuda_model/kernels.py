@@ -21,6 +21,7 @@ from tests.cuda.cuda_model.memory import Part, tensors_in, unchecked
 
 
 def _launch(name: str, reads: list, writes: list) -> None:
+    """Enqueue a kernel. `reads` and `writes` hold Parts, tensors and containers of tensors."""
     memory.require_device(name, tensors_in([reads, writes]))
     parts = (
         [part for each in side for part in ([each] if isinstance(each, Part) else tensors_in(each))]
@@ -29,15 +30,15 @@ def _launch(name: str, reads: list, writes: list) -> None:
     memory.launch(name, *parts)
 
 
-def _returning(name: str, *args: Any, changed: int = 0) -> Any:
-    """A kernel that writes new tensors, and its first `changed` arguments."""
+def _allocating_kernel(name: str, *args: Any, changed: int = 0) -> Any:
+    """Run a kernel that returns new tensors, and modifies its first `changed` arguments."""
     with unchecked():
         result = getattr(HOST, name)(*args)
     _launch(name, [args], [*map(memory.allocate, tensors_in(result)), args[:changed]])
     return result
 
 
-def _bytes(tensor: Tensor, offsets: np.ndarray, lengths: np.ndarray | int) -> Part:
+def _byte_ranges(tensor: Tensor, offsets: np.ndarray, lengths: np.ndarray | int) -> Part:
     starts = tensor.data_ptr() + offsets.astype(np.int64)
     return Part(tensor, list(zip(starts.tolist(), (starts + lengths).tolist(), strict=True)))
 
@@ -51,28 +52,34 @@ def _copy_segments(
             HOST.copy_segments(source, arena, target, segments, step)
         _, from_source, read, to_target, write, length = table.T
         reads, writes = (
-            [_bytes(tensor, at[some], length[some]) for tensor, some in ((end, on), (arena, ~on))]
+            [
+                _byte_ranges(tensor, at[mask], length[mask])
+                for tensor, mask in ((end, on), (arena, ~on))
+            ]
             for end, on, at in ((source, from_source > 0, read), (target, to_target > 0, write))
         )
         _launch("copy_segments", [*reads, segments.on_device], writes)
 
 
 def _arena_rows(rows: Rows, row_map: RowMap, step: Step) -> tuple[Part, Part]:
-    """Where a step's items lie, and where their slots point."""
+    """Return the arena rows that hold a step's items, and the rows that their slots point to."""
     with unchecked():
         items = row_map.slots.numpy()[step.first_item : step.first_item + step.items]
     own, slots, width = items[:, -1], items[:, :-1], rows.wire.row_bytes
     onward = slots[(slots >= 0) & (slots & TO_EXPERT == 0)] >> 2
-    own = own[
-        (own >= 0) & (own < WINDOW_ROWS)
-    ]  # tests/dispatch/test_fences.py checks mates' windows
-    return _bytes(rows.arena, own * width, width), _bytes(rows.arena, onward * width, width)
+    # Rows in local peers' windows are left out. tests/dispatch/test_fences.py checks those.
+    own = own[(own >= 0) & (own < WINDOW_ROWS)]
+    return _byte_ranges(rows.arena, own * width, width), _byte_ranges(
+        rows.arena, onward * width, width
+    )
 
 
-def _moving_rows(prepare: Callable[..., Launch], rows: Rows, row_map: RowMap, *more: Any) -> Launch:
-    """scatter_rows, which with `Links` also fills the slots, or reduce_rows."""
+def _row_kernel(
+    prepare: Callable[..., Launch], rows: Rows, row_map: RowMap, *arguments: Any
+) -> Launch:
+    """Wrap reduce_rows or scatter_rows. Given `Links`, scatter_rows also writes the slots."""
     with unchecked():
-        run = prepare(rows, row_map, *more)
+        run = prepare(rows, row_map, *arguments)
 
     def launch(step: Step) -> None:
         with unchecked():
@@ -80,11 +87,11 @@ def _moving_rows(prepare: Callable[..., Launch], rows: Rows, row_map: RowMap, *m
         own, onward = _arena_rows(rows, row_map, step)
         items = [own, rows.tokens, rows.weights]
         copies = [onward, rows.expert_rows, rows.expert_weights]
-        tables = [row_map, more, rows.windows and rows.windows[1:]]
+        tables = [row_map, arguments, rows.windows and rows.windows[1:]]
         if prepare is HOST.reduce_rows:
             _launch("reduce_rows", [*copies, tables], items)
         else:
-            filled = [] if more[0] is None else [row_map]
+            filled = [] if arguments[0] is None else [row_map]
             _launch("scatter_rows", [*items, tables], copies + filled)
 
     return launch
@@ -92,13 +99,14 @@ def _moving_rows(prepare: Callable[..., Launch], rows: Rows, row_map: RowMap, *m
 
 _KERNELS = Kernels(
     copy_segments=_copy_segments,
-    count_routes=partial(_returning, "count_routes"),
-    pack_counts=partial(_returning, "pack_counts"),
-    scatter_rows=partial(_moving_rows, HOST.scatter_rows),
-    reduce_rows=lambda rows, row_map, scales: _moving_rows(HOST.reduce_rows, rows, row_map, scales),
-    weight_grads=partial(_returning, "weight_grads", changed=1),
+    count_routes=partial(_allocating_kernel, "count_routes"),
+    pack_counts=partial(_allocating_kernel, "pack_counts"),
+    scatter_rows=partial(_row_kernel, HOST.scatter_rows),
+    reduce_rows=lambda rows, row_map, scales: _row_kernel(HOST.reduce_rows, rows, row_map, scales),
+    weight_grads=partial(_allocating_kernel, "weight_grads", changed=1),
 )
 
 
 def install() -> None:
+    """Make nimble_kernels take these kernels in place of Triton's."""
     backend.try_triton = lambda device, strict: _KERNELS

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tests.cuda.cuda_model.faults import Fault, caller, report
-from tests.cuda.cuda_model.streams import Stream, count_host_sync, is_over, state
+from tests.cuda.cuda_model.streams import Stream, count_host_sync, has_finished, state
 
 Spans = list[tuple[int, int]]  # the first address of each stretch of bytes, and its end
 
@@ -28,6 +28,8 @@ class Part(NamedTuple):
 
 
 class _Access(NamedTuple):
+    """One operation's read or write of a block. `number` is its position on its stream."""
+
     stream: Stream
     number: int
     writes: bool
@@ -49,18 +51,19 @@ class Block:
             self.accesses.append(_Access(self.stream, latest, True, [self.span], name))
 
     def unfinished(self, spans: Spans, writes: bool, *streams: Stream) -> Iterator[_Access]:
-        """The accesses that conflict with this one, and for which none of `streams` has waited."""
+        """Yield the conflicting accesses for which none of `streams` has waited."""
         clocks = [stream.clock for stream in streams]
         for each in self.accesses:
             if (
                 each.stream not in streams
                 and (writes or each.writes)
-                and not is_over(each.stream, each.number, *clocks)
+                and not has_finished(each.stream, each.number, *clocks)
                 and any(max(a, c) < min(b, d) for a, b in spans for c, d in each.spans)
             ):
                 yield each
 
     def free(self) -> None:
+        """Report any use by another stream that the allocator would not wait for."""
         if not self.pinned:
             for each in self.unfinished([self.span], True, self.stream, *self.recorded):
                 report(Fault.FREED_IN_USE, f"allocated at {self.origin}, and used by {each.name}")
@@ -89,26 +92,29 @@ def unchecked() -> Iterator[None]:
 
 
 def is_checked() -> bool:
+    """Return whether this thread is outside `unchecked`."""
     return not _thread.unchecked
 
 
 def block_of(tensor: Tensor) -> Block | None:
-    """None for pageable host memory."""
+    """Return a tensor's allocation, or None for pageable host memory."""
     return None if _thread.unchecked else getattr(tensor.untyped_storage(), "block", None)
 
 
 def on_device(tensor: Tensor) -> bool:
+    """Return whether the model takes a tensor to be on the GPU."""
     return (block := block_of(tensor)) is not None and not block.pinned
 
 
 def tensors_in(value: object) -> list[Tensor]:
+    """Return the tensors in a value and in any lists and tuples inside it."""
     if isinstance(value, list | tuple):
         return [tensor for each in value for tensor in tensors_in(each)]
     return [value] if isinstance(value, Tensor) else []
 
 
 def allocate(tensor: Tensor, pinned: bool = False) -> Tensor:
-    """Make a new CPU tensor's memory the current stream's, or pinned."""
+    """Register a new CPU tensor as device memory of the current stream, or as pinned memory."""
     storage = tensor.untyped_storage()
     storage.block = Block(storage, pinned)
     _blocks.add(storage.block)
@@ -116,7 +122,7 @@ def allocate(tensor: Tensor, pinned: bool = False) -> Tensor:
 
 
 def import_memory(tensor: Tensor) -> Tensor:
-    """For a tensor from DLPack. It may share a block, but the allocator does not know it."""
+    """Register a tensor from DLPack. It may share a block, but the allocator does not know it."""
     storage = tensor.untyped_storage()
     for block in _blocks:
         if block.span[0] <= storage.data_ptr() < block.span[1]:
@@ -125,6 +131,7 @@ def import_memory(tensor: Tensor) -> Tensor:
 
 
 def record_stream(tensor: Tensor, stream: Stream) -> None:
+    """Model `Tensor.record_stream`."""
     block, is_foreign = block_of(tensor), hasattr(tensor.untyped_storage(), "is_foreign")
     if block and stream is not block.stream and not is_foreign:
         block.recorded.add(stream)
@@ -132,7 +139,7 @@ def record_stream(tensor: Tensor, stream: Stream) -> None:
 
 
 def _whole(tensor: Tensor) -> Part:
-    """From its first byte to its last, with any gaps."""
+    """Return the range from a tensor's first byte to its last, including any gaps."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     start, length = tensor.data_ptr(), (last + 1) * tensor.element_size()
     return Part(tensor, [(start, start + length)] if tensor.numel() else [])
@@ -153,12 +160,13 @@ def launch(
             if block := block_of(tensor):
                 for each in block.unfinished(spans, is_write, stream):
                     report(Fault.RACE, f"{name} does not wait for {each.name}")
-                while block.accesses and is_over(*block.accesses[0][:2]):
+                while block.accesses and has_finished(*block.accesses[0][:2]):
                     del block.accesses[0]
                 block.accesses.append(_Access(stream, number, is_write, spans, name))
 
 
 def use_on_host(tensor: Tensor, writes: bool = False) -> None:
+    """Report a fault if the host uses a tensor before the device has finished with it."""
     if block := block_of(tensor):
         for each in block.unfinished(_whole(tensor).spans, writes):
             fault = Fault.RACE if writes else Fault.EARLY_READ
@@ -166,12 +174,13 @@ def use_on_host(tensor: Tensor, writes: bool = False) -> None:
 
 
 def require_device(name: str, tensors: Iterable[Tensor]) -> None:
+    """Report a fault if the operation `name` was given a host tensor."""
     if not all(map(on_device, tensors)):
         report(Fault.WRONG_DEVICE, f"{name} at {caller()}")
 
 
 def copy(target: Tensor, source: Tensor, non_blocking: bool) -> None:
-    """A copy to or from the device."""
+    """Model a copy to or from the device."""
     launch("a copy", [source], [target])
     if not non_blocking:
         state.current.synchronize()

@@ -6,7 +6,7 @@
 - A batch of sends and receives always runs on the group's stream. It stashes nothing, and calls
   `record_stream` on each tensor. An empty batch returns no Work.
 - NCCL ignores tags, and pairs operations by their order alone. So before bytes move, the two ranks
-  of each pair tell each other what they are doing. A difference is a fault, and not a hang.
+  of each pair compare their operations. A difference is reported as a fault instead of hanging.
 """
 
 import threading
@@ -42,22 +42,26 @@ _COLLECTIVES = {
     "alltoall_base": False,
 }
 _ORDER_TAG, _DATA_TAG = 1, 2
-_PATIENCE = timedelta(seconds=60)
+_TIMEOUT = timedelta(seconds=60)
 _gloo = {"send": ProcessGroup.send, "recv": ProcessGroup.recv}
 _batches: dict[str, list[tuple[str, Tensor, int]]] = {}  # the open ones, by their group's name
 _stashes: list[tuple[Event, list[Tensor]]] = []
-_release = SimpleNamespace(before_2_8=False)
+_torch_version = SimpleNamespace(before_2_8=False)
 
 Amounts = dict[int, list[int]]  # for each peer in the group: the bytes for it, and those from it
 
 
 class Work:
+    """The handle of an asynchronous operation. It keeps `stash` alive until it is waited for."""
+
     def __init__(self, stream: Stream, outputs: list[Tensor], stash: list[Tensor]) -> None:
         self._end, self._outputs, self._stash = stream.record_event(), outputs, stash
         self._future = Future(devices=["cuda"])
         with on_stream(stream):
             self._future.set_result(outputs)
-        if not state.capturing:  # if nobody waits, torch lets go once the collective is over
+        if (
+            not state.capturing
+        ):  # if nobody waits, torch frees the stash once the collective is over
             _stashes[:] = [(end, held) for end, held in _stashes if held and not end.has_fired()]
             _stashes.append((self._end, stash))
 
@@ -78,12 +82,12 @@ class Work:
 
 @contextmanager
 def torch_before_2_8() -> Iterator[None]:
-    """There, a blocking collective is an asynchronous one for which its caller must wait."""
-    _release.before_2_8 = True
+    """Act as torch before 2.8, which ran blocking collectives on the group's stream too."""
+    _torch_version.before_2_8 = True
     try:
         yield
     finally:
-        _release.before_2_8 = False
+        _torch_version.before_2_8 = False
 
 
 @cache
@@ -96,33 +100,33 @@ def _out_of_order(detail: str) -> NoReturn:
     raise dist.DistBackendError(f"NCCL would hang or mix up messages: {detail}")
 
 
-def _match(group: ProcessGroup, name: str, amounts: Amounts) -> None:
-    """Raises unless each of these peers has the same operation next, of all that involve us."""
+def _check_same_operation(group: ProcessGroup, name: str, amounts: Amounts) -> None:
+    """Raise unless each peer in `amounts` has this as its next operation with this rank."""
     if threading.current_thread() is not threading.main_thread():
         _out_of_order(f"{name} comes from another thread")
-    world, ranks, works, heard = dist.group.WORLD, dist.get_process_group_ranks(group), [], {}
+    world, ranks, works, peer_calls = dist.group.WORLD, dist.get_process_group_ranks(group), [], {}
     operation = zlib.crc32(f"{name} {group.group_name}".encode())
     for peer in amounts.keys() - {group.rank()}:
-        said, heard[peer] = torch.tensor([[operation, *amounts[peer]], [0, 0, 0]])
-        works.append(_gloo["recv"](world, [heard[peer]], ranks[peer], _ORDER_TAG))
-        works.append(_gloo["send"](world, [said], ranks[peer], _ORDER_TAG))
+        own_call, peer_calls[peer] = torch.tensor([[operation, *amounts[peer]], [0, 0, 0]])
+        works.append(_gloo["recv"](world, [peer_calls[peer]], ranks[peer], _ORDER_TAG))
+        works.append(_gloo["send"](world, [own_call], ranks[peer], _ORDER_TAG))
     try:
         for work in works:
-            work.wait(_PATIENCE)
+            work.wait(_TIMEOUT)
     except RuntimeError as error:
         _out_of_order(f"a peer does not join {name} ({error})")
-    for peer, theirs in heard.items():
-        if theirs.tolist() != [operation, *amounts[peer][::-1]]:
+    for peer, peer_call in peer_calls.items():
+        if peer_call.tolist() != [operation, *amounts[peer][::-1]]:
             _out_of_order(f"rank {ranks[peer]} meets {name} with another call, group or size")
 
 
-def meet(name: str, ranks: list[int]) -> None:
-    """Wait for those ranks to reach an operation that moves no bytes."""
-    _match(dist.group.WORLD, name, {rank: [0, 0] for rank in ranks})
+def barrier(name: str, ranks: list[int]) -> None:
+    """Wait until `ranks` have reached an operation that moves no bytes."""
+    _check_same_operation(dist.group.WORLD, name, {rank: [0, 0] for rank in ranks})
 
 
 def _amounts(group: ProcessGroup, output: Any, input: Any, *splits: list[int]) -> Amounts:
-    """Only an all-to-all has `splits`, for its output and its input."""
+    """Return a collective's bytes for each peer. Only an all-to-all has `splits`."""
     size, sides = group.size(), []
     for tensors, rows in zip((output, input), splits or ((), ()), strict=True):
         total = sum(each.nbytes for each in tensors_in(tensors))
@@ -132,23 +136,25 @@ def _amounts(group: ProcessGroup, output: Any, input: Any, *splits: list[int]) -
     return {peer: [sent[peer], received[peer]] for peer in range(size)}
 
 
-def _check(tensors: list[Tensor]) -> None:
+def _check_tensors(tensors: list[Tensor]) -> None:
     if not all(memory.on_device(each) and each.is_contiguous() for each in tensors):
         raise ValueError("NCCL takes only contiguous CUDA tensors.")
 
 
 def _collective(over_gloo: Callable[..., Any], name: str, in_place: bool) -> Callable[..., Any]:
+    """Wrap one of ProcessGroup's collectives, so that it follows NCCL's rules for streams."""
+
     @wraps(over_gloo)
     def call(group: ProcessGroup, *args: Any) -> Work | None:
         *data, options = args
         data = data * 2 if in_place else data
         outputs, inputs = tensors_in(data[0]), tensors_in(data[1])
-        _check(outputs + inputs)
+        _check_tensors(outputs + inputs)
         with unchecked():
-            _match(group, name, _amounts(group, *data))
+            _check_same_operation(group, name, _amounts(group, *data))
             if work := over_gloo(group, *args):
                 work.wait()
-        if not (options.asyncOp or _release.before_2_8):
+        if not (options.asyncOp or _torch_version.before_2_8):
             return memory.launch(name, inputs, outputs)
         stream = _stream(group.group_name)
         stream.wait_stream(state.current)
@@ -162,7 +168,7 @@ def _point_to_point(kind: str) -> Callable[..., None]:
     def call(group: ProcessGroup, tensors: list[Tensor], peer: int, tag: int) -> None:
         if group.group_name not in _batches:
             raise NotImplementedError("Outside a batch, NCCL would build a new communicator.")
-        _check(tensors)
+        _check_tensors(tensors)
         _stream(group.group_name).wait_stream(state.current)
         memory.record_stream(tensors[0], _stream(group.group_name))
         _batches[group.group_name].append((kind, tensors[0], peer))
@@ -181,7 +187,7 @@ def _end_coalescing(group: ProcessGroup, device: torch.device) -> Work | None:
     for kind, tensor, peer in batch:
         amounts[peer][kind == "recv"] += tensor.nbytes
     with unchecked():
-        _match(group, "a batch", amounts)
+        _check_same_operation(group, "a batch", amounts)
         for work in [_gloo[kind](group, [tensor], peer, _DATA_TAG) for kind, tensor, peer in batch]:
             work.wait()
     sent, received = ([tensor for kind, tensor, _ in batch if kind == each] for each in _gloo)
@@ -190,6 +196,7 @@ def _end_coalescing(group: ProcessGroup, device: torch.device) -> Work | None:
 
 
 def install() -> None:
+    """Patch ProcessGroup, so that gloo groups act as NCCL groups."""
     for name, in_place in _COLLECTIVES.items():
         if hasattr(ProcessGroup, name):  # releases differ in their names
             operation = "all_to_all" if "all_to_all" in name or "alltoall" in name else name

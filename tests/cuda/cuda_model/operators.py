@@ -1,7 +1,7 @@
 """The reads, writes and host syncs of torch's operators, as a dispatch mode sees them.
 
-The mode hides at the bottom of the stack. So `run_as_op` and `hidden_from_modes` do what they do in
-a job: nothing without another mode, and with one, nothing that hides an operator from the model.
+This mode is at the bottom of the stack of modes, and is left out of the stack's length. So
+`run_as_op` and `hidden_from_modes` behave as in a real job, and never hide an operator from it.
 """
 
 from typing import Any
@@ -41,11 +41,14 @@ class _Operators(_python_dispatch.TorchDispatchMode):
         if not op.is_view and torch.Tag.inplace_view not in op.tags:
             names = (argument.name for argument in op._schema.arguments)
             with on_stream(autograd.stream_for(op)):
-                _enter(op, dict(zip(names, args, strict=False)) | kwargs, tensors_in(result))
+                _record_operator(
+                    op, dict(zip(names, args, strict=False)) | kwargs, tensors_in(result)
+                )
         return result
 
 
-def _enter(op: OpOverload, arguments: dict[str, Any], results: list[Tensor]) -> None:
+def _record_operator(op: OpOverload, arguments: dict[str, Any], results: list[Tensor]) -> None:
+    """Check and record the accesses of an operator that has just run, and any host sync."""
     name, inputs = op.overloadpacket.__name__, tensors_in([*arguments.values()])
     changed = [each.name for each in op._schema.arguments if each.is_write]
     written = tensors_in([arguments.get(each) for each in changed])
@@ -74,6 +77,7 @@ def _makes_the_host_wait(op: OpOverload, arguments: dict[str, Any], indices: lis
 
 
 def install() -> None:
+    """Enter the dispatch mode, and hide it from code that counts modes."""
     depth = torch._C._len_torch_dispatch_stack
     for module in (torch._C, _python_dispatch):
         module._len_torch_dispatch_stack = lambda: max(depth() - 1, 0)

@@ -21,12 +21,12 @@ Clock = dict["Stream", int]
 _host: Clock = {}
 _syncs: list[str] = []
 _polls: list["Event"] = []  # the calling thread's queries since it last enqueued anything
-_POLLING = 5  # so many in a row, of one event, are a loop that waits for it
+_MAX_POLLS = 5  # this many queries of one event in a row count as a host sync
 _microseconds = count(step=10)  # times follow the order of events, so that runs repeat
 
 
-def is_over(stream: "Stream", number: int, *clocks: Clock) -> bool:
-    """Whether the host or one of the clocks has seen the end of that operation."""
+def has_finished(stream: "Stream", number: int, *clocks: Clock) -> bool:
+    """Return whether the host or one of `clocks` has seen a stream's operation finish."""
     return _host.get(stream, 0) >= number or any(each.get(stream, 0) >= number for each in clocks)
 
 
@@ -35,6 +35,7 @@ def _advance(clock: Clock, to: Clock) -> None:
 
 
 def count_host_sync() -> None:
+    """Record that the host waits here."""
     _syncs.append(caller())
     if state.capturing:
         report(Fault.CAPTURE, f"a host sync at {caller()}")
@@ -47,12 +48,14 @@ def _synchronize(*clocks: Clock) -> None:
 
 
 class Stream:
+    """Stands in for torch.cuda.Stream."""
+
     def __init__(self, device: object = None, priority: int = 0) -> None:
         self.clock: Clock = {self: 0}
         _streams.append(self)
 
     def enqueue(self) -> int:
-        """The number of one more operation."""
+        """Add an operation to the stream, and return its number."""
         self.clock[self] += 1
         _polls.clear()
         return self.clock[self]
@@ -74,6 +77,8 @@ class Stream:
 
 
 class Event:
+    """Stands in for torch.cuda.Event."""
+
     def __init__(self, enable_timing: bool = False) -> None:
         self.clock: Clock = {}
         self._timed, self._microseconds, self._captured = enable_timing, 0, False
@@ -96,12 +101,13 @@ class Event:
             report(Fault.CAPTURE, f"{caller()} queries an event during a capture, or from one")
         if is_caller and not self.has_fired():
             _polls.append(self)
-            if _polls[-_POLLING:] == [self] * _POLLING:
+            if _polls[-_MAX_POLLS:] == [self] * _MAX_POLLS:
                 self.synchronize()
         return self.has_fired()
 
     def has_fired(self) -> bool:
-        return all(is_over(*each) for each in self.clock.items())
+        """Return whether the host has synchronised with all that the event follows."""
+        return all(has_finished(*each) for each in self.clock.items())
 
     def elapsed_time(self, end: "Event") -> float:
         if not (self._timed and end._timed):
@@ -112,7 +118,7 @@ class Event:
 
 
 class Future(torch.futures.Future):
-    """With `devices`, a list of tensors whose waiter follows the stream on which it was set."""
+    """Stands in for torch's Future. With `devices`, `wait` orders streams as on CUDA."""
 
     def __init__(self, *, devices: list | None = None) -> None:
         super().__init__()
@@ -132,9 +138,11 @@ class Future(torch.futures.Future):
 
 
 class _State:
+    """The current stream, with the history of its changes, and whether a graph is captured."""
+
     def __init__(self) -> None:
         self.capturing = False
-        self.switches = [(0, Stream())]  # each with the number of the next autograd node
+        self.switches = [(0, Stream())]  # (the next autograd node's number, the new stream)
 
     @property
     def current(self) -> Stream:
@@ -152,6 +160,7 @@ state = _State()
 
 @contextmanager
 def on_stream(stream: Stream) -> Iterator[None]:
+    """Stands in for torch.cuda.stream."""
     before, state.current = state.current, stream
     try:
         yield
@@ -171,7 +180,7 @@ def graph_capture() -> Iterator[None]:
 
 @contextmanager
 def host_syncs(allowed: int) -> Iterator[list[str]]:
-    """More than that many are a fault. Yields a list, which on leaving says where each was."""
+    """Report more than `allowed` host syncs. Yields a list, filled on exit with their places."""
     first, places = len(_syncs), list[str]()
     yield places
     places += _syncs[first:]
@@ -180,6 +189,7 @@ def host_syncs(allowed: int) -> Iterator[list[str]]:
 
 
 def install() -> None:
+    """Patch torch.cuda."""
     vars(torch.cuda).update(
         Stream=Stream,
         Event=Event,

@@ -38,13 +38,14 @@ def _rendezvous(own: torch.Tensor, name: str) -> SimpleNamespace:
     def barrier(channel: int, timeout_ms: int) -> None:
         assert timeout_ms > 0, "without a timeout, the barrier spins for ever"
         with unchecked():
-            nccl.meet("a barrier", [int(rank) for rank, _ in local_peers])
+            nccl.barrier("a barrier", [int(rank) for rank, _ in local_peers])
         memory.launch("a barrier", [own[:1]], [])
 
     return SimpleNamespace(barrier=barrier, get_buffer=lambda place, size, dtype: buffers[place])
 
 
 def install() -> None:
+    """Replace torch's symmetric memory."""
     torch._C._distributed_c10d._SymmetricMemory = SimpleNamespace(
         get_backend=lambda device: "CUDA",
         set_group_info=lambda name, *info: _groups.update({name: info}),

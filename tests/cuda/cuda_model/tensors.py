@@ -58,7 +58,7 @@ def _tolist(tensor: Tensor) -> Any:
 
 
 def _allocating(make: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
-    """A factory such as torch.zeros, torch.zeros_like or Tensor.new_zeros."""
+    """Wrap a factory such as torch.zeros, torch.zeros_like or Tensor.new_zeros."""
 
     @wraps(make)
     def call(*args: Any, device: object = None, pin_memory: bool = False, **kwargs: Any) -> Tensor:
@@ -94,6 +94,7 @@ def _resize(storage: UntypedStorage, size: int) -> UntypedStorage:
 
 
 def install() -> None:
+    """Patch Tensor and torch's factories."""
     Tensor.device = property(lambda tensor: CUDA if on_device(tensor) else _CPU)
     Tensor.is_cuda = property(on_device)
     Tensor.is_cpu = property(lambda tensor: not on_device(tensor))
