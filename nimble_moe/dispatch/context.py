@@ -182,16 +182,16 @@ class DispatchContext:
         planner = self.planner
         ids = torch.full((1, signature.top_k), -1, device=self._device)
         for gather_all in (False, True):
-            _, places, before = self.counter.count(kernels, ids, [0] * HEADER, gather_all)
+            _, places, rows_before = self.counter.count(kernels, ids, [0] * HEADER, gather_all)
         # Any int32 tensor can stand in for the schedule's table.
-        links = self.counter.links(ids, places, before, before, by_node=False)
+        slot_inputs = self.counter.links(ids, places, rows_before, rows_before, by_node=False)
         tokens = ids.new_zeros(1, signature.hidden, dtype=signature.dtype)
         weights = torch.zeros_like(ids, dtype=signature.weight_dtype)
         is_dedup, fp8 = planner.config.mode == "dedup", planner.config.fp8
-        warm_row_kernels(kernels, links, tokens, weights, is_dedup, fp8)
+        warm_row_kernels(kernels, slot_inputs, tokens, weights, is_dedup, fp8)
         if planner.window_bytes:
             num_windows = len(planner.fabric.members[planner.fabric.node_of[self._rank]])
-            warm_row_kernels(kernels, links, tokens, weights, is_dedup, fp8, num_windows)
+            warm_row_kernels(kernels, slot_inputs, tokens, weights, is_dedup, fp8, num_windows)
 
     # Before the count gather, and the gather itself.
 
@@ -350,13 +350,13 @@ class DispatchContext:
 
     def _make_first_pass(self, counted: _CountedCall, route: str, table: np.ndarray) -> FirstPass:
         """Describe how to compute the slots. `table` is uploaded on the communication stream."""
-        link_inputs = counted.expert_ids, counted.counts.places, counted.counts.before
+        count_tensors = counted.expert_ids, counted.counts.places, counted.counts.rows_before
         by_node = route not in (ONE_HOP, DESTINATION_RAIL)
 
-        def make_links() -> Links:
-            return self.counter.links(*link_inputs, upload(table, self._device), by_node)
+        def make_slot_inputs() -> Links:
+            return self.counter.links(*count_tensors, upload(table, self._device), by_node)
 
-        return FirstPass(make_links, link_inputs, self.planner.config.fp8)
+        return FirstPass(make_slot_inputs, count_tensors, self.planner.config.fp8)
 
     # While the rows travel.
 

@@ -8,12 +8,12 @@ size. Some calls gather all counts instead, for the cost model, the planner and 
 Example: ranks 0 and 1 are one node, and ranks 2 and 3 are another. There are 8 experts and 128
 blocks. In an ordinary call, rank 0 sends this record to rank 2, which holds experts 4 and 5:
 
-    entries   part
-    HEADER    the metadata header: a checksum, error flags and notes on the links
-    2         the rows that rank 0's experts received in the previous call, for the metrics
-    SUMMARY   the sizes of rank 0's lists, from which every rank estimates the memory needed
-    2         the rows that rank 0 has for expert 4, and for expert 5
-    3 * 128   rank 0's lists for GPU 2, GPU 3 and their node: the running total after each block
+    entries          part
+    HEADER_LENGTH    the metadata header: a checksum, error flags and notes on the links
+    2                the rows that rank 0's experts received in the previous call, for the metrics
+    SUMMARY_LENGTH   the sizes of rank 0's lists, from which every rank estimates the memory needed
+    2                the rows that rank 0 has for expert 4, and for expert 5
+    3 * 128          rank 0's lists for GPU 2, GPU 3 and their node: each block's running total
 
 When all counts are gathered, the last two parts cover all 8 experts and all 6 targets, and every
 rank gets the same record.
@@ -51,7 +51,7 @@ class TokenCounts(NamedTuple):
     previous_load: np.ndarray  # [experts] int64: all ranks' `tokens_per_expert` one call earlier
     rows_by_source: np.ndarray | None  # [ranks, experts] int32, if all counts were gathered
     places: Tensor  # [3, T, K] int32 on the device, from count_routes
-    before: Tensor  # [lists, blocks] int32 on the device, from pack_counts
+    rows_before: Tensor  # [lists, blocks] int32 on the device, from pack_counts
 
 
 class _RecordLayout(NamedTuple):
@@ -102,17 +102,19 @@ class TokenCounter:
         Args:
             kernels: the implementation to launch.
             expert_ids: [T, K] int64.
-            header: the HEADER numbers with which each record begins.
+            header: the metadata header, with which each record begins.
             gather_all: whether to write one record of all counts, instead of one for each rank.
 
         Returns:
-            The records end to end, flat int32, and `places` and `before` as in a TokenCounts.
+            The records end to end, flat int32, and `places` and `rows_before` as in a TokenCounts.
         """
         counts, places = kernels.count_routes(expert_ids, self.lists, self._planner.blocks)
         self._prefix[:HEADER] = header
         records = self._layouts[gather_all].records
-        packed, before = kernels.pack_counts(counts, upload(self._prefix, self._device), records)
-        return packed, places, before
+        packed, rows_before = kernels.pack_counts(
+            counts, upload(self._prefix, self._device), records
+        )
+        return packed, places, rows_before
 
     def exchange(
         self, metadata: MetadataExchange, kernels: Kernels, expert_ids: Tensor, gather_all: bool
@@ -132,7 +134,7 @@ class TokenCounter:
             NimbleError: on every rank, if any rank has an error or the ranks disagree.
         """
         transport, layout = metadata.transport, self._layouts[gather_all]
-        packed, places, before = self.count(kernels, expert_ids, metadata.header(), gather_all)
+        packed, places, rows_before = self.count(kernels, expert_ids, metadata.header(), gather_all)
         if gather_all:
             gathered = transport.gather(packed)
         else:
@@ -152,11 +154,11 @@ class TokenCounter:
             by_source = received.reshape(transport.size, -1)[:, start : start + self._num_experts]
         block_counts = BlockCounts(received, layout.at, summary, self._planner.blocks)
         return TokenCounts(
-            block_counts, per_expert, first_rows, previous_load, by_source, places, before
+            block_counts, per_expert, first_rows, previous_load, by_source, places, rows_before
         )
 
     def links(
-        self, expert_ids: Tensor, places: Tensor, before: Tensor, table: Tensor, by_node: bool
+        self, expert_ids: Tensor, places: Tensor, rows_before: Tensor, table: Tensor, by_node: bool
     ) -> Links:
         """Collect the tensors from which the kernels work out where each row goes.
 
@@ -173,7 +175,9 @@ class TokenCounter:
         gpus = self._gpu_tables[by_node]
         stride = token_stride(expert_ids.shape[0])
         segment_width = SEGMENT_HEAD + self._planner.rails.members.shape[1]
-        return Links(expert_ids, self._sum_keys, places, before, gpus, table, stride, segment_width)
+        return Links(
+            expert_ids, self._sum_keys, places, rows_before, gpus, table, stride, segment_width
+        )
 
     def _make_lists(self) -> Lists:
         """Give each expert a key, such that every list is a range of keys."""
@@ -271,8 +275,8 @@ def unpack_records(
         expert_offset: the position of this rank's first expert among the experts of a record.
 
     Returns:
-        The headers [ranks, HEADER], `previous_load`, the summaries [ranks, 3, SETS], `first_rows`
-        and `tokens_per_expert`. TokenCounts describes the three that are named.
+        Each source's header, `previous_load`, each source's summary as in a BlockCounts,
+        `first_rows` and `tokens_per_expert`. TokenCounts describes the three that are named.
     """
     num_ranks = len(record_starts)
     load_offset = HEADER

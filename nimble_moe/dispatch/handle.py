@@ -77,13 +77,13 @@ class ExchangePass:
 class FirstPass:
     """What only a forward dispatch needs, since it computes the slots that later passes read."""
 
-    make_links: Callable[[], Links]  # it is called on the communication stream
-    # The tensors of the caller's stream that `make_links` uses. They are kept until the wait.
+    make_slot_inputs: Callable[[], Links]  # it is called on the communication stream
+    # The tensors of the caller's stream that `make_slot_inputs` uses. They are kept until the wait.
     keep_alive: tuple[Tensor, ...]
     fp8: bool  # whether to quantise the tokens for the wire
 
 
-class _PassTensors(NamedTuple):
+class _Endpoints(NamedTuple):
     """A pass's inputs and outputs. A scatter writes the experts' tensors, a reduce the source's."""
 
     tokens: Tensor  # [T, H], at the source
@@ -150,9 +150,9 @@ class DispatchHandle:
                 payload_bytes = fp8_row_bytes(hidden)
         has_routes = first_pass is not None
         wire = wire_format(payload_bytes, self.choices_per_row, weight_bytes, has_routes)
-        tensors = _PassTensors(tokens, expert_rows, weights, expert_weights)
+        endpoints = _Endpoints(tokens, expert_rows, weights, expert_weights)
         make_launch = partial(self._make_scatter_launch, first_pass)
-        self._run(call, tensors, wire, make_launch, keep_alive, reverse=False)
+        self._run(call, endpoints, wire, make_launch, keep_alive, reverse=False)
         return [expert_rows] if expert_weights is None else [expert_rows, expert_weights]
 
     def reduce(
@@ -180,10 +180,10 @@ class DispatchHandle:
 
         self._tag_pass(call, rows, weights)
         wire = wire_format(hidden * rows.element_size(), self.choices_per_row, weight_bytes, False)
-        tensors = _PassTensors(sums, rows, token_weights, weights)
+        endpoints = _Endpoints(sums, rows, token_weights, weights)
         make_launch = partial(self.kernels.reduce_rows, row_map=self.row_map, scales=scales)
         keep_alive = () if scales is None else (scales,)
-        self._run(call, tensors, wire, make_launch, keep_alive, reverse=True)
+        self._run(call, endpoints, wire, make_launch, keep_alive, reverse=True)
         return [sums] if token_weights is None else [sums, token_weights]
 
     def check_order(self, call: ExchangePass) -> None:
@@ -195,17 +195,17 @@ class DispatchHandle:
         """Return the function that launches a scatter's kernel for one step."""
         if first_pass is None:
             return self.kernels.scatter_rows(rows, self.row_map, None, False)
-        links = first_pass.make_links()
+        slot_inputs = first_pass.make_slot_inputs()
         if self.row_map is None:
             top_k = self.ids_shape[1]
-            slots = links.table.new_empty((self.schedule.items, top_k + 1))
+            slots = slot_inputs.table.new_empty((self.schedule.items, top_k + 1))
             self.row_map = RowMap(slots, slots.new_empty(self.ids_shape))
-        return self.kernels.scatter_rows(rows, self.row_map, links, first_pass.fp8)
+        return self.kernels.scatter_rows(rows, self.row_map, slot_inputs, first_pass.fp8)
 
     def _run(
         self,
         call: ExchangePass,
-        tensors: _PassTensors,
+        endpoints: _Endpoints,
         wire: WireFormat,
         make_launch: Callable[[Rows], Launch],
         keep_alive: tuple[Tensor, ...],
@@ -213,14 +213,14 @@ class DispatchHandle:
     ) -> None:
         """Issue a pass on the communication stream: all of it, or up to its pause.
 
-        `keep_alive` are the tensors of the caller's stream that its kernels use besides `tensors`.
+        `keep_alive` are any further tensors of the caller's stream that the kernels use.
         """
         if call.pause:
             # The outputs are written after autograd has seen them. Aliases with separate version
             # counters keep it from taking those writes for changes in place.
-            tensors = _PassTensors._make(None if each is None else each.data for each in tensors)
-        tokens, expert_rows, token_weights, expert_weights = tensors
-        in_use = [each for each in tensors if each is not None]
+            endpoints = _Endpoints._make(None if each is None else each.data for each in endpoints)
+        tokens, expert_rows, token_weights, expert_weights = endpoints
+        in_use = [each for each in endpoints if each is not None]
         call.event = event = CommEvent(self.device)
 
         def issue_pass() -> Iterator[None]:

@@ -20,7 +20,7 @@ rank 0 for the other node, on the rail of ranks 1 and 3. Rank 2's experts want 3
     round 1   rank 1 sends them to rank 3, over the network
     step 4    rank 3 copies rows to its experts, and 3 rows to its send buffer    FAN_OUT
     round 2   rank 3 sends the 3 rows to rank 2, over NVLink
-    step 6    rank 2 copies them to its experts                                   LAND
+    step 6    rank 2 copies them to its experts                                   DELIVER
 
 Rank 1 then has an arena of 10 rows, and these two messages:
 

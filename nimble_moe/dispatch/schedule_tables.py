@@ -38,13 +38,13 @@ from nimble_moe.planning.token_split import (
 SEND, RECEIVE = range(2)  # the sides of a round
 START, END = range(2)  # the columns of a range of addresses
 
-# The columns of a segment, as the kernels read them. Those from SEGMENT_HEAD on depend on its kind.
-SEGMENT_FIRST_ITEM, SEGMENT_ADDRESS, SEGMENT_SOURCE, SEGMENT_KIND = range(4)
+# The columns that every segment has, as the kernels read them.
+FIRST_ITEM_COLUMN, START_COLUMN, SOURCE_COLUMN, KIND_COLUMN = range(4)
 
 TASK_COLUMNS = 3
 TASK_STEP, _TASK_SEGMENTS, _TASK_ITEMS = range(TASK_COLUMNS)
 
-STEP_COLUMNS = 4  # the fields of a Step
+STEP_COLUMNS = 4  # the fields of an ItemRange
 _STEP_FIRST_ITEM, _STEP_ITEMS, _STEP_FIRST_SEGMENT, _STEP_END_SEGMENT = range(STEP_COLUMNS)
 
 
@@ -140,10 +140,10 @@ def add_segment(
     tasks, segments = cursors.tasks, cursors.segments
     segment = tasks[task, _TASK_SEGMENTS]
     if len(segments):  # the second walk
-        segments[segment, SEGMENT_FIRST_ITEM] = tasks[task, _TASK_ITEMS]
-        segments[segment, SEGMENT_ADDRESS] = address
-        segments[segment, SEGMENT_SOURCE] = source
-        segments[segment, SEGMENT_KIND] = kind
+        segments[segment, FIRST_ITEM_COLUMN] = tasks[task, _TASK_ITEMS]
+        segments[segment, START_COLUMN] = address
+        segments[segment, SOURCE_COLUMN] = source
+        segments[segment, KIND_COLUMN] = kind
     tasks[task, _TASK_SEGMENTS] += 1
     tasks[task, _TASK_ITEMS] += num_items
     return segment
@@ -209,7 +209,7 @@ def number_tasks(tasks: np.ndarray, steps: np.ndarray) -> tuple[int, int]:
     Args:
         tasks: [tasks, TASK_COLUMNS], each task's step and its counts of segments and items. The
             counts are replaced by the numbers of its first segment and first item.
-        steps: [steps, STEP_COLUMNS] of zeros, which is filled with the fields of each Step.
+        steps: [steps, STEP_COLUMNS] of zeros, which is filled with each step's ItemRange.
 
     Returns:
         The total numbers of segments and of items.

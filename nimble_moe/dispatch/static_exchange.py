@@ -27,7 +27,7 @@ from nimble_kernels.tables import download, upload
 from nimble_kernels.windows import Windows, as_arena
 from nimble_moe.dispatch.counts import TokenCounter
 from nimble_moe.dispatch.handle import ExchangePass, FirstPass
-from nimble_moe.dispatch.schedule_tables import SEGMENT_ADDRESS, SEGMENT_KIND, RankShare
+from nimble_moe.dispatch.schedule_tables import KIND_COLUMN, START_COLUMN, RankShare
 from nimble_moe.dispatch.window_handle import WindowHandle
 from nimble_moe.dispatch.window_schedule import WindowSchedule, build_window_schedule
 from nimble_moe.dispatch.window_setup import open_window
@@ -97,7 +97,7 @@ class StaticExchange:
         self.transport = context.transport
         self.kernels = context.kernels(self.device)
         self._fp8 = context.config.fp8
-        # Not the group's planner, because this exchange sets a window size of its own.
+        # A separate planner, because `_build_schedule` changes the planner's window size.
         costs = context.token_planner(self.device).costs
         planner = TokenPlanner(context.topology, context.ranks, context.config, costs)
         if (num_nodes := len(planner.fabric.members)) > 1:
@@ -133,7 +133,7 @@ class StaticExchange:
         call = ExchangePass("dispatch_forward")
         checksum = _pass_checksum(call, tokens, weights)
         first_pass = FirstPass(
-            make_links=lambda: self._count(expert_ids, checksum, outputs),
+            make_slot_inputs=lambda: self._count(expert_ids, checksum, outputs),
             keep_alive=(expert_ids, tokens_per_expert, overflow),
             fp8=self._fp8,
         )
@@ -267,9 +267,9 @@ class StaticExchange:
         failure_table = table.copy()
         segments_start = self.shape.num_experts + num_ranks * self._num_blocks
         segments = failure_table[segments_start:].reshape(-1, SEGMENT_HEAD + num_ranks)
-        reads_window = segments[:, SEGMENT_KIND] != TOKENS
+        reads_window = segments[:, KIND_COLUMN] != TOKENS
         address_source_and_kind = 0, self.transport.rank, TOKENS
-        segments[reads_window, SEGMENT_ADDRESS:SEGMENT_HEAD] = address_source_and_kind
+        segments[reads_window, START_COLUMN:SEGMENT_HEAD] = address_source_and_kind
         return failure_table
 
     def _open_window(self, context: GroupContext) -> Window:

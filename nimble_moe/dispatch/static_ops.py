@@ -8,6 +8,8 @@ gradients are at the end of the file, and mirror those of autograd.py. In all op
 tensors of a DispatchTables.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -72,10 +74,8 @@ def static_dispatch(
     """
     registration = _registry[key]
     exchange, config = registration.exchange, registration.binding.context.config
-    metadata = MetadataExchange(exchange.transport, "a static dispatch", exchange.device)
-    with metadata.checking():
+    with _checking(exchange, "a static dispatch", config.debug):
         _check_dispatch(exchange, DispatchInputs(tokens, expert_ids, weights), config.fp8)
-    _raise_if_failed(metadata, config.debug)
     outputs = exchange.dispatch(tokens, aligned(expert_ids.long()), weights)
     return tuple(outputs)  # type: ignore[return-value]
 
@@ -104,10 +104,8 @@ def static_reduce(
     """Return the sums [T, H] of `rows * scales`, and `weights` [capacity] as [T, K] if given."""
     registration = _registry[key]
     exchange, config = registration.exchange, registration.binding.context.config
-    metadata = MetadataExchange(exchange.transport, "a static combine", exchange.device)
-    with metadata.checking():
+    with _checking(exchange, "a static combine", config.debug):
         _check_combine(exchange, rows, scales)
-    _raise_if_failed(metadata, config.debug)
     handle = exchange.make_handle(DispatchTables(*tables))
     call = ExchangePass("combine_forward" if weights is None else "dispatch_backward")
     wide_scales = None if scales is None else widen_scales(scales, rows)
@@ -165,6 +163,20 @@ def _fake_scatter_weighted(
 # The checks of the ops' arguments.
 
 
+@contextmanager
+def _checking(exchange: StaticExchange, call: str, debug: bool) -> Iterator[None]:
+    """Raise the block's NimbleError on all ranks if `debug`, and otherwise on this rank only.
+
+    Telling the other ranks takes a host sync, which an ordinary call must not have.
+    """
+    metadata = MetadataExchange(exchange.transport, call, exchange.device)
+    with metadata.checking():
+        yield
+    if debug:
+        metadata.handshake()
+    metadata.raise_locally()
+
+
 def _check_dispatch(exchange: StaticExchange, inputs: DispatchInputs, fp8: bool) -> None:
     """Raise unless the padded inputs have exactly the exchange's shape, dtype and device."""
     check_dispatch(inputs, fp8, grad_enabled=False)
@@ -193,13 +205,6 @@ def _check_combine(exchange: StaticExchange, rows: Tensor, scales: Tensor | None
             f"{shape.hidden} {shape.dtype}. Cast them, or build it with a larger hidden size or a "
             "wider dtype."
         )
-
-
-def _raise_if_failed(metadata: MetadataExchange, debug: bool) -> None:
-    """Raise this rank's error. Telling the other ranks takes a host sync, so only `debug` does."""
-    if debug:
-        metadata.handshake()
-    metadata.raise_locally()
 
 
 # The gradients. Each backward function returns one for each argument of its op.
