@@ -1,1 +1,16 @@
-"""The drop-in all-to-all of plain bytes."""
+"""The all-to-all of plain bytes: the drop-in for torch's call, and exact mode in the frameworks.
+
+A call checks its arguments, gathers all ranks' splits, plans, and then runs the plan's rounds.
+
+drop_in          the public functions: all_to_all_single, all_to_all, install and uninstall
+tiny_calls       the shortcut to torch's own call, for a group whose calls are all tiny
+autograd         the differentiable all-to-all, and the route that later rows can reuse
+permuted_tokens  exact mode for a framework that has already sorted its rows by expert
+prepare          checks a call on all ranks, and decides whether to gather and plan it
+splits           checks tensors and split sizes, and turns all ranks' splits into a traffic matrix
+plan             turns a traffic matrix into a Transfer
+route_selector   chooses between one hop and relays, with the cost model and the route tuner
+snapshot         samples calls for the metrics
+transfer         Transfer: one planned all-to-all, which can run forward or transposed
+executor         this rank's copies and rounds in a relayed all-to-all
+"""

@@ -1,6 +1,7 @@
 """Exact mode for a framework that has sorted its rows by expert, and knows only its own counts.
 
-One gather takes the place of the framework's count exchange and yields the plan too.
+Such a framework would exchange its counts before its all-to-all. The count gather replaces that
+exchange and also yields the traffic matrix to plan on, so planning adds no collective.
 """
 
 from typing import NamedTuple
@@ -10,25 +11,43 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nimble_moe.alltoall.drop_in import Route
-from nimble_moe.alltoall.transfer import Transfer
+from nimble_moe.alltoall.autograd import Route
+from nimble_moe.alltoall.plan import plan_transfer
 from nimble_moe.config import Config
-from nimble_moe.group.accounts import next_layer_name
 from nimble_moe.group.binding import GroupBinding
-from nimble_moe.group.context import joining_group, transport_for
-from nimble_moe.group.metadata_exchange import MetadataExchange, check_same_call
+from nimble_moe.group.layers import next_layer_name, recomputing
+from nimble_moe.group.registry import joining_group, transport_for
 from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
 
 
-class Counted(NamedTuple):
+class GatheredCounts(NamedTuple):
+    """The result of a count gather for permuted tokens.
+
+    Attributes:
+        route: The planned all-to-all, for the rows and for their return.
+        sent: [destinations, local experts] int64: the rows that this rank sends.
+        received: [sources, local experts] int64: the rows that this rank receives.
+        capacity: The largest `capacity` that any rank gave.
+    """
+
     route: Route
-    sent: np.ndarray  # [destinations, their experts] rows
-    received: np.ndarray  # [sources, our experts] rows
-    capacity: int  # the largest of any rank
+    sent: np.ndarray
+    received: np.ndarray
+    capacity: int
 
 
 class PermutedTokenExchange:
-    """Building one is collective, and so is `count`."""
+    """Plans the all-to-alls of one MoE layer from its counts. Building one is collective.
+
+    Args:
+        num_experts: The number of experts over all ranks.
+        group: The expert-parallel group.
+        config: The settings.
+        name: The layer's name in metrics and recordings. The default is "layer<n>".
+
+    Raises:
+        NimbleError: On every rank, if the settings are invalid or the ranks disagree.
+    """
 
     def __init__(
         self, num_experts: int, group: dist.ProcessGroup, config: Config, name: str = ""
@@ -39,30 +58,41 @@ class PermutedTokenExchange:
         self._binding = GroupBinding(group, config)
 
     @graph_break
-    def count(self, tokens: Tensor, counts: Tensor, capacity: int = 0) -> Counted:
-        """Plan for `counts[e]` rows like those of `tokens` [..., H] to each expert e."""
-        with hidden_from_modes():
-            return self._count(tokens, counts, capacity)
+    def count(self, tokens: Tensor, counts: Tensor, capacity: int = 0) -> GatheredCounts:
+        """Gather all ranks' counts and plan the all-to-all. Collective, with one host sync.
 
-    def _count(self, tokens: Tensor, counts: Tensor, capacity: int) -> Counted:
+        Args:
+            tokens: [..., hidden]. It is not sent: it only shows the rows' size, dtype and device,
+                and whether they need a gradient.
+            counts: [experts] integers on the same device: this rank's rows for each expert.
+            capacity: A number of which all ranks need the maximum, such as the slots per expert.
+
+        Returns:
+            The route, this rank's counts in both directions, and that maximum.
+
+        Raises:
+            NimbleError: On every rank, if the ranks disagree on the rows.
+        """
+        with hidden_from_modes():
+            return self._gather_and_plan(tokens, counts, capacity)
+
+    def _gather_and_plan(self, tokens: Tensor, counts: Tensor, capacity: int) -> GatheredCounts:
         context = self._binding.context
         size, rank = context.transport.size, context.transport.rank
-        if context.config.debug:
-            check_same_call(context.transport, "a dispatch", tokens.device)
-        metadata = MetadataExchange(
-            context.transport, "a dispatch", tokens.device, context.steering
-        )
+        metadata = context.dispatch_metadata(tokens.device, context.steering)
         with metadata.checking() as facts:
-            context.kernels(tokens.device)
+            context.kernels(tokens.device)  # if they cannot run, all ranks raise now
             needs_grad = tokens.requires_grad and torch.is_grad_enabled()
             facts["the hidden size"] = str(tokens.shape[-1])
             facts["the dtype of tokens"] = str(tokens.dtype)
             facts["whether tokens need a gradient"] = str(needs_grad)
         records = metadata.gather(np.array([capacity], np.int64), counts.long())
-        rows = records[:, 1:].reshape(size, size, -1)
+        max_capacity = int(records[:, 0].max())
+        rows = records[:, 1:].reshape(size, size, -1)  # [sources, destinations, local experts]
+
         row_bytes = tokens.shape[-1] * tokens.element_size()
         traffic = rows.sum(2) * row_bytes
-        transfer = Transfer.planned(context, traffic, tokens.device, True, self.name)
-        context.accounts.add_load(self.name, rows.sum(0).ravel())
-        route = Route(transfer, row_bytes)
-        return Counted(route, rows[rank], rows[:, rank], int(records[:, 0].max()))
+        transfer = plan_transfer(context, traffic, tokens.device, round_trip=True, layer=self.name)
+        if not recomputing():
+            context.stats.add_dispatch(self.name, rows.sum(0).ravel())
+        return GatheredCounts(Route(transfer, row_bytes), rows[rank], rows[:, rank], max_capacity)

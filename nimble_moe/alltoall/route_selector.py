@@ -1,4 +1,12 @@
-"""Picks the route of one all-to-all of plain bytes, with the cost model and the group's tuner."""
+"""Chooses the route of an all-to-all of plain bytes: one hop, or the planner's relays.
+
+The cost model decides for each call whether to relay, and in how many rounds. The route tuner times
+the calls that the model would relay, and overrules the model where it has measured better.
+
+Here a candidate's chunks are its rounds, and `Tuning.reference` is the candidate that the cost
+model chose when the trial began. That candidate stands for "as many rounds as the model chooses",
+since the best number changes with the traffic.
+"""
 
 import numpy as np
 
@@ -12,46 +20,67 @@ from nimble_moe.planning.token_split import ONE_HOP, PLANNER
 
 
 def choose_route(
-    context: GroupContext, scheduler: Scheduler, units: np.ndarray, unit: int
+    context: GroupContext, scheduler: Scheduler, units: np.ndarray, unit_bytes: int
 ) -> RouteDecision:
-    """The cost model decides whether to relay, unless the tuner has measured better."""
-    size = size_class(int(units.sum()) * unit // len(units))
-    tuning, conditions = (
-        context.tuner.tuning(Shape("all-to-alls", size)),
-        context.conditions(scheduler),
+    """Choose a call's route and schedule it. All ranks must call this, and get the same result.
+
+    Args:
+        context: The group context.
+        scheduler: The context's scheduler for the call's device.
+        units: [sources, destinations] int64: the traffic, in units.
+        unit_bytes: The size of a unit.
+
+    Returns:
+        The decision, whose schedule is None for one direct round.
+    """
+    bytes_per_rank = int(units.sum()) * unit_bytes // len(units)
+    tuning = context.tuner.tuning(Shape("all-to-alls", size_class(bytes_per_rank)))
+    conditions = context.conditions(scheduler)
+    is_tuned = (
+        context.tuner.runs_trials and context.config.routes == "planned" and not conditions.direct
     )
-    tuned = context.tuner.measures and context.config.routes == "planned" and not conditions.direct
-    candidate = tuning.candidate if tuned and not tuning.is_due else None
+    candidate = tuning.candidate if is_tuned and not tuning.is_due else None
     if candidate is not None and candidate.route == ONE_HOP:
         conditions = conditions._replace(direct=True)
-    rounds = 0 if candidate is None or candidate == tuning.reference else candidate.chunks
-    decision = scheduler.decide_bytes(units, unit, conditions, rounds)
-    schedule = decision.schedule
-    if schedule is not None and tuned and tuning.is_due:
-        _start_trial(tuning, scheduler, decision, units, unit)
+    model_chooses_rounds = candidate == tuning.reference
+    num_rounds = 0 if candidate is None or model_chooses_rounds else candidate.chunks
+    decision = scheduler.decide_bytes(units, unit_bytes, conditions, num_rounds)
+
+    if decision.relays and is_tuned and tuning.is_due:
+        _start_trial(tuning, scheduler, decision, units, unit_bytes)
     if context.steering:
-        took_it = candidate is not None and decision.relays == (candidate.route != ONE_HOP)
-        context.steering.expect(decision.seconds, tuning if took_it else None, candidate)
-    context.tuner.chose(*((ONE_HOP, 1) if schedule is None else (PLANNER, schedule.rounds)))
+        # The model may still have sent this call directly. Then its time is not the candidate's.
+        took_candidate = candidate is not None and decision.relays == (candidate.route != ONE_HOP)
+        context.steering.expect(decision.seconds, tuning if took_candidate else None, candidate)
+    if decision.schedule is None:
+        context.tuner.chose(ONE_HOP, 1)
+    else:
+        context.tuner.chose(PLANNER, decision.schedule.rounds)
     return decision
 
 
 def _start_trial(
-    tuning: Tuning, scheduler: Scheduler, decision: RouteDecision, units: np.ndarray, unit: int
+    tuning: Tuning,
+    scheduler: Scheduler,
+    decision: RouteDecision,
+    units: np.ndarray,
+    unit_bytes: int,
 ) -> None:
-    """The candidates are the cost model's rounds, half and twice as many, and one hop."""
+    """Start a trial of the model's rounds, half and twice as many, one hop and the last winner."""
     assert decision.schedule is not None
-    plan, rounds, direct = decision.schedule.plan, decision.schedule.rounds, decision.direct
-    last, own = tuning.winner, Candidate(PLANNER, rounds)
+    plan, num_rounds = decision.schedule.plan, decision.schedule.rounds
+    model_choice = Candidate(PLANNER, num_rounds)
     seconds = {
-        own: decision.seconds,
-        Candidate(ONE_HOP, 1): direct.seconds + scheduler.costs.round_seconds,
+        model_choice: decision.seconds,
+        Candidate(ONE_HOP, 1): decision.direct.seconds + scheduler.costs.round_seconds,
     }
-    if last is not None and last == tuning.reference:
-        last = tuning.winner = own
-    others = {rounds // 2, min(2 * rounds, MOST_ROUNDS), last.chunks if last else 1}
-    for count in others - {0, 1, rounds}:
-        other = scheduler.in_rounds(plan, direct, units, unit, count)
-        seconds[Candidate(PLANNER, count)] = (other or decision).seconds
-    tuning.reference, tuning.no_gain = own, "relayed routes were measured to be no quicker"
-    tuning.start({each: Prediction(value, 0.0) for each, value in seconds.items()})
+    if tuning.winner is not None and tuning.winner == tuning.reference:
+        tuning.winner = model_choice
+    winner_rounds = tuning.winner.chunks if tuning.winner else 1
+    round_counts = {num_rounds // 2, min(2 * num_rounds, MOST_ROUNDS), winner_rounds}
+    for count in round_counts - {0, 1, num_rounds}:  # a relay needs at least two rounds
+        alternative = scheduler.in_rounds(plan, decision.direct, units, unit_bytes, count)
+        seconds[Candidate(PLANNER, count)] = (alternative or decision).seconds
+    tuning.reference = model_choice
+    tuning.no_gain = "relayed routes were measured to be no quicker"
+    tuning.start({candidate: Prediction(value, 0.0) for candidate, value in seconds.items()})

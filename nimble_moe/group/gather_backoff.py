@@ -1,49 +1,84 @@
-"""Stops gathering counts while a group's all-to-alls gain nothing from planning."""
+"""Pauses the count gathers of a group whose all-to-alls gain nothing from planning.
+
+A gather costs a collective and a host sync. So after a run of calls that all went direct, the group
+pauses: it sends directly and gathers nothing. Then it gathers for a few calls, to check whether the
+traffic or the links have changed, and either goes back to planning or pauses again.
+"""
 
 import math
 
-PATIENCE = 32  # direct calls in a row, after which a group stops gathering counts
-QUIET_CALLS = 100  # the most calls that it then leaves unplanned
-TINY_QUIET_CALLS = 1000  # or so many, if none was above min_bytes
-PROBE_CALLS = 4  # several, since a layer's calls differ: tokens, probabilities, combine
-_GATHER_SHARE = 0.01  # of the exchanges' time
+PATIENCE = 32  # direct calls in a row, after which the first pause starts
+QUIET_CALLS = 100  # the longest pause, in calls
+TINY_QUIET_CALLS = 1000  # the pause if none of the calls was above `Config.min_bytes`
+# The calls that gather between two pauses. One would not do, since a layer's calls differ: tokens,
+# probabilities, and the combine.
+PROBE_CALLS = 4
+_TARGET_GATHER_SHARE = 0.01  # of the exchanges' time
 
 
 class GatherBackoff:
-    """Decides which all-to-alls gather counts. It moves only on what all ranks have seen."""
+    """Decides which all-to-alls gather counts. Its inputs, and so its state, agree on all ranks."""
 
     def __init__(self) -> None:
-        self._direct_left, self._quiet_left = PATIENCE, 0
-        self._shares: list[float] = []
-        self._tiny, self._back_off = False, 0
+        self._direct_calls_left = PATIENCE  # until the next pause
+        self._paused_calls_left = 0  # negative when the last call gathered
+        self._gather_shares: list[float] = []  # of the direct calls since the last pause or relay
+        self._calls_are_tiny = False
+        self._next_timeout_pause = 0
 
     @property
-    def is_stock(self) -> bool:
-        """Whether the next call is to be torch's own, as it is after only tiny ones."""
-        return self._tiny and self._quiet_left > 0
+    def uses_stock_call(self) -> bool:
+        """Whether the next call is to be torch's all-to-all, as in a pause after tiny calls."""
+        return self._calls_are_tiny and self._paused_calls_left > 0
 
-    def is_due(self) -> bool:
-        """Ask once for each call."""
-        self._quiet_left -= 1
-        return self._quiet_left < 0
+    def next_call_gathers(self) -> bool:
+        """Count a call, and return whether it gathers. Call this exactly once for each call."""
+        self._paused_calls_left -= 1
+        return self._paused_calls_left < 0
 
-    def saw(self, planned: bool, gather_share: float = 1.0) -> int:
-        """Returns the quiet calls that now follow.
+    def record_gather(self, gather_share: float) -> int:
+        """Take the outcome of a call that gathered.
 
-        Beside a long exchange a gather costs little, and it finds a slow link sooner.
+        Beside a long exchange a gather costs little, and frequent gathers find a slow link sooner.
+        So the pause is only as long as it must be for gathers to take 1% of the time.
+
+        Args:
+            gather_share: The gather's predicted time divided by the exchange's. It is infinite for
+                a tiny call, and 0 if the group must keep gathering, as after a relayed call.
+
+        Returns:
+            The number of calls that will now go without a gather.
         """
-        self._back_off = 0
-        self._direct_left = PATIENCE if planned else self._direct_left - 1
-        self._shares = [] if planned else [*self._shares, gather_share]
-        if self._direct_left == 0:
-            self._tiny = min(self._shares) == math.inf
-            quiet = min(PROBE_CALLS * min(self._shares) / _GATHER_SHARE, QUIET_CALLS)
-            self._quiet_left = TINY_QUIET_CALLS if self._tiny else int(quiet)
-            self._direct_left, self._shares = PROBE_CALLS, []
-        return max(self._quiet_left, 0)
+        self._next_timeout_pause = 0
+        if gather_share:
+            self._direct_calls_left -= 1
+            self._gather_shares.append(gather_share)
+        else:
+            self._direct_calls_left = PATIENCE
+            self._gather_shares = []
+        if self._direct_calls_left == 0:
+            self._start_pause()
+        return max(self._paused_calls_left, 0)
 
-    def gave_up(self) -> int:
-        """An asynchronous call stopped waiting for its peers. Returns the quiet calls to follow."""
-        self._tiny, self._quiet_left = False, self._back_off
-        self._back_off = min(2 * self._back_off + 1, TINY_QUIET_CALLS)
-        return self._quiet_left
+    def record_timeout(self) -> int:
+        """Note that an asynchronous call stopped waiting for its gather.
+
+        Returns:
+            The number of calls that will now go without a gather: 0, 1, 3, 7 and so on for
+            timeouts in a row.
+        """
+        self._calls_are_tiny = False
+        self._paused_calls_left = self._next_timeout_pause
+        self._next_timeout_pause = min(2 * self._next_timeout_pause + 1, TINY_QUIET_CALLS)
+        return self._paused_calls_left
+
+    def _start_pause(self) -> None:
+        min_share = min(self._gather_shares)
+        self._calls_are_tiny = min_share == math.inf
+        if self._calls_are_tiny:
+            self._paused_calls_left = TINY_QUIET_CALLS
+        else:
+            num_calls = PROBE_CALLS * min_share / _TARGET_GATHER_SHARE
+            self._paused_calls_left = int(min(num_calls, QUIET_CALLS))
+        self._direct_calls_left = PROBE_CALLS
+        self._gather_shares = []

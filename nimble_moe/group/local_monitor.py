@@ -1,6 +1,7 @@
-"""What this rank sees for itself: its counters, and the operator's switch.
+"""Reads what only this rank can see: its hardware counters, and the switch for direct routes.
 
-Each is read by a thread of its own, so that a driver or a file system that hangs costs one signal.
+Each source is polled by a separate thread. So if a driver or a file system hangs, only that source
+is lost. The readings affect routes only after the count gather has carried them to all ranks.
 """
 
 import logging
@@ -18,81 +19,126 @@ from nimble_moe.telemetry.periodic_thread import PeriodicThread
 from nimble_moe.transport.collectives import Transport
 
 log = logging.getLogger("nimble_moe")
-_SAMPLE_SECONDS, _STALE_SECONDS = 0.5, 10.0
+_POLL_SECONDS = 0.5
+_STALE_SECONDS = 10.0  # an older sample is ignored, since its thread must be stuck
 _NO_SYMPTOMS = CounterSymptoms()
-_forced = [False]
+_force_direct_is_on = False
 
 
 def force_direct(on: bool = True) -> None:
-    """Take direct routes until `force_direct(False)`. One rank of a group is enough."""
-    _forced[0] = bool(on)
+    """Force direct routes for all groups of this rank, from their next count gather.
+
+    It is not collective. If one rank of a group calls it, the whole group takes direct routes.
+
+    Args:
+        on: False lets the groups plan their routes again.
+    """
+    global _force_direct_is_on
+    _force_direct_is_on = bool(on)
 
 
-class _Device:
-    """`ours[peer]` weighs our bytes with each peer, as far as they cross this device."""
+class _CounterPoller:
+    """Samples the counters of this rank's NIC, or of its NVLinks, in a background thread.
+
+    Args:
+        transport: The group. Its bytes are subtracted from the counters, to find other traffic.
+        counters: The counters to sample.
+        peer_weights: [ranks]: how many bytes cross this device for each byte that this rank
+            exchanges with that peer.
+        pxn: Whether NCCL's PXN is on.
+    """
 
     def __init__(
-        self, transport: Transport, gauge: CounterWindow, ours: np.ndarray, pxn: bool
+        self, transport: Transport, counters: CounterWindow, peer_weights: np.ndarray, pxn: bool
     ) -> None:
-        self.gauge, self._transport, self._ours, self._pxn = gauge, transport, ours, pxn
-        self._latest = _NO_SYMPTOMS, 0.0
-        PeriodicThread("counters", self._sample, _SAMPLE_SECONDS)
+        self.counters = counters
+        self._transport = transport
+        self._peer_weights = peer_weights
+        self._pxn = pxn
+        self._latest = _NO_SYMPTOMS, 0.0  # with its time. Two threads use it, so it is one value.
+        PeriodicThread("counters", self._sample, _POLL_SECONDS)
 
     def symptoms(self, now: float) -> CounterSymptoms:
-        symptoms, then = self._latest
-        return symptoms if now - then < _STALE_SECONDS else _NO_SYMPTOMS
+        """Return the latest sample's symptoms, or none if that sample is stale."""
+        symptoms, sampled_at = self._latest
+        return symptoms if now - sampled_at < _STALE_SECONDS else _NO_SYMPTOMS
 
     def _sample(self) -> bool:
-        (sent, received), now = (
-            (self._transport.bytes_moved() @ self._ours).tolist(),
-            time.monotonic(),
-        )
-        # Under PXN it also sends for other ranks, and we do not know how much.
-        symptoms = self.gauge.sample(now, None if self._pxn else sent, received)
-        if symptoms.is_down and not self._latest[0].is_down:  # the group may never hear of it
-            names = "+".join(source.name for source in self.gauge.sources)
+        """Read the counters once. Return whether the thread should go on."""
+        sent, received = (self._transport.bytes_moved() @ self._peer_weights).tolist()
+        now = time.monotonic()
+        # Under PXN the device also sends an unknown number of bytes for other ranks of the job.
+        symptoms = self.counters.sample(now, None if self._pxn else sent, received)
+        previous, _ = self._latest
+        if symptoms.is_down and not previous.is_down:
+            # Logged here, because the next count gather may never finish without this port.
+            names = "+".join(source.name for source in self.counters.sources)
             log.error("nimble-moe: %s on %s has gone down.", names, socket.gethostname())
         self._latest = symptoms, now
         return self._transport.is_alive()
 
 
 class LocalMonitor:
-    """Without a fabric, it reads no counters."""
+    """Starts this rank's polling threads for one group, and holds their latest readings.
+
+    Args:
+        transport: The group. The threads end when it is destroyed.
+        config: Gives the file that forces direct routes, and whether to read counters.
+        fabric: The group's links, or None to read no counters.
+
+    Attributes:
+        file_exists: Whether `Config.direct_file` existed at the last poll.
+    """
 
     def __init__(self, transport: Transport, config: Config, fabric: Fabric | None) -> None:
-        self.file_exists, self._file = False, os.path.abspath(config.direct_file)
-        self._transport, self._devices = transport, list[_Device | None]([None, None])
+        self.file_exists = False
+        self._file = os.path.abspath(config.direct_file)
+        self._transport = transport
+        self._nic: _CounterPoller | None = None
+        self._nvlinks: _CounterPoller | None = None
         if config.direct_file:
-            PeriodicThread("switch", self._look, _SAMPLE_SECONDS)
-        if fabric is None or not config.counters:
-            return
-        rank, uuid, pxn = transport.rank, transport.own_gpu(), fabric.topology.network.pxn
-        near = fabric.node_of == fabric.node_of[rank]
-        sharing = np.count_nonzero(fabric.nic_of == fabric.nic_of[rank])
-        sources = nic_sources(fabric.topology, fabric.ranks[rank], uuid), nvlink_sources(uuid)
-        weights = ~near * sharing, near & (np.arange(fabric.size) != rank)
-        for i, cables in enumerate(own_cables(fabric, rank)):
-            if sources[i] and cables:
-                gauge = CounterWindow(sources[i], sum(cables.values()))
-                self._devices[i] = _Device(transport, gauge, weights[i], pxn)
+            PeriodicThread("switch", self._poll_file, _POLL_SECONDS)
+        if fabric is not None and config.counters:
+            self._start_counter_pollers(fabric)
 
     @property
     def nic(self) -> str:
-        device = self._devices[0]
-        return "+".join(port.name for port in device.gauge.sources) if device else ""
+        """The ports whose counters are read, such as "mlx5_0+mlx5_1", or "" if there are none."""
+        return "+".join(port.name for port in self._nic.counters.sources) if self._nic else ""
 
     @property
-    def forced(self) -> bool:
-        return _forced[0] or self.file_exists
+    def forces_direct(self) -> bool:
+        """Whether this rank asks for direct routes, by `force_direct` or by the file."""
+        return _force_direct_is_on or self.file_exists
 
     def symptoms(self) -> tuple[int, ...]:
-        """Of the NIC, and of the NVLinks."""
+        """Return the fields of the NIC's CounterSymptoms, followed by those of the NVLinks'."""
         now = time.monotonic()
-        nic, nvlinks = (
-            device.symptoms(now) if device else _NO_SYMPTOMS for device in self._devices
-        )
+        nic = self._nic.symptoms(now) if self._nic else _NO_SYMPTOMS
+        nvlinks = self._nvlinks.symptoms(now) if self._nvlinks else _NO_SYMPTOMS
         return nic + nvlinks
 
-    def _look(self) -> bool:
+    def _start_counter_pollers(self, fabric: Fabric) -> None:
+        transport, rank = self._transport, self._transport.rank
+        uuid = transport.own_gpu()
+        pxn = fabric.topology.network.pxn
+        on_this_node = fabric.node_of == fabric.node_of[rank]
+        nic_cables, nvlink_cables = own_cables(fabric, rank)
+
+        ports = nic_sources(fabric.topology, fabric.ranks[rank], uuid)
+        if ports and nic_cables:
+            # Ranks that share the NIC are assumed to move as many bytes as this rank does.
+            num_sharing = np.count_nonzero(fabric.nic_of == fabric.nic_of[rank])
+            counters = CounterWindow(ports, sum(nic_cables.values()))
+            self._nic = _CounterPoller(transport, counters, ~on_this_node * num_sharing, pxn)
+
+        nvlinks = nvlink_sources(uuid)
+        if nvlinks and nvlink_cables:
+            is_local_peer = on_this_node & (np.arange(fabric.size) != rank)
+            counters = CounterWindow(nvlinks, sum(nvlink_cables.values()))
+            self._nvlinks = _CounterPoller(transport, counters, is_local_peer, pxn)
+
+    def _poll_file(self) -> bool:
+        """Look for the file once. Return whether the thread should go on."""
         self.file_exists = os.path.exists(self._file)
         return self._transport.is_alive()

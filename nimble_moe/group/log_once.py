@@ -1,38 +1,60 @@
-"""Log lines that a job should see once, however many groups and layers it has."""
+"""Log lines that a job should see only once, however many groups and layers it has.
+
+Ranks settle who logs through the job's store. A collective would hang on a pipeline stage that has
+no MoE layer.
+"""
 
 import logging
 
-from nimble_moe.telemetry.publisher import job_store
+from nimble_moe.telemetry.job_store import job_store
 
 log = logging.getLogger("nimble_moe")
 
 
 def is_first(subject: str) -> bool:
-    """True once in a job. It is no collective, since some pipeline stages have no MoE layer."""
+    """Claim a subject for this rank. This is not collective.
+
+    Args:
+        subject: Any text that identifies what is about to be logged.
+
+    Returns:
+        True for the first call with that subject in the whole job, and False for all others.
+    """
     return job_store("first").add(subject, 1) == 1
 
 
 class LogOnce:
-    """Those of one group. All of its ranks may warn, and the one that `is_logging_rank` is heard."""
+    """Logs one group's warnings, each at most once in the whole job.
+
+    Args:
+        is_logging_rank: Whether this rank logs the warnings that all ranks of the group give.
+    """
 
     def __init__(self, is_logging_rank: bool) -> None:
-        self._speaks, self._warned = is_logging_rank, set[str]()
+        self._is_logging_rank = is_logging_rank
+        self._claimed: set[str] = set()  # subjects for which the store was already asked
 
     def warn_once(self, message: str, about: str = "") -> None:
-        """One line in the whole job, for each subject."""
-        if self._speaks:
+        """Warn of something that all ranks of the group know. Only the logging rank acts.
+
+        Args:
+            message: The warning.
+            about: Warnings with the same subject count as one. The default is the message itself.
+        """
+        if self._is_logging_rank:
             self.warn_from_any_rank(message, about or message)
 
     def warn_from_any_rank(self, message: str, about: str) -> None:
-        """The same, for what only some ranks know."""
-        if about not in self._warned:
-            self._warned.add(about)
+        """Do as `warn_once`, for something that only some ranks may know."""
+        if about not in self._claimed:
+            self._claimed.add(about)
             if is_first(about):
                 log.warning("nimble-moe: %s", message)
 
-    def cannot_gain(self, calls: str, because: str) -> None:
+    def warn_no_gain(self, kind: str, reason: str) -> None:
+        """Warn that the group's "dispatches" or "all-to-alls" will be no quicker than stock."""
         self.warn_once(
-            f"no gain is expected for this group's {calls}: {because}. They take one hop, at about "
+            f"no gain is expected for this group's {kind}: {reason}. They take one hop, at about "
             "the cost of the stock path.",
-            about=f"no gain for {calls}",
+            about=f"no gain for {kind}",
         )

@@ -1,16 +1,20 @@
-"""The count gather, and the rule that one rank's bad input is every rank's error.
+"""The header of the count gather, which makes one rank's bad input an error on every rank.
 
-A rank that raised on its own would leave the others waiting. So it joins the gather with a flag
-set, and each record also carries a checksum of the *facts* on which all ranks must agree. If either
-shows a problem, all ranks see it at once, gather the details as text, and raise the same error.
-Nothing is left in flight, so the group stays usable. Notes on the links ride along too.
+A rank that raised by itself would leave the others waiting in the next collective. So it joins the
+count gather with a failure flag set. Each rank also sends a checksum of the call's *facts*: the
+settings, shapes and dtypes on which all ranks must agree. If a flag is set or the checksums differ,
+all ranks see that at once, gather the details as text, and raise the same error. Nothing is left in
+flight, so the group stays usable.
 
-A call with `async_op=True` may not wait for its peers without end, since they may be waiting for
-something that this rank does next. So it waits a moment, and a second gather says whether any rank
-gave up. A rank that has seen the first gather end may wait for the second: all are in the call.
+Each rank's record starts with this header: the checksum, the flags, and then the timings and
+counter readings that steering.py shares with the other ranks.
+
+A call with `async_op=True` must not wait for its peers indefinitely, since they may be waiting for
+something that this rank does next. So it waits briefly, and a second gather tells all ranks whether
+any rank gave up. A rank that saw the first gather finish can safely wait for the second, because
+by then all ranks have entered the call.
 """
 
-import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,35 +24,55 @@ import torch
 from torch import Tensor
 
 from nimble_kernels.tables import download, upload
-from nimble_moe.errors import NimbleError, name_ranks
+from nimble_moe.errors import NimbleError
+from nimble_moe.group.reports import CALL_FACT, ORDER_FACT, explain, gather_reports
 from nimble_moe.group.steering import LinkSteering
 from nimble_moe.health.controller import NOTES
-from nimble_moe.telemetry.metrics import totals
+from nimble_moe.telemetry.totals import totals
 from nimble_moe.transport.collectives import Transport
 from nimble_moe.transport.custom_ops import hidden_from_modes
 from nimble_moe.transport.works import completes_within
 
-_REPORT_BYTES = 16384
-_ORDER = "their exchanges since the last count gather"
-_SAME = "Make it the same on every rank."
-_IN_ORDER = "Make the same dispatches, combines and backward passes on every rank, in one order."
-_ADVICE = {
-    _ORDER: f"Do not use their results. {_IN_ORDER} With debug=True, the first such call raises.",
-    "which call this is": _IN_ORDER,
-    "which dispatch is combined": _IN_ORDER,
-    "whether rows need a gradient": "Run the experts on every rank, even on one that got no rows.",
-}
-HEADER = 2 + NOTES  # the checksum, the flags and the notes
-_FAILED, _MAY_GIVE_UP = 1, 2
+# Columns of the header. The checksum is in column 0.
+_FLAGS, _STEERING_START = 1, 2
+HEADER = _STEERING_START + NOTES  # the header's length, in integers
+_FAILED, _MAY_GIVE_UP = 1, 2  # the bits of the flags
+
 ASYNC_SECONDS = 0.25  # how long an asynchronous call waits for its peers
+
+# Texts are cut to these lengths, so that a rank's report fits into `gather_reports`.
+_MAX_FACT_LENGTH, _MAX_FAILURE_LENGTH = 200, 800
 
 
 def checksum_of(facts: dict[str, str]) -> int:
+    """Return a checksum of the facts, in their order. It has 31 bits, so that it fits an int32."""
     return zlib.crc32(repr(facts).encode()) >> 1
 
 
+def all_to_all_record_length(num_ranks: int) -> int:
+    """Return the integers that an all-to-all gathers: two row sizes and two lists of splits."""
+    return 2 + 2 * num_ranks
+
+
 class MetadataExchange:
-    """One call's facts and its failure, if any, on their way to the other ranks."""
+    """Carries one call's facts, and its failure if any, to the other ranks.
+
+    First check this rank's input inside `checking`. Then call `gather` or `handshake`, or else
+    `raise_locally` if the call gathers nothing. A caller that issues the collective itself calls
+    `header` before it and `check` after it.
+
+    Args:
+        transport: The group.
+        call: What this call is, for errors and the watchdog, such as "a dispatch".
+        device: Where the gather's tensors are put.
+        steering: If given, it adds its numbers to the header and gets those of all ranks.
+
+    Attributes:
+        facts: What all ranks must agree on, as text by name.
+        failure: The error message of this rank's check, or "" if that passed.
+        checksum: A caller that has cached the checksum of `facts` may set it here.
+        abandoned: Whether some rank gave up waiting for the gather. Then no rank may plan on it.
+    """
 
     def __init__(
         self,
@@ -57,15 +81,21 @@ class MetadataExchange:
         device: torch.device,
         steering: LinkSteering | None = None,
     ) -> None:
-        self.transport, self.device, self.steering = transport, device, steering
-        self.facts = {"which call this is": call}
+        self.transport = transport
+        self.device = device
+        self.steering = steering
+        self.facts = {CALL_FACT: call}
         self.failure = ""
-        self.checksum: int | None = None  # of the facts, if the caller has it already
-        self.abandoned = False  # a rank did not wait for the gather, so nobody may act on it
+        self.checksum: int | None = None
+        self.abandoned = False
 
     @contextmanager
     def checking(self) -> Iterator[dict[str, str]]:
-        """Check this rank's input inside. A NimbleError is held back until `gather`."""
+        """Hold back a NimbleError that the block raises, until all ranks can raise it together.
+
+        Yields:
+            `facts`, for the block to add to.
+        """
         try:
             yield self.facts
         except NimbleError as error:
@@ -74,112 +104,127 @@ class MetadataExchange:
     def gather(
         self, numbers: np.ndarray, counts: Tensor | None = None, async_op: bool = False
     ) -> np.ndarray:
-        """Every rank's `numbers`, then its `counts` from the device. The one host sync.
+        """Run the count gather. Collective, and the call's one host sync.
 
-        Their lengths must not depend on anything that is still to be agreed. With `async_op`
-        this rank may give up, and get no rows. Then all ranks find `abandoned` set.
+        The lengths must be the same on all ranks, even on a rank whose check has failed.
+
+        Args:
+            numbers: [n] int64 on the host.
+            counts: [m] int64 on `device`, which are sent after `numbers`.
+            async_op: Give up after `ASYNC_SECONDS`. That sets `abandoned` on all ranks.
+
+        Returns:
+            [ranks, n + m] int64: every rank's numbers and counts. It is [0, n + m] on a rank that
+            gave up.
+
+        Raises:
+            NimbleError: On every rank, if any rank's check failed or the ranks disagree on a fact.
         """
+        may_give_up = async_op and not self.failure
         header = np.array(self.header(), numbers.dtype)
-        header[1] |= _MAY_GIVE_UP * (async_op and not self.failure)
+        if may_give_up:
+            header[_FLAGS] |= _MAY_GIVE_UP
         record = upload(np.concatenate([header, numbers]), self.device)
         if counts is not None:
             record = torch.cat([record, counts])
-        if header[1] & _MAY_GIVE_UP:
+
+        if may_give_up:
             gathered, work = self.transport.start_gather(record)
             if not completes_within(work, ASYNC_SECONDS):
-                self.transport.start_gather(record.new_ones(1))
+                self.transport.start_gather(
+                    record.new_ones(1)
+                )  # the second gather: 1 for "gave up"
                 self.abandoned = True
                 return np.empty((0, len(record) - HEADER), numbers.dtype)
             work.wait()
         else:
             gathered = self.transport.gather(record)
         records = download(gathered)
-        if records[:, 1].max() & _MAY_GIVE_UP:
-            records[:, 1] &= _FAILED
-            self.abandoned = bool(download(self.transport.gather(record.new_zeros(1))).any())
+
+        if records[:, _FLAGS].max() & _MAY_GIVE_UP:
+            records[:, _FLAGS] &= _FAILED  # ranks need not agree on async_op
+            gave_up = download(self.transport.gather(record.new_zeros(1)))
+            self.abandoned = bool(gave_up.any())
         self.check(records[:, :HEADER])
         return records[:, HEADER:]
 
+    def handshake(self) -> None:
+        """Compare only the facts and failures of all ranks. Collective.
+
+        It sends as many numbers as an all-to-all's count gather. So if another rank makes that call
+        by mistake, the two collectives match, and all ranks get a clear error.
+
+        Raises:
+            NimbleError: On every rank, if any rank's check failed or the ranks disagree on a fact.
+        """
+        self.gather(np.zeros(all_to_all_record_length(self.transport.size), np.int64))
+
+    def raise_locally(self) -> None:
+        """Raise the failure of this rank's check, if any, for a call that gathers nothing."""
+        if self.failure:
+            raise NimbleError(self.failure)
+
     def header(self) -> list[int]:
-        """What each of this rank's records begins with. Call it just before the gather."""
-        self.transport.doing = self.facts["which call this is"]
+        """Return the `HEADER` integers that start this rank's record.
+
+        Call it just before the gather, since it also marks the time at which this rank arrived.
+        """
+        self.transport.doing = self.facts[CALL_FACT]
         checksum = checksum_of(self.facts) if self.checksum is None else self.checksum
-        notes = self.steering.notes(self.device) if self.steering else [0] * NOTES
-        return [checksum ^ self.transport.order.checksum, _FAILED * bool(self.failure), *notes]
+        flags = _FAILED if self.failure else 0
+        readings = self.steering.before_gather(self.device) if self.steering else [0] * NOTES
+        return [checksum ^ self.transport.order.checksum, flags, *readings]
 
     def check(self, headers: np.ndarray) -> None:
-        """Take every rank's header [ranks, HEADER]. Raises on all ranks if any has failed."""
+        """Check the gathered headers, and pass them on to steering.
+
+        All ranks must call it, since it issues collectives to explain an error or to probe links.
+
+        Args:
+            headers: [ranks, HEADER] integers.
+
+        Raises:
+            NimbleError: On every rank, if any rank's check failed or the ranks disagree on a fact.
+        """
         totals.count_gathers += 1
-        alike = headers[:, :2].tobytes() == headers[0, :2].tobytes() * len(headers)
-        if self.failure or not alike:
-            raise NimbleError(self._explanation())
+        checksums_and_flags = headers[:, :_STEERING_START]
+        # For so few numbers, comparing bytes is quicker than comparing arrays.
+        all_agree = checksums_and_flags.tobytes() == checksums_and_flags[0].tobytes() * len(headers)
+        if self.failure or not all_agree:
+            raise NimbleError(self._gather_explanation())
         if self.abandoned:
             return
         self.transport.order.restart()
         if self.steering:
-            self.steering.hear(headers[:, 2:], self.device)
+            self.steering.after_gather(headers[:, _STEERING_START:], self.device)
 
-    def raise_locally(self) -> None:
-        """For calls that gather nothing, and so can tell only their own rank."""
-        if self.failure:
-            raise NimbleError(self.failure)
-
-    def handshake(self) -> None:
-        """Agree on the facts alone. It is as long as an all-to-all's gather, to meet one safely."""
-        self.gather(np.zeros(all_to_all_numbers(self.transport.size), np.int64))
-
-    def _explanation(self) -> str:
-        if self.abandoned:  # the rank that gave up has gone on, and cannot be asked
+    def _gather_explanation(self) -> str:
+        """Gather all ranks' failures and facts as text, and word the error."""
+        if self.abandoned:  # the rank that gave up has moved on, and would not join the gather
             return self.failure or (
                 "A rank has bad input for this all-to-all, or the ranks disagree on it. "
                 "Call it with async_op=False to see the details."
             )
-        facts = {_ORDER: str(self.transport.order)} | self.facts
+        facts = {ORDER_FACT: str(self.transport.order)} | self.facts
         self.transport.order.restart()
-        facts = {name: value[:200] for name, value in facts.items()}
-        report = {"failure": self.failure[:800], "facts": facts}
+        report = {
+            "failure": self.failure[:_MAX_FAILURE_LENGTH],
+            "facts": {name: value[:_MAX_FACT_LENGTH] for name, value in facts.items()},
+        }
         reports = gather_reports(self.transport, report, self.device)
         return explain(reports, self.transport.global_ranks)
 
 
 def check_same_call(transport: Transport, call: str, device: torch.device) -> None:
-    """For `debug=True`: raise on every rank unless all of them are about to make this call."""
+    """Check that all ranks are about to make the same call, as `Config.debug` asks. Collective.
+
+    Args:
+        transport: The group.
+        call: What this rank is about to do, such as "a dispatch".
+        device: Where the gather's tensors are put.
+
+    Raises:
+        NimbleError: On every rank, if the ranks give different calls.
+    """
     with hidden_from_modes():
         MetadataExchange(transport, call, device).handshake()
-
-
-def gather_reports(transport: Transport, report: dict, device: torch.device) -> list[dict]:
-    """Every rank's few kilobytes of JSON."""
-    text = json.dumps(report).encode()
-    if len(text) > _REPORT_BYTES:
-        text = json.dumps({"failure": "a rank's report is too long", "facts": {}}).encode()
-    record = np.frombuffer(text.ljust(_REPORT_BYTES), np.uint8).copy()
-    reports = transport.gather(upload(record, device)).cpu().numpy()
-    return [json.loads(each.tobytes()) for each in reports]
-
-
-def all_to_all_numbers(size: int) -> int:
-    """Two row sizes and two lists of splits."""
-    return 2 + 2 * size
-
-
-def explain(reports: list[dict], ranks: list[int]) -> str:
-    """What is wrong, from each rank's "failure" and "facts"."""
-
-    def holders(values: list[str]) -> dict[str, str]:
-        """Each value, with the ranks that hold it."""
-        found: dict[str, list[int]] = {}
-        for rank, value in zip(ranks, values, strict=True):
-            found.setdefault(value, []).append(rank)
-        return {value: name_ranks(among) for value, among in found.items()}
-
-    failures = holders([report["failure"] for report in reports])
-    failures.pop("", None)
-    if failures:
-        return " ".join(f"On {who}: {text}" for text, who in list(failures.items())[:3])
-    for name in dict.fromkeys(name for report in reports for name in report["facts"]):
-        values = holders([report["facts"].get(name, "unset") for report in reports])
-        if len(values) > 1:
-            listed = "; ".join(f"{value} on {who}" for value, who in list(values.items())[:4])
-            return f"Ranks disagree on {name}: {listed}. {_ADVICE.get(name, _SAME)}"
-    return "Ranks disagree on a long setting. Give every rank the same Config and topology."

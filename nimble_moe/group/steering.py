@@ -1,18 +1,24 @@
-"""This rank's part in steering: it takes notes, runs probes, and passes on the pilot's orders.
+"""Times a group's exchanges, and feeds the times to the route tuner and the link health controller.
 
-Only the exchange that follows a count gather is timed. The gather has just lined the ranks up, so
-a late rank cannot pass for a slow link. Times are read a call or two later, when they have passed.
+Around each count gather, this rank contributes its *readings*: the times of an earlier call, the
+symptoms of its counters, and whether it asks for direct routes. health/controller.py defines their
+columns. Every rank then gets the readings of all ranks, so all draw the same conclusions.
+
+Only the exchange that follows a count gather is timed. The gather has just lined the ranks up, so a
+late rank cannot be mistaken for a slow link. Times are read one or two calls later, when the device
+has got that far, so they cost no host sync.
 """
 
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from nimble_moe.config import Config
 from nimble_moe.group.local_monitor import LocalMonitor
+from nimble_moe.group.probes import Span, run_probes
 from nimble_moe.group.route_tuner import RouteTuner, Tuning
 from nimble_moe.health.controller import (
     AWAY,
@@ -35,37 +41,64 @@ from nimble_moe.planning.costs import Costs
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.scheduler import NOMINAL_LINKS, LinkConditions
 from nimble_moe.planning.token_planner import Candidate
-from nimble_moe.telemetry.metrics import totals
 from nimble_moe.telemetry.recorder import Recorder
 from nimble_moe.telemetry.timestamps import Timestamp, record_duration
 from nimble_moe.transport.collectives import Transport
-from nimble_moe.transport.streams import CommEvent
 
-_PROBE_BYTES = 32 << 20
-_UNHEARD = 2  # a GPU may still be busy with one call when the host reaches the next
-_HEAD_START_CYCLES = 1_000_000  # for each probe: over half a millisecond
-_DIRECT, _RECORDER_STOPPED = 1, 2  # the bits of the note FORCED
-
-Span = tuple[Timestamp, Timestamp]
+_MAX_PROBE_BYTES = 32 << 20
+_MAX_PENDING_TIMINGS = 2  # a GPU may still be busy with one call when the host reaches the next
+_MAX_MICROSECONDS = (1 << 31) - 1  # readings must fit an int32
+_WANTS_DIRECT, _RECORDER_STOPPED = 1, 2  # the bits in the column `FORCED`
 
 
 @dataclass(eq=False)
 class CallTiming:
-    """One call, from its count gather to the end of its first exchange."""
+    """The timestamps of one call on this rank, from before its count gather to its first exchange.
 
-    arrival: tuple[
-        Timestamp, Timestamp, Timestamp
-    ]  # the last exchange's end; the gather's start and end
+    Attributes:
+        previous_ended: The end of the group's last collective before this call.
+        gather_began: This rank's arrival at the count gather.
+        gather_ended: The end of the count gather.
+        probes: The probes that ran right after the gather. Usually there are none.
+        probe_spans: The start and the end of each probe.
+        began: The start of the timed part, which covers planning and the first exchange.
+        ended: The end of the first exchange. It stays None if that exchange is not timed.
+        expected: The predicted time from `began` to `ended`, if it is fair to compare them.
+        tuning: The tuning that gets this call's time, if any.
+        candidate: The candidate that the time is credited to.
+    """
+
+    previous_ended: Timestamp
+    gather_began: Timestamp
+    gather_ended: Timestamp
+    probes: list[Probe]
+    probe_spans: list[Span]
     began: Timestamp
-    probes: list[Probe] = field(default_factory=list)
-    spans: list[Span] = field(default_factory=list)  # of the probes
-    expected: Expected | None = None
     ended: Timestamp | None = None
-    tuned: tuple[Tuning, Candidate] | None = None  # whose time it is
+    expected: Expected | None = None
+    tuning: Tuning | None = None
+    candidate: Candidate | None = None
 
 
 class LinkSteering:
-    """For one group under one Config. Without a pilot, it serves the tuner and the switch."""
+    """This rank's part in steering one group under one Config.
+
+    Until `start_controller` is called, links are not watched. It then serves only the route tuner
+    and the switch for direct routes.
+
+    Args:
+        transport: The group.
+        config: The settings.
+        local_monitor: Supplies this rank's counters, and its switch for direct routes.
+        health: Where conclusions are stored and logged.
+        tuner: Gets the measured times.
+
+    Attributes:
+        controller: The link health controller, or None if links are not watched.
+        recorder: The writer of this rank's recording. When any rank's writer stops, all ranks end
+            their recording at the same gather, and this becomes None.
+        timing: The timing that the current call's first exchange must end, or None.
+    """
 
     def __init__(
         self,
@@ -75,134 +108,151 @@ class LinkSteering:
         health: GroupHealth,
         tuner: RouteTuner,
     ) -> None:
-        self.transport, self.config, self.local_monitor = transport, config, local_monitor
-        self.health, self._tuner = health, tuner
+        self.transport = transport
+        self.config = config
+        self.local_monitor = local_monitor
+        self.health = health
         self.controller: LinkHealthController | None = None
-        self.recorder: Recorder | None = None  # until all ranks have heard that one stopped
-        self._timings: deque[CallTiming] = deque()
-        self.timing: CallTiming | None = (
-            None  # to end with this call's first exchange, if that is timed
-        )
-        self._is_warm = False  # a group's first exchange also sets up its connections
-        self._born, self._forced = time.monotonic(), False
+        self.recorder: Recorder | None = None
+        self.timing: CallTiming | None = None
+        self._tuner = tuner
+        self._pending: deque[CallTiming] = deque()  # timings not yet shared, the oldest first
+        self._is_warm = False  # the first timed exchange is ignored: it also sets up connections
+        self._direct_is_forced = False
+        self._start_time = time.monotonic()
+        # `before_gather` sets these for the CallTiming that `after_gather` starts.
+        self._previous_ended: Timestamp
+        self._gather_began: Timestamp
 
     def start_controller(self, fabric: Fabric, costs: Costs, members: list[Member]) -> None:
-        probe_bytes = min(_PROBE_BYTES, self.config.relay_memory // 2)
+        """Start to watch the links of `fabric`. `members` describes each rank, for log lines."""
+        probe_bytes = min(_MAX_PROBE_BYTES, self.config.relay_memory // 2)
         self.controller = LinkHealthController(
             fabric, costs, members, self.health, max(probe_bytes, 1)
         )
 
-    def notes(self, device: torch.device) -> list[int]:
-        """Call it just before the gather."""
-        notes = [0] * NOTES
-        stopped = self.recorder is not None and self.recorder.has_stopped
-        notes[FORCED] = _DIRECT * self.local_monitor.forced | _RECORDER_STOPPED * stopped
-        arrived = Timestamp(device)
-        self._arrival = self.transport.finished or arrived, arrived
-        timing = self._timings[0] if self._timings else None
+    def before_gather(self, device: torch.device) -> list[int]:
+        """Mark this rank's arrival at a count gather, and return its `NOTES` readings."""
+        readings = [0] * NOTES
+        if self.local_monitor.forces_direct:
+            readings[FORCED] |= _WANTS_DIRECT
+        if self.recorder is not None and self.recorder.has_stopped:
+            readings[FORCED] |= _RECORDER_STOPPED
+        self._gather_began = Timestamp(device)
+        self._previous_ended = self.transport.finished or self._gather_began
         if self.controller is not None:
-            notes[SYMPTOMS] = self.local_monitor.symptoms()
-        if timing is not None and (timing.ended or timing.began).has_passed():
-            left, entered, gathered = timing.arrival
-            notes[READY] = left.has_passed()
-        if timing is not None and notes[READY]:
-            notes[CLOCK] = int((time.monotonic() - self._born) / CLOCK_TICK)
-            notes[EXCHANGE] = _microseconds(timing.began, timing.ended) if timing.ended else 0
-            notes[WAITED] = _microseconds(entered, gathered)
-            notes[AWAY] = _microseconds(left, entered)
-            for i, span in enumerate(timing.spans):
-                notes[PROBES.start + i] = _microseconds(*span)
-        return notes
+            readings[SYMPTOMS] = self.local_monitor.symptoms()
+        if not self._pending:
+            return readings
 
-    def hear(self, notes: np.ndarray, device: torch.device) -> None:
-        """Every rank's notes, just after the gather. This may run probes."""
-        some = notes[:, : EXCHANGE + 1]
-        (forced, _, slowest), (_, ready, timed) = some.max(0).tolist(), some.min(0).tolist()
+        timing = self._pending[0]
+        if (timing.ended or timing.began).has_passed() and timing.previous_ended.has_passed():
+            readings[READY] = 1
+            readings[CLOCK] = int((time.monotonic() - self._start_time) / CLOCK_TICK)
+            readings[EXCHANGE] = _microseconds(timing.began, timing.ended) if timing.ended else 0
+            readings[WAITED] = _microseconds(timing.gather_began, timing.gather_ended)
+            readings[AWAY] = _microseconds(timing.previous_ended, timing.gather_began)
+            for i, span in enumerate(timing.probe_spans):
+                readings[PROBES.start + i] = _microseconds(span.began, span.ended)
+        return readings
+
+    def after_gather(self, readings: np.ndarray, device: torch.device) -> None:
+        """Act on all ranks' readings, and start to time this call.
+
+        All ranks must call it right after the gather, since it may run probes.
+
+        Args:
+            readings: [ranks, NOTES] integers: what `before_gather` returned on each rank.
+            device: The device of the call's tensors.
+        """
+        leading_columns = readings[:, : EXCHANGE + 1]
+        highest = leading_columns.max(0).tolist()
+        lowest = leading_columns.min(0).tolist()
+        gather_ended = self.transport.finished or self._gather_began
+        record_duration("count_gather", self._gather_began, gather_ended)
+
         self.timing = None
-        record_duration(
-            "count_gather", self._arrival[1], self.transport.finished or self._arrival[1]
-        )
-        if self._timings and ready:
-            self._hear_timing(self._timings.popleft(), notes, 1e-6 * slowest if timed else 0.0)
-        if len(self._timings) < _UNHEARD and (self.controller is not None or self._tuner.measures):
-            self._timings.append(self._start_timing(device))
-            self.timing = None if self.config.observe else self._timings[-1]
-        if forced & _RECORDER_STOPPED and self.recorder is not None:
-            self.recorder.end()
-            self.recorder, forced = None, (notes[:, FORCED] & _DIRECT).any()
-        self._forced, because = bool(forced), ""
-        if self._forced:
-            rank = self.transport.global_ranks[(notes[:, FORCED] & _DIRECT).argmax()]
-            because = f"rank {rank} found {self.config.direct_file}, or called force_direct"
-        self.health.set_direct(because)
+        if self._pending and lowest[READY]:
+            slowest_seconds = 1e-6 * highest[EXCHANGE] if lowest[EXCHANGE] else 0.0
+            self._finish_timing(self._pending.popleft(), readings, slowest_seconds)
+        needs_times = self.controller is not None or self._tuner.runs_trials
+        if needs_times and len(self._pending) < _MAX_PENDING_TIMINGS:
+            self._pending.append(self._start_timing(gather_ended, device))
+            self.timing = None if self.config.observe else self._pending[-1]
+
+        self._direct_is_forced = False
+        self.health.set_direct(self._apply_flags(readings[:, FORCED]) if highest[FORCED] else "")
 
     def conditions(self, fabric: Fabric) -> LinkConditions:
+        """Return the current rates of the links of `fabric`, and whether routes must be direct."""
         if self.controller is None or not self.controller.shares:
-            return LinkConditions(direct=True) if self._forced else NOMINAL_LINKS
+            return LinkConditions(direct=True) if self._direct_is_forced else NOMINAL_LINKS
         return LinkConditions(
-            self.controller.rates(fabric), self._forced, self.controller.avoided(fabric)
+            self.controller.rates(fabric), self._direct_is_forced, self.controller.avoided(fabric)
         )
 
     def expect(
         self, seconds: float, tuning: Tuning | None = None, candidate: Candidate | None = None
     ) -> None:
-        """Give the predicted time of this call's first exchange, and whose time that will be."""
+        """Give the predicted time of the current call. Without one, its time is not judged.
+
+        Args:
+            seconds: The predicted time from the count gather to the end of the first exchange.
+            tuning: The tuning that should get the measured time, if any.
+            candidate: The candidate of that tuning which the call takes.
+        """
         if self.timing is not None:
-            self.timing.expected = Expected(
-                seconds, self.controller.epoch if self.controller else 0
-            )
-            self.timing.tuned = (tuning, candidate) if tuning and candidate else None
+            epoch = self.controller.epoch if self.controller else 0
+            self.timing.expected = Expected(seconds, epoch)
+            self.timing.tuning = tuning
+            self.timing.candidate = candidate
 
     @property
-    def is_busy(self) -> bool:
-        """Whether the next call must gather, since a probe is under way."""
-        return any(timing.probes for timing in self._timings)
+    def has_pending_probes(self) -> bool:
+        """Whether probes have run whose times are not yet shared, so the next call must gather."""
+        return any(timing.probes for timing in self._pending)
 
-    def _hear_timing(self, timing: CallTiming, notes: np.ndarray, seconds: float) -> None:
-        """`seconds` are the slowest rank's, or 0 if the exchange was not timed on all."""
-        epoch, expected = self.controller.epoch if self.controller else 0, timing.expected
+    def _apply_flags(self, flags: np.ndarray) -> str:
+        """Act on all ranks' flags. Return the reason why routes must be direct, or ""."""
+        if self.recorder is not None and (flags & _RECORDER_STOPPED).any():
+            self.recorder.end()
+            self.recorder = None
+        wants_direct = flags & _WANTS_DIRECT
+        if not wants_direct.any():
+            return ""
+        self._direct_is_forced = True
+        rank = self.transport.global_ranks[wants_direct.argmax()]
+        return f"rank {rank} found {self.config.direct_file}, or called force_direct"
+
+    def _start_timing(self, gather_ended: Timestamp, device: torch.device) -> CallTiming:
+        """Run the probes that the controller asks for, and then start the clock for this call."""
+        probes: list[Probe] = []
+        if self.controller is not None and not self.has_pending_probes:
+            probes = self.controller.next_probes()
+        spans = run_probes(self.transport, probes, device) if probes else []
+        return CallTiming(
+            self._previous_ended, self._gather_began, gather_ended, probes, spans, Timestamp(device)
+        )
+
+    def _finish_timing(self, timing: CallTiming, readings: np.ndarray, seconds: float) -> None:
+        """Pass an earlier call's times to the tuner and the controller.
+
+        `seconds` is the slowest rank's time for the exchange, or 0 if some rank did not time it.
+        """
+        # The epoch changes with the links' rates. A prediction from an older epoch is void.
+        epoch = self.controller.epoch if self.controller else 0
+        expected = timing.expected
         if not (seconds and self._is_warm and expected and expected.epoch == epoch):
             expected = None
         self._is_warm |= seconds > 0
-        if expected and timing.tuned:
-            self._tuner.record(*timing.tuned, expected.seconds, seconds)
+        if expected and timing.tuning and timing.candidate:
+            self._tuner.record(timing.tuning, timing.candidate, expected.seconds, seconds)
         if self.controller is not None:
-            self.controller.hear(notes, expected, timing.probes)
+            self.controller.hear(readings, expected, timing.probes)
             if self.controller.epoch != epoch:
                 self._tuner.reset()
 
-    def _start_timing(self, device: torch.device) -> CallTiming:
-        arrival = (*self._arrival, self.transport.finished or self._arrival[1])
-        probes = [] if self.controller is None or self.is_busy else self.controller.next_probes()
-        spans = run_probes(self.transport, probes, device) if probes else []
-        return CallTiming(arrival, Timestamp(device), probes, spans)
-
-
-def run_probes(transport: Transport, probes: list[Probe], device: torch.device) -> list[Span]:
-    """Collective. Each probe starts from a barrier, so that it neither waits nor overlaps."""
-    spans, event, ones = [], CommEvent(device), [1] * transport.size
-    largest = max(transport.size, *(size for probe in probes for size in probe.bytes))
-    doing, transport.doing = transport.doing, "a probe of the links"
-    totals.probe_rounds += len(probes)
-    with event.issue():
-        sent, received = torch.zeros(2, largest, dtype=torch.uint8, device=device)
-        if device.type == "cuda":  # the host gets ahead, so that its launches are not timed
-            torch.cuda._sleep(_HEAD_START_CYCLES * len(probes))
-        for i, probe in enumerate(probes):
-            splits, part = [0] * transport.size, f"round {i + 1} of {len(probes)}"
-            for (a, b), size in zip(probe.pairs, probe.bytes, strict=True):
-                if transport.rank in (a, b):
-                    splits[a + b - transport.rank] = size
-            transport.exchange(received[: len(ones)], sent[: len(ones)], ones, ones, part=part)
-            began, size = Timestamp(device), sum(splits)
-            transport.exchange(received[:size], sent[:size], splits, splits, part=part, sparse=True)
-            spans.append((began, Timestamp(device)))
-        # The last probe has its links to itself too.
-        transport.exchange(received[: len(ones)], sent[: len(ones)], ones, ones, part=part)
-    event.wait()
-    transport.doing = doing
-    return spans
-
 
 def _microseconds(began: Timestamp, ended: Timestamp) -> int:
-    return min(max(round(ended.since(began) * 1e6), 1), (1 << 31) - 1)
+    """Return a duration as a reading. It is at least 1, since 0 means that nothing was timed."""
+    return min(max(round(ended.since(began) * 1e6), 1), _MAX_MICROSECONDS)

@@ -1,84 +1,142 @@
-"""What one group has seen lately. All of its ranks hold the same counts, so any can report it."""
+"""The recent statistics of one group: expert loads, traffic snapshots, its route and link health.
+
+They derive from the count gather, which gives all ranks of the group the same counts. So any one
+rank can report for the group, with no further communication.
+"""
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nimble_moe.health.status import GroupHealth
-from nimble_moe.telemetry.snapshot import TrafficSnapshot, pooled
+from nimble_moe.telemetry.snapshot import TrafficSnapshot, downsample
 from nimble_moe.telemetry.time_budget import TimeBudget
 
-MOST_LAYERS = 128
-_RECENT = 16  # calls of one layer, or sampled exchanges
+MAX_LAYERS = 128  # further layers are not tracked, which bounds the number of metric keys
+_NUM_RECENT = 16  # means are taken over this many calls of a layer, or this many snapshots
+_MAX_EXPERT_CELLS = 256  # in a layer's row of the heat map of experts
 
 
-class Load:
-    """One layer's routing. Skew is the busiest over the mean, as a mean of recent calls."""
+class Skew(NamedTuple):
+    """The busiest load divided by the mean load, averaged over a layer's recent calls."""
 
-    def __init__(self, experts: int, ranks: int) -> None:
-        self.experts, self._ranks = experts, ranks
-        self._recent: deque[np.ndarray] = deque(maxlen=_RECENT)
-        self._calls, self._known = 0, (0, (1.0, 1.0))
+    over_experts: float
+    over_ranks: float
 
-    def add(self, per_expert: np.ndarray) -> None:
-        self._recent.append(per_expert)
-        self._calls += 1
+
+class LayerLoad:
+    """The number of rows that each expert of one layer got in recent calls."""
+
+    def __init__(self, num_experts: int, num_ranks: int) -> None:
+        self.num_experts = num_experts
+        self._num_ranks = num_ranks
+        self._recent: deque[np.ndarray] = deque(maxlen=_NUM_RECENT)
+        self._num_calls = 0
+        # The skew and the call count at which it was computed. Two threads read it, so the pair
+        # is replaced as a whole.
+        self._cached_skew = 0, Skew(1.0, 1.0)
+
+    def add(self, rows_per_expert: np.ndarray) -> None:
+        """Add one call's row counts, [experts]."""
+        self._recent.append(rows_per_expert)
+        self._num_calls += 1
 
     def recent(self) -> np.ndarray:
-        """[calls, experts]"""
-        return np.array(self._recent.copy()).reshape(-1, self.experts)
+        """Return the row counts of the recent calls, [calls, experts]."""
+        return np.array(self._recent.copy()).reshape(-1, self.num_experts)
 
-    def skews(self) -> tuple[float, float]:
-        """Over experts, and over ranks."""
-        if self._known[0] != (calls := self._calls):
-            recent = self.recent()
-            by_rank = recent.reshape(len(recent), self._ranks, self.experts // self._ranks)
-            self._known = calls, (skew(recent), skew(by_rank.sum(axis=2)))
-        return self._known[1]
+    def skew(self) -> Skew:
+        """Return the skew. It is computed again only if there was a call since the last time."""
+        num_calls = self._num_calls
+        cached_at, skew = self._cached_skew
+        if cached_at != num_calls:
+            by_expert = self.recent()
+            shape = len(by_expert), self._num_ranks, self.num_experts // self._num_ranks
+            by_rank = by_expert.reshape(shape).sum(axis=2)
+            skew = Skew(_max_over_mean(by_expert), _max_over_mean(by_rank))
+            self._cached_skew = num_calls, skew
+        return skew
 
 
-def skew(loads: np.ndarray) -> float:
-    """Of [calls, anything]."""
+def _max_over_mean(loads: np.ndarray) -> float:
+    """Average that ratio over the calls of `loads` [calls, experts or ranks] that had any rows."""
     loads = loads[loads.any(axis=1)]
     return float((loads.max(axis=1) / loads.mean(axis=1)).mean()) if len(loads) else 1.0
 
 
 class GroupStats:
+    """What the metrics report for one group under one Config.
+
+    The training thread writes to it. Any thread may call `summary` and `pictures`.
+
+    Args:
+        ranks: The global ranks of the group.
+        is_logging_rank: Whether this rank logs and publishes for the group.
+        observing: Whether the group only observes, as `Config.observe` says.
+
+    Attributes:
+        health: The group's slow links and late rank, and whether its routes are direct.
+        budget: Limits how often callers take a snapshot, which costs as much as a plan.
+        num_updates: The number of loads and snapshots that have been added.
+        routed_rows: The copies of tokens that the group has routed, not counting recomputes.
+        route: The last call's route, as its index in `ROUTES`, and its number of chunks.
+        route_seconds: The time that the last trial measured for each route, by the route's name.
+    """
+
     def __init__(self, ranks: list[int], is_logging_rank: bool, observing: bool) -> None:
-        self.ranks, self.observing, self.health = ranks, observing, GroupHealth(is_logging_rank)
-        self.budget = TimeBudget(0.002)  # for scenes, which take as long as a plan
-        self.entries = self.routed_rows = 0
-        self.route: tuple[int, int] | None = None  # of the last call: its number, and its chunks
-        self.route_seconds: dict[str, float] = {}  # of each route in the last trial
-        self._layers: dict[str, Load] = {}
-        self._figures: deque[dict[str, float]] = deque(maxlen=_RECENT)
-        self._snapshot: TrafficSnapshot | None = None
+        self.ranks = ranks
+        self.observing = observing
+        self.health = GroupHealth(is_logging_rank)
+        self.budget = TimeBudget(0.002)
+        self.num_updates = 0
+        self.routed_rows = 0
+        self.route: tuple[int, int] | None = None
+        self.route_seconds: dict[str, float] = {}
+        self._layers: dict[str, LayerLoad] = {}
+        self._recent_figures: deque[dict[str, float]] = deque(maxlen=_NUM_RECENT)
+        self._last_snapshot: TrafficSnapshot | None = None
 
-    def add_load(self, layer: str, per_expert: np.ndarray) -> None:
+    def add_load(self, layer: str, rows_per_expert: np.ndarray) -> None:
+        """Add one dispatch's expert loads, and leave `routed_rows` to the caller.
+
+        Args:
+            layer: The layer's name.
+            rows_per_expert: [experts] integers: the rows that each expert got from all ranks.
+        """
         load = self._layers.get(layer)
-        if load is None or load.experts != len(per_expert):
-            if load is None and len(self._layers) == MOST_LAYERS:
+        if load is None or load.num_experts != len(rows_per_expert):
+            if load is None and len(self._layers) == MAX_LAYERS:
                 return
-            load = self._layers[layer] = Load(len(per_expert), len(self.ranks))
-        load.add(per_expert)
-        self.entries += 1
+            load = self._layers[layer] = LayerLoad(len(rows_per_expert), len(self.ranks))
+        load.add(rows_per_expert)
+        self.num_updates += 1
 
-    def add_dispatch(self, layer: str, per_expert: np.ndarray) -> None:
-        self.routed_rows += int(per_expert.sum())
-        self.add_load(layer, per_expert)
+    def add_dispatch(self, layer: str, rows_per_expert: np.ndarray) -> None:
+        """Do what `add_load` does, and add the rows to `routed_rows` too."""
+        self.routed_rows += int(rows_per_expert.sum())
+        self.add_load(layer, rows_per_expert)
 
-    def add_snapshot(self, snapshot: TrafficSnapshot, more: dict[str, float]) -> None:
-        self._figures.append(snapshot.figures | more)
-        self._snapshot = snapshot
-        self.entries += 1
+    def add_snapshot(self, snapshot: TrafficSnapshot, extra_figures: dict[str, float]) -> None:
+        """Add a sampled exchange.
+
+        Args:
+            snapshot: The exchange's link loads.
+            extra_figures: More metrics about it, by key. Every call must give the same keys.
+        """
+        self._recent_figures.append(snapshot.figures | extra_figures)
+        self._last_snapshot = snapshot
+        self.num_updates += 1
 
     def summary(self) -> dict[str, Any]:
-        """Plain JSON. Like `pictures`, it may be called from another thread."""
-        figures, layers, health = self._figures.copy(), self._layers.copy(), self.health
-        numbers = {
-            key: sum([each[key] for each in figures]) / len(figures) for key in (figures or [{}])[0]
-        }
+        """Return the group's metrics.
+
+        Returns:
+            A dict that JSON can encode, with "numbers" (values by metric key), "layers" (each
+            layer's Skew), "links" (a list of SlowLink) and "late" (a list of at most one LateRank).
+        """
+        health = self.health
+        numbers = _mean_by_key(self._recent_figures.copy())
         numbers["routed_rows"] = self.routed_rows
         numbers["observing"] = int(self.observing)
         numbers["health/direct_groups"] = int(bool(health.direct_because) or health.fell_back)
@@ -88,20 +146,36 @@ class GroupStats:
             numbers[f"route/{route.replace(' ', '_')}_ms"] = 1e3 * seconds
         return {
             "numbers": numbers,
-            "layers": {name: load.skews() for name, load in layers.items()},
+            "layers": {name: load.skew() for name, load in self._layers.copy().items()},
             "links": list(health.links.values()),
             "late": [health.late] if health.late else [],
         }
 
     def pictures(self) -> dict[str, Any]:
+        """Return the last snapshot's heat maps, if any, and the expert loads under "experts"."""
         loads = {name: load.recent().sum(axis=0) for name, load in self._layers.copy().items()}
-        return (self._snapshot.pictures() if self._snapshot else {}) | {"experts": relative(loads)}
+        heat_maps = self._last_snapshot.pictures() if self._last_snapshot else {}
+        return heat_maps | {"experts": relative(loads)}
+
+
+def _mean_by_key(samples: deque[dict[str, float]]) -> dict[str, float]:
+    if not samples:
+        return {}
+    return {key: sum([sample[key] for sample in samples]) / len(samples) for key in samples[0]}
 
 
 def relative(loads: dict[str, np.ndarray]) -> dict[str, list[float]]:
-    """Each layer's experts over their mean."""
+    """Return the data of the heat map of experts.
+
+    Args:
+        loads: For each layer's name, the rows that each of its experts got, [experts].
+
+    Returns:
+        For each layer that had rows, each expert's load divided by the layer's mean. In a layer
+        with over 256 experts, neighbouring experts are merged into their maximum.
+    """
     return {
-        name: pooled(load / load.mean(), np.maximum, 256).round(3).tolist()
+        name: downsample(load / load.mean(), np.maximum, _MAX_EXPERT_CELLS).round(3).tolist()
         for name, load in loads.items()
         if load.any()
     }

@@ -1,154 +1,162 @@
-"""This process's figures, and how those of several processes become one flat dict.
+"""Turns the metrics of one or more processes into the flat dict that loggers take.
 
-They are host numbers: reading them needs no sync and no peer. The number of keys grows with the
-layers of a model, up to a limit, and never with its ranks.
+All values are host numbers, so reading them needs no sync and no collective. The number of keys
+grows with the layers of a model, up to a limit, and never with the number of ranks.
 """
 
 import re
-from collections import deque
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
-from weakref import WeakValueDictionary
 
 from nimble_moe.health.status import LateRank, SlowLink
-from nimble_moe.telemetry.group_stats import MOST_LAYERS, GroupStats
+from nimble_moe.telemetry.group_stats import MAX_LAYERS
+from nimble_moe.telemetry.process_metrics import ProcessMetrics, process_metrics
+from nimble_moe.telemetry.totals import totals
 
-_RECENT = 256  # calls, for a median and a p99
-_MOST_NAMED = 16  # links and ranks that have series of their own at a time
-_SUMMED = ("bytes/", "routed_rows", "health/")  # over groups. Of all else, the worst counts.
+# Keys with these prefixes are summed over groups. For all other keys, the maximum is reported.
+_SUMMED_PREFIXES = ("bytes/", "routed_rows", "health/")
+_MAX_NAMED_SERIES = 16  # slow links and late ranks that are reported by name at one time
 
-ProcessMetrics = dict[str, Any]  # what one process knows, as plain JSON
-
-
-@dataclass
-class Totals:
-    exchanges: int = 0  # forward and backward
-    relayed_exchanges: int = 0  # those in which some flow left its direct route
-    rounds: int = 0
-    count_gathers: int = 0
-    bytes_sent: int = 0  # rows that left this rank, its own and others'
-    bytes_relayed: int = 0  # the part of those that it carried for others
-    peak_buffer_bytes: int = 0
-    planning_seconds: float = 0.0
-    probe_rounds: int = 0
+# For each link or rank that is reported by name: the values to report after it has recovered.
+_named: dict[str, dict[str, float]] = {}
 
 
-class Times:
-    def __init__(self) -> None:
-        self._seconds: dict[str, deque[float]] = {}
+def metrics(whole_job: bool = False) -> dict[str, int | float]:
+    """Return this rank's totals, and the recent figures of its groups.
 
-    def add(self, name: str, seconds: float) -> None:
-        if name not in self._seconds:
-            self._seconds[name] = deque(maxlen=_RECENT)
-        self._seconds[name].append(seconds)
+    It is not collective and needs no host sync. docs/dashboards.md explains each key.
 
-    def summary(self) -> dict[str, float]:
-        numbers = {}
-        for name, recent in self._seconds.copy().items():
-            if ordered := sorted(recent.copy()):
-                numbers[f"time/{name}_ms"] = 1e3 * ordered[len(ordered) // 2]
-                numbers[f"time/{name}_p99_ms"] = 1e3 * ordered[len(ordered) * 99 // 100]
-        return numbers
+    Args:
+        whole_job: Include the other expert groups and pipeline stages too, as they were a second
+            or so ago. Use it on the rank that logs. The first such call waits up to 2 s for them.
 
+    Returns:
+        A flat dict, all of whose keys start with "nimble/".
+    """
+    if not whole_job:
+        return flatten([process_metrics()])
+    # Imported here because the publisher needs torch, and the metrics of one process do not.
+    from nimble_moe.telemetry.publisher import job_metrics
 
-totals, times = Totals(), Times()
-all_group_stats: WeakValueDictionary[str, GroupStats] = (
-    WeakValueDictionary()
-)  # by a name that ranks share
-_named: dict[str, dict[str, float]] = {}  # each series' values once all is well again
+    return flatten(job_metrics())
 
 
-def active_group_stats() -> dict[str, GroupStats]:
-    return {name: stats for name, stats in all_group_stats.copy().items() if stats.entries}
+def flatten(processes: list[ProcessMetrics]) -> dict[str, int | float]:
+    """Merge the metrics of several processes, and add this process's totals.
 
+    Args:
+        processes: What each process reported, with this process first.
 
-def process_metrics() -> ProcessMetrics:
-    groups = {name: stats.summary() for name, stats in active_group_stats().items()}
-    return {"times": times.summary(), "groups": groups}
-
-
-def groups_of(news: list[ProcessMetrics]) -> dict[str, Any]:
-    """Each group once, as the first that knows it has it."""
-    return {name: group for each in reversed(news) for name, group in each["groups"].items()}
-
-
-def slow_links(news: list[ProcessMetrics]) -> list[SlowLink]:
-    """The slowest first."""
-    links = (SlowLink(*link) for group in groups_of(news).values() for link in group["links"])
-    return sorted({link.name: link for link in links}.values(), key=lambda link: link.share)
-
-
-def flatten(news: list[ProcessMetrics]) -> dict[str, int | float]:
-    groups, links = list(groups_of(news).values()), slow_links(news)
-    late = {rank: LateRank(rank, *rest) for group in groups for rank, *rest in group["late"]}
+    Returns:
+        A flat dict, all of whose keys start with "nimble/".
+    """
+    groups = _distinct_groups(processes)
+    links = slow_links(processes)
+    late_ranks = _late_ranks(groups)
     numbers: dict[str, int | float] = {
         **asdict(totals),
         "groups": len(groups),
         "health/slow_links": len(links),
         "health/slowest_link_share": links[0].share if links else 1.0,
-        "health/late_ranks": len(late),
+        "health/late_ranks": len(late_ranks),
     }
-    for part in [*(each["times"] for each in news), *(group["numbers"] for group in groups)]:
-        for key, value in part.items():
-            if key in numbers:
-                value = (
-                    numbers[key] + value if key.startswith(_SUMMED) else max(numbers[key], value)
-                )
-            numbers[key] = value
+    for process in processes:
+        _merge_into(numbers, process["times"])
+    for group in groups:
+        _merge_into(numbers, group["numbers"])
     if numbers.get("predicted/nimble_ms"):
         numbers["predicted/gain"] = numbers["predicted/stock_ms"] / numbers["predicted/nimble_ms"]
-    numbers |= _skews(groups) | _culprits(links, list(late.values()))
+    numbers |= _skew_metrics(groups) | _link_and_rank_metrics(links, late_ranks)
     return {f"nimble/{key}": value for key, value in numbers.items()}
 
 
-def metrics(whole_job: bool = False) -> dict[str, int | float]:
-    """This rank's totals, and its groups' recent figures. Keys start with "nimble/".
+def slow_links(processes: list[ProcessMetrics]) -> list[SlowLink]:
+    """List the links that any group has found to be slow.
 
-    With `whole_job`, other expert groups and stages count too, as they were a second or so ago.
-    Use that on the rank that logs.
+    Args:
+        processes: What each process reported.
+
+    Returns:
+        Each slow link once, starting with the link that delivers the least of its expected rate.
     """
-    if not whole_job:
-        return flatten([process_metrics()])
-    from nimble_moe.telemetry.publisher import job_metrics  # which needs torch
-
-    return flatten(job_metrics())
+    links = (SlowLink(*link) for group in _distinct_groups(processes) for link in group["links"])
+    return sorted({link.name: link for link in links}.values(), key=lambda link: link.share)
 
 
-def _skews(groups: list[dict[str, Any]]) -> dict[str, float]:
+def _distinct_groups(processes: list[ProcessMetrics]) -> list[dict[str, Any]]:
+    """Return each group's summary once, from the first process that reports the group."""
+    summaries: dict[str, dict[str, Any]] = {}
+    for process in reversed(processes):
+        summaries |= process["groups"]
+    return list(summaries.values())
+
+
+def _late_ranks(groups: list[dict[str, Any]]) -> list[LateRank]:
+    late_ranks = (LateRank(*late) for group in groups for late in group["late"])
+    return list({late.rank: late for late in late_ranks}.values())
+
+
+def _merge_into(numbers: dict[str, int | float], more: dict[str, float]) -> None:
+    for key, value in more.items():
+        if key not in numbers:
+            numbers[key] = value
+        elif key.startswith(_SUMMED_PREFIXES):
+            numbers[key] += value
+        else:
+            numbers[key] = max(numbers[key], value)
+
+
+def _skew_metrics(groups: list[dict[str, Any]]) -> dict[str, float]:
+    """Return the worst skew of all layers, and the skew of each of the first MAX_LAYERS layers."""
     numbers: dict[str, float] = {}
-    layers = set(sorted({layer for group in groups for layer in group["layers"]})[:MOST_LAYERS])
+    all_layers = {layer for group in groups for layer in group["layers"]}
+    listed_layers = set(sorted(all_layers)[:MAX_LAYERS])
     for group in groups:
-        for layer, skews in group["layers"].items():
-            for kind, value in zip(("expert", "rank"), skews, strict=True):
-                for key in [f"skew/{kind}", f"{kind}_skew/{_plain(layer)}"][
-                    : 1 + (layer in layers)
-                ]:
+        for layer, skew in group["layers"].items():
+            for kind, value in zip(("expert", "rank"), skew, strict=True):
+                keys = [f"skew/{kind}"]
+                if layer in listed_layers:
+                    keys.append(f"{kind}_skew/{_sanitize(layer)}")
+                for key in keys:
                     numbers[key] = max(numbers.get(key, 0), value)
     return numbers
 
 
-def _culprits(links: list[SlowLink], late: list[LateRank]) -> dict[str, float]:
-    """A series outlives its trouble, so that a chart shows the recovery."""
-    now, recovered = {}, dict[str, dict[str, float]]()
+def _link_and_rank_metrics(links: list[SlowLink], late_ranks: list[LateRank]) -> dict[str, float]:
+    """Return the series that name a slow link or a late rank.
+
+    A series goes on after its link or rank has recovered, so that a chart shows the recovery.
+    """
+    current: dict[str, float] = {}
+    after_recovery: dict[str, dict[str, float]] = {}
     for link in links:
-        name = "/".join(map(_plain, ("link", link.host, link.link, link.device)))
-        now[f"{name}/measured_rate"] = link.measured
-        recovered[name] = dict.fromkeys(("expected_rate", "measured_rate"), link.expected)
-    for rank in late:
-        name = f"late/{_plain(rank.host)}/rank{rank.rank}"
-        now[f"{name}/ms"] = 1e3 * rank.seconds
-        recovered[name] = {"ms": 0.0}
-    for name in [name for name in recovered if name not in _named]:
-        if len(_named) == _MOST_NAMED:
-            _named.pop(next((old for old in _named if old not in recovered), ""), None)
-        if len(_named) < _MOST_NAMED:
-            _named[name] = recovered[name]
-    well = {f"{name}/{key}": value for name, own in _named.items() for key, value in own.items()}
-    return {key: now.get(key, value) for key, value in well.items()}
+        name = "/".join(map(_sanitize, ("link", link.host, link.link, link.device)))
+        current[f"{name}/measured_rate"] = link.measured
+        after_recovery[name] = {"expected_rate": link.expected, "measured_rate": link.expected}
+    for late in late_ranks:
+        name = f"late/{_sanitize(late.host)}/rank{late.rank}"
+        current[f"{name}/ms"] = 1e3 * late.seconds
+        after_recovery[name] = {"ms": 0.0}
+    _start_named_series(after_recovery)
+    recovered = {
+        f"{name}/{key}": value for name, values in _named.items() for key, value in values.items()
+    }
+    return {key: current.get(key, value) for key, value in recovered.items()}
+
+
+def _start_named_series(unhealthy: dict[str, dict[str, float]]) -> None:
+    """Start a series for each new name. At the limit, the oldest recovered series makes room."""
+    for name in [name for name in unhealthy if name not in _named]:
+        if len(_named) == _MAX_NAMED_SERIES:
+            oldest_recovered = next((old for old in _named if old not in unhealthy), None)
+            if oldest_recovered is None:
+                return
+            del _named[oldest_recovered]
+        _named[name] = unhealthy[name]
 
 
 @lru_cache(maxsize=1024)
-def _plain(name: str) -> str:
-    """Fit for a part of a key, and for the file that a CSV logger names after it."""
+def _sanitize(name: str) -> str:
+    """Make a name safe as part of a key, and of the file that a CSV logger names after the key."""
     return re.sub(r"[^\w.+-]", "_", name)[:80]

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 import nimble_moe
 from nimble_moe import Config
-from nimble_moe.group import context, gather_backoff
+from nimble_moe.group import gather_backoff
+from nimble_moe.group.registry import transport_for
 from nimble_moe.workloads.traffic import hotspot, one_pair, uniform
 from tests.support.ranks import assert_same_bits, random_topology, run_ranks, topology_file
 
@@ -49,7 +50,7 @@ def random_bits(rows, shape, dtype):
 
 
 def stock(tensor, received, sent, group=None):
-    """The stock call on bytes, because gloo rejects several dtypes."""
+    """Run torch's all-to-all on the tensor's bytes, because gloo rejects several dtypes."""
     output = tensor.new_empty(sum(received), *tensor.shape[1:])
     row = int(np.prod(tensor.shape[1:])) * tensor.element_size()
     into, out_of = (
@@ -89,7 +90,7 @@ def random_cases(seed, cases, stride, point_to_point=True):
     size, rank = dist.get_world_size(), dist.get_rank()
     groups = [dist.new_group(list(range(first, size, stride))) for first in range(stride)]
     group = groups[rank % stride]
-    context.transport_for(group).point_to_point = point_to_point
+    transport_for(group).point_to_point = point_to_point
     torch.manual_seed(rank)
     for case in range(cases):
         rng = np.random.default_rng([seed, case])
@@ -168,7 +169,7 @@ def test_unusual_arguments():
 
 
 def send(traffic, config):
-    """Returns whether the call gathered counts, and whether it relayed."""
+    """Run one all-to-all, and return whether it gathered counts and whether it relayed."""
     rank, before = dist.get_rank(), nimble_moe.metrics()
     sent, received = traffic[rank].tolist(), traffic[:, rank].tolist()
     tensor = torch.randn(sum(sent), 16)
@@ -187,7 +188,7 @@ def balanced_then_skewed(debug, rows=30):
     return balanced, [send(one_pair(4, 0, 3, 2000), config) for _ in range(110 * (rows < 100))]
 
 
-def test_a_balanced_group_stops_gathering_until_a_probe_finds_skew():
+def test_a_balanced_group_stops_gathering_until_a_recheck_finds_skew():
     balanced, skewed = run_ranks(4, balanced_then_skewed, False)[0]
     assert (
         sum(gathered for gathered, _ in balanced)
@@ -200,7 +201,7 @@ def test_a_balanced_group_stops_gathering_until_a_probe_finds_skew():
 
 
 def tiny_calls():
-    """Once they are stock's, ranks whose arguments need more care still meet the others."""
+    """A rank whose arguments miss the shortcut for tiny calls still matches the other ranks."""
     config, rank = Config(topology=topology_file(2, 2, nvlink=24e6, nic=9e6)), dist.get_rank()
     for step in range(gather_backoff.PATIENCE + 12):
         tensor, splits = torch.randn(3, 8).T, [None, [2] * 4, np.full(4, 2)][(rank + step) % 3]
@@ -231,19 +232,19 @@ def test_debug_checks_every_call():
     assert (set(balanced), set(skewed)) == ({(1, 0)}, {(1, 1)})
 
 
-def capped(cap):
+def send_with_relay_memory(cap):
     config = Config(topology=topology_file(2, 2), min_bytes=0, relay_memory=cap)
     _, relayed = send(one_pair(4, 0, 3, 4000), config)
     return relayed, nimble_moe.metrics()["nimble/peak_buffer_bytes"]
 
 
 @pytest.mark.parametrize(("cap", "relays"), [(4096, 1), (10, 0)])
-def test_buffers_keep_to_the_cap(cap, relays):
-    results = run_ranks(4, capped, cap)
+def test_the_arena_stays_within_relay_memory(cap, relays):
+    results = run_ranks(4, send_with_relay_memory, cap)
     assert all(relayed == relays and peak <= cap for relayed, peak in results)
 
 
-def installed():
+def install_and_send():
     original = dist.all_to_all_single
     tensor, rank = torch.randn(400 * (dist.get_rank() == 0), 8), dist.get_rank()
     splits = [400 * (rank == 1), 0, 0, 0], [0, len(tensor), 0, 0]
@@ -263,14 +264,14 @@ def installed():
 
 def test_install_and_uninstall(tmp_path):
     env = {"NIMBLE_TOPOLOGY": topology_file(1, 4, folder=tmp_path), "NIMBLE_MIN_BYTES": "0"}
-    assert run_ranks(4, installed, env=env) == [1] * 4
+    assert run_ranks(4, install_and_send, env=env) == [1] * 4
 
 
 def test_without_a_topology_nothing_is_relayed():
-    assert run_ranks(4, installed, env={"NIMBLE_MIN_BYTES": "0"}) == [0] * 4
+    assert run_ranks(4, install_and_send, env={"NIMBLE_MIN_BYTES": "0"}) == [0] * 4
 
 
-def destroyed():
+def use_and_destroy_a_group():
     group = dist.new_group([0, 1])
     nimble_moe.all_to_all(torch.ones(2), group=group)
     dispatcher, alive = nimble_moe.Dispatcher(2, group), weakref.ref(group)
@@ -283,4 +284,4 @@ def destroyed():
 
 
 def test_a_destroyed_group_is_freed():
-    run_ranks(2, destroyed)
+    run_ranks(2, use_and_destroy_a_group)

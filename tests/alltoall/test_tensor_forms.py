@@ -31,8 +31,8 @@ def offset(tensor):
     return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
 
 
-# Each gives a tensor with the same values.
-EITHER_FORMS = (
+# Each function returns a tensor with the same values, in a form that suits inputs and outputs.
+OUTPUT_FORMS = (
     torch.clone,
     offset,
     pending,
@@ -42,18 +42,18 @@ EITHER_FORMS = (
     lambda each: each.conj().resolve_conj().conj(),
     lambda each: torch._neg_view(-each),
 )
-INPUT_FORMS = (*EITHER_FORMS, lambda each: each.transpose(0, 3).contiguous().transpose(0, 3))
+INPUT_FORMS = (*OUTPUT_FORMS, lambda each: each.transpose(0, 3).contiguous().transpose(0, 3))
 
 
 def random_forms(path):
-    """Ranks agree on the dtype and the splits. Forms and async_op are each rank's own."""
+    """Ranks agree on the dtype and the splits, but each picks its tensor forms and async_op."""
     rank = dist.get_rank()
     shared, own = np.random.default_rng(0), np.random.default_rng(1 + rank)
     warnings.simplefilter("ignore")  # casts drop imaginary parts
     torch.manual_seed(rank)
     relaying = Config(topology=path, min_bytes=0, guard=False)
     for case in range(160):
-        # The last two go quiet after a while: one with torch's own call, and one with ours.
+        # The last two soon pause their gathers. One then uses torch's call, and one a direct round.
         config = [relaying, Config(), Config(min_bytes=0)][case % 3]
         dtype, rows = DTYPES[shared.integers(len(DTYPES))], shared.integers(0, 4, (4, 4))
         rows[0, 3] *= 40
@@ -61,7 +61,7 @@ def random_forms(path):
         tensor = (9 * torch.randn(sum(splits[1]), 3, 2, 4, dtype=torch.complex64)).to(dtype) + 99
         want = tensor.new_empty(sum(splits[0]), 3, 2, 4)
         dist.all_to_all_single(want, tensor, *splits)
-        output = own.choice(EITHER_FORMS)(torch.zeros_like(want))
+        output = own.choice(OUTPUT_FORMS)(torch.zeros_like(want))
         input, async_op = own.choice(INPUT_FORMS)(tensor), bool(own.integers(2))
         work = all_to_all_single(output, input, *splits, None, async_op, config=config)
         assert work.wait() if async_op else work is None
@@ -114,7 +114,7 @@ def dispatch_forms():
 
 
 def check_dtype(dispatcher, ids, values, dtype):
-    """Rows of every dtype are added rightly, or refused on every rank."""
+    """Rows of every dtype are added correctly, or refused on every rank."""
     routed = dispatcher.dispatch(values, ids, ids)
     try:
         rows, want = routed.tokens.to(dtype), (2 * values.to(dtype).to(values.dtype)).to(dtype)
@@ -164,4 +164,4 @@ def late_peer():
 
 
 def test_an_asynchronous_call_returns_before_its_peers_have_called():
-    assert 6 <= run_ranks(2, late_peer)[0] < gather_backoff.PATIENCE  # it tries ever more rarely
+    assert 6 <= run_ranks(2, late_peer)[0] < gather_backoff.PATIENCE  # timeouts become rarer

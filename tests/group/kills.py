@@ -1,8 +1,10 @@
-"""A rank is killed at a random point, so many times: `nimble-moe testbed python kills.py TIMES`.
+"""Kills a rank at a random moment, and checks that all other ranks raise and none hangs.
 
-Each time is a job of its own, forked from these processes. Survivors stay alive after their error,
-so that none is freed by another's exit. The jobs take turns at the values of `nvlink` that follow
-TIMES, or else at both routes.
+    nimble-moe testbed python kills.py TIMES [NVLINK ...]
+
+Each of the TIMES kills happens in a separate job, forked from these processes. Survivors stay alive
+after their error, so that no rank is unblocked by another's exit. The jobs cycle through the given
+values of `Config.nvlink`, or else through "collective" and "window".
 """
 
 import datetime
@@ -22,7 +24,7 @@ from nimble_moe.dispatch.warmup import warm_up
 from tests.support.oracle import make_batches, make_gains, oracle, run_layer
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-PATIENCE = 30  # seconds, and far less than the group's timeout
+DEADLINE_SECONDS = 30  # far less than the group's timeout
 
 
 def job(trial, routes, victim, delay, failed):
@@ -30,18 +32,16 @@ def job(trial, routes, victim, delay, failed):
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=600))
     rng, nvlink = np.random.default_rng(trial), routes[trial % len(routes)]
     config = nimble_moe.Config(min_bytes=0, rounds=4 + (nvlink == "window"), nvlink=nvlink)
-    dispatcher, gains = (
-        nimble_moe.Dispatcher(SIZE, config=config),
-        make_gains(SIZE, 128, torch.float32),
-    )
+    dispatcher = nimble_moe.Dispatcher(SIZE, config=config)
+    gains = make_gains(SIZE, 128, torch.float32)
     ids = [rng.integers(SIZE, size=(200 if rank == 0 else 20, 2)) for rank in range(SIZE)]
     batches = make_batches(trial, ids, 128, torch.float32)
     want = oracle(batches, gains, RANK, SIZE)
     try:
-        run_layer(dispatcher, batches[RANK], gains)  # or most kills would land in its imports
+        run_layer(dispatcher, batches[RANK], gains)  # or most kills would hit its imports
         if victim == RANK:
             threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
-        while True:  # whatever is returned is whole
+        while True:  # every result that is returned must be correct
             got = [each.double() for each in run_layer(dispatcher, batches[RANK], gains)[0]]
             torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
     except nimble_moe.ExchangeFailed:
@@ -50,18 +50,17 @@ def job(trial, routes, victim, delay, failed):
 
 
 def main(times, routes):
-    torch.testing.assert_close(torch.ones(1), torch.ones(1))  # it imports much, so do that once
+    torch.testing.assert_close(torch.ones(1), torch.ones(1))  # pay for its imports only once
     warm_up()
     warm_host_kernels()
-    store, rng = (
-        dist.TCPStore(os.environ["MASTER_ADDR"], 29599, SIZE, RANK == 0),
-        np.random.default_rng(0),
-    )
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], 29599, SIZE, RANK == 0)
+    rng = np.random.default_rng(0)
     for trial in range(times):
-        victim, delay, (listen, failed) = rng.integers(SIZE), rng.uniform(0.05, 0.4), os.pipe()
+        victim, delay = rng.integers(SIZE), rng.uniform(0.05, 0.4)
+        listen, failed = os.pipe()
         if not (child := os.fork()):
             try:
-                signal.alarm(PATIENCE)
+                signal.alarm(DEADLINE_SECONDS)
                 job(trial, routes, victim, delay, failed)
             finally:
                 os._exit(1)

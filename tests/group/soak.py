@@ -21,7 +21,10 @@ HIDDEN, TOKENS = 256, 256
 
 
 def checkpointed(dispatcher, batch, gains, reentrant, between):
-    """What run_layer gives, and the rounds that each forward pass was planned as."""
+    """Return what run_layer returns first, and the schedules of the forward pass and recompute.
+
+    `between` is called between the forward and the backward pass.
+    """
     gains, plans = gains.chunk(dist.get_world_size())[dist.get_rank()], []
     leaves = [each.clone().requires_grad_() for each in (batch.tokens, batch.weights, gains)]
 
@@ -49,10 +52,13 @@ def main(steps):
     figures = {"replanned": 0, "reported": set(), "steered": 0}
 
     def change_links():
+        """Slow down a random cable. If two are slow already, repair the older one."""
         faults = [Fault(faulty.pop(0))] if len(faulty) > 1 else []
         faulty.append(str(rng.choice([name for name in cables if "nic" in name] * 3 + cables)))
-        for fault in [*faults, Fault(faulty[-1], float(rng.uniform(0.1, 0.6)))] * (rank == 0):
-            inject(fault)
+        faults.append(Fault(faulty[-1], float(rng.uniform(0.1, 0.6))))
+        if rank == 0:
+            for fault in faults:
+                inject(fault)
 
     for step in range(steps):
         counts = rng.permutation([TOKENS, *rng.integers(0, TOKENS // 4, size - 1)])
@@ -68,11 +74,11 @@ def main(steps):
         nimble_moe.force_direct(False)
         want = oracle(batches, gains, rank, size)
         torch.testing.assert_close([each.double() for each in got], want, rtol=1e-3, atol=1e-3)
-        if step % 5 == 0:  # on other routes, the same bits
+        if step % 5 == 0:  # other routes must give the same bits
             assert all(map(torch.equal, got, run_layer(dispatcher, batches[rank], gains)[0]))
         figures["replanned"] += plans[0] != plans[1]
         figures["steered"] += bool(dispatcher._context.steering.controller.shares)
-        figures["reported"] |= dispatcher._context.accounts.stats.health.links.keys()
+        figures["reported"] |= dispatcher._context.stats.health.links.keys()
         if step in (steps // 2, steps - 1):
             gc.collect()
             process = psutil.Process()

@@ -14,6 +14,7 @@ NO_TRITON_HERE = "TRITON_INTERPRET" if find_spec("triton") else "Triton is not i
 
 
 def expect_everywhere(pattern, call, *arguments, **keywords):
+    """Check that the call raises a matching NimbleError, and that the group still works after."""
     with pytest.raises(NimbleError) as caught:
         call(*arguments, **keywords)
     assert re.search(pattern, str(caught.value)), str(caught.value)

@@ -1,11 +1,11 @@
-"""Ranks that skip or reorder a pass: an error with debug=True, and never plausible numbers."""
+"""Ranks that skip or reorder a pass get an error or NaNs, never wrong but plausible numbers."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from nimble_moe import Config, Dispatcher, NimbleError, all_to_all
-from nimble_moe.group.context import forget, transport_for
+from nimble_moe.group.registry import forget, transport_for
 from tests.dispatch.test_routes import ONE_HOP, RAILS, pinned
 from tests.group.test_bad_input import expect_everywhere
 from tests.support.oracle import make_batches, make_gains, oracle, run_experts
@@ -54,7 +54,7 @@ def with_debug(path):
 
 
 def without_debug(path):
-    """Every token of every rank has a row that meets rank 2's, or is rank 2's own."""
+    """Rank 2 swaps two passes. Each token that it sends or receives must come back as NaN."""
     rank, ids = dist.get_rank(), IDS.clone()
     for route, kernels, dtype in (
         (ONE_HOP, "auto", torch.bfloat16),

@@ -1,4 +1,4 @@
-"""Models that are copied or saved whole, and groups that are destroyed and made anew."""
+"""Models that are copied or saved whole, and groups that are destroyed and created again."""
 
 import copy
 import io
@@ -30,8 +30,8 @@ def loaded(data):
     return torch.load(io.BytesIO(data), weights_only=False)
 
 
-def sharing_groups(model):
-    """Stock layers hold process groups, which cannot be copied."""
+def copy_sharing_groups(model):
+    """Deep-copy a model but share its process groups, since torch cannot copy them."""
     return copy.deepcopy(model, {id(each): each for each in dist.distributed_c10d._world.pg_map})
 
 
@@ -43,32 +43,33 @@ def pickled_without_groups(model):
         for key, value in vars(module).items()
         if isinstance(value, dist.ProcessGroup)
     ]
-    twin = sharing_groups(model)
-    for module in twin.modules():  # DeepSpeed's and transformers' own hooks are closures
+    copied = copy_sharing_groups(model)
+    for module in copied.modules():  # DeepSpeed's and transformers' own hooks are closures
         for hooks in (module._forward_hooks, module._forward_pre_hooks):
             for key in [key for key, hook in hooks.items() if "nimble" not in hook.__module__]:
                 del hooks[key]
     for name, key, _ in groups:
-        setattr(twin.get_submodule(name), key, None)
-    twin = loaded(saved(twin))
+        setattr(copied.get_submodule(name), key, None)
+    copied = loaded(saved(copied))
     for name, key, value in groups:
-        setattr(twin.get_submodule(name), key, value)
-    return twin
+        setattr(copied.get_submodule(name), key, value)
+    return copied
 
 
 @torch.no_grad()
-def check_copies(model, call, *ways):
-    """Each copy keeps the weights that the model had."""
-    before, twins = call(model), [way(model) for way in ways]
+def check_copies(model, call, *copiers):
+    """Check that each copy keeps its outputs when the original model's weights change."""
+    before, copies = call(model), [copier(model) for copier in copiers]
     for weight in model.parameters():
         weight.mul_(0.5)
     assert not torch.equal(call(model), before)
-    for twin in twins:
-        assert_same_bits(call(twin), before)
-    return twins
+    for copied in copies:
+        assert_same_bits(call(copied), before)
+    return copies
 
 
-def doubles(dispatcher):
+def check_round_trip(dispatcher):
+    """Each token goes to two experts that return it unchanged, so the combine doubles it."""
     tokens = torch.randn(3, 5)
     routed = dispatcher.dispatch(tokens, IDS, IDS)
     assert torch.equal(dispatcher.combine(routed.tokens, routed), 2 * tokens)
@@ -78,25 +79,25 @@ def save_dispatchers(path):
     config = Config(topology=path)
     dispatchers = [Dispatcher(4, group, config) for group in (None, dist.new_group())]
     for each in dispatchers:
-        doubles(each)
-        doubles(copy.deepcopy(each))
-        doubles(loaded(saved(each)) if dist.get_rank() == 0 else each)
+        check_round_trip(each)
+        check_round_trip(copy.deepcopy(each))
+        check_round_trip(loaded(saved(each)) if dist.get_rank() == 0 else each)
     return saved(dispatchers)
 
 
 def load_dispatchers(data):
     on_default, on_new = loaded(data)
-    doubles(on_default)
+    check_round_trip(on_default)
     with pytest.raises(NimbleError, match="saved with a group of ranks 0, 1"):
-        doubles(on_new)
+        check_round_trip(on_new)
     dist.new_group()
-    doubles(on_new)
+    check_round_trip(on_new)
 
     rank, folder = dist.get_rank(), tempfile.gettempdir()
     dist.barrier()
     dist.destroy_process_group()
     dist.init_process_group("gloo", f"file://{folder}/again", world_size=2, rank=rank)
-    doubles(on_default)
+    check_round_trip(on_default)
 
 
 def test_a_dispatcher_is_copied_saved_and_loaded_in_another_job(tmp_path):
@@ -114,8 +115,8 @@ def deepspeed_models():
     keys = True, {"mode": "exact"}, {"observe": True}
     for (make, more), key in itertools.product(kinds, keys):
         model = deepspeed_cases.build(make, deepspeed_cases.settings(key, **more)).module.eval()
-        ways = sharing_groups, pickled_without_groups
-        check_copies(model, lambda each: each(input_ids=ids, labels=ids)["loss"], *ways)
+        copiers = copy_sharing_groups, pickled_without_groups
+        check_copies(model, lambda each: each(input_ids=ids, labels=ids)["loss"], *copiers)
 
 
 def test_a_copy_of_a_deepspeed_model_runs_its_own_weights():
@@ -127,9 +128,9 @@ def megatron_layers():
     for options in ({"mode": "dedup"}, {"mode": "exact"}, {"observe": True}):
         nimble_moe.megatron.enable(Config(**options))
         layer = megatron_cases.build_layer(small_config(**settings)).eval()
-        (twin,) = check_copies(layer, lambda each: each(hidden)[0], sharing_groups)
-        twin.set_layer_number(7)
-        names = [each.token_dispatcher.layer_name() for each in (layer, twin)]
+        (copied,) = check_copies(layer, lambda each: each(hidden)[0], copy_sharing_groups)
+        copied.set_layer_number(7)
+        names = [each.token_dispatcher.layer_name() for each in (layer, copied)]
         assert names == ["layer1", "layer7"]
 
 
@@ -138,7 +139,7 @@ def test_a_copy_of_a_megatron_layer_runs_its_own_weights():
 
 
 class Reloadable(dist.ProcessGroup):
-    """What RL trainers hand out, so that they can free the group inside it during rollouts."""
+    """A wrapper like those of RL trainers, which free the inner group during rollouts."""
 
     def __init__(self, inner):
         super().__init__(inner.rank(), inner.size())
@@ -150,13 +151,13 @@ def remade_groups(path):
     dispatcher = Dispatcher(4, wrapper, Config(topology=path))
     context = dispatcher._context
     for _ in range(3):
-        doubles(dispatcher)
+        check_round_trip(dispatcher)
         ranks = nimble_moe.all_to_all(torch.full((2,), dist.get_rank()), group=wrapper)
         assert ranks.tolist() == [0, 1]
         dist.barrier()
         dist.destroy_process_group(wrapper.inner)
         with pytest.raises(NimbleError, match="holds 0 live process groups"):
-            doubles(dispatcher)
+            check_round_trip(dispatcher)
         wrapper.inner = dist.new_group()
     assert dispatcher._context is context  # so its measured routes and slow links are kept
 

@@ -1,4 +1,4 @@
-"""Steering, the tuner and failures, with real processes."""
+"""Steering, the route tuner, and dead or stalled ranks, with real processes."""
 
 import datetime
 import json
@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import nimble_moe
 from nimble_moe import Config, ExchangeFailed
-from nimble_moe.group.context import context_for, transport_for
+from nimble_moe.group.registry import context_for, transport_for
 from nimble_moe.workloads.traffic import one_pair
 from tests.alltoall.test_drop_in import send
 from tests.support.commands import NIMBLE, need_testbed, run
@@ -44,7 +44,7 @@ def test_no_survivor_of_a_kill_hangs(tmp_path):
     assert printed.count("was waiting in") >= 3 * 6
 
 
-def switched(folder):
+def switch_to_direct_and_back(folder):
     file, skew = Path(folder, f"direct-{dist.get_rank()}"), one_pair(4, 0, 3, 500)
     config = Config(topology=topology_file(2, 2), min_bytes=0, direct_file=file, debug=True)
     relayed = [send(skew, config)[1] for _ in range(2)][1:]
@@ -59,20 +59,20 @@ def switched(folder):
 
 
 def test_one_rank_switches_all_to_direct_routes_and_back(tmp_path, capsys):
-    assert run_ranks(4, switched, tmp_path) == [([1, 0, 1, 0], 1)] * 4
+    assert run_ranks(4, switch_to_direct_and_back, tmp_path) == [([1, 0, 1, 0], 1)] * 4
     printed = capsys.readouterr().out
     assert printed.count("routes are direct: rank 2") == 2 * printed.count("planned again") == 2
 
 
-def misled():
-    """The topology is wrong: on loopback, forty rounds of relays only cost."""
+def run_on_a_wrong_topology():
+    """The topology is wrong: on loopback, forty rounds of relays are slower than one hop."""
     config = Config(topology=topology_file(2, 2), min_bytes=0, relay_memory=4096, debug=True)
     relayed = [send(one_pair(4, 0, 3, 1000), config)[1] for _ in range(20)]
     return relayed, nimble_moe.metrics()["nimble/health/direct_groups"]
 
 
 def test_all_ranks_fall_back_together_when_planning_loses(capsys):
-    first, *others = run_ranks(4, misled)
+    first, *others = run_ranks(4, run_on_a_wrong_topology)
     assert others == [first] * 3
     relayed, direct_groups = first
     # A noisy machine may bring on a second trial, in which the relays get their three calls.
@@ -82,7 +82,7 @@ def test_all_ranks_fall_back_together_when_planning_loses(capsys):
     assert printed.count("take the route 'one hop'") == printed.count("no gain is expected") == 1
 
 
-def with_a_slow_rank():
+def run_with_a_late_rank():
     config = Config(topology=topology_file(2, 2), debug=True)
     for _ in range(36):
         time.sleep(0.06 * (dist.get_rank() == 2))
@@ -90,14 +90,14 @@ def with_a_slow_rank():
     return nimble_moe.metrics()
 
 
-def test_a_late_rank_is_named_and_no_link(capsys):
-    for metrics in run_ranks(4, with_a_slow_rank):
+def test_a_late_rank_is_named_and_no_link_is_blamed(capsys):
+    for metrics in run_ranks(4, run_with_a_late_rank):
         assert (metrics["nimble/health/late_ranks"], metrics["nimble/health/slow_links"]) == (1, 0)
         assert any(key.endswith("/rank2/ms") for key in metrics)
     assert capsys.readouterr().out.count("is always late") == 1
 
 
-def stalled(nodes, nvlink, part):
+def stall_rank_3(nodes, nvlink, part):
     group = dist.new_group(timeout=datetime.timedelta(seconds=4))
     settings = {"min_bytes": 0, "rounds": 3, "stall_seconds": 0.5, "nvlink": nvlink}
     config = Config(topology=topology_file(nodes, 4 // nodes), **settings)
@@ -112,7 +112,7 @@ def stalled(nodes, nvlink, part):
 
 @pytest.mark.parametrize("route", [(2, "collective", "round "), (1, "window", "the fence ")])
 def test_survivors_say_whom_they_wait_for_and_then_raise(route, capsys):
-    run_ranks(4, stalled, *route)
+    run_ranks(4, stall_rank_3, *route)
     lines = capsys.readouterr().out.splitlines()
     for rank in range(3):
         assert any(
@@ -124,7 +124,7 @@ def test_survivors_say_whom_they_wait_for_and_then_raise(route, capsys):
         )
 
 
-def losing_a_port(folder):
+def lose_a_port(folder):
     machine = Machine(Path(folder, str(dist.get_rank())), table()).install(pytest.MonkeyPatch())
     os.environ["GLOO_SOCKET_IFNAME"] = "eth7"  # gloo has its sockets already
     config = Config(topology=topology_file(2, 2), debug=True)
@@ -135,50 +135,48 @@ def losing_a_port(folder):
 
 
 def test_a_port_that_is_down_is_named_by_its_rank_and_its_group(tmp_path, capsys):
-    run_ranks(4, losing_a_port, tmp_path)
+    run_ranks(4, lose_a_port, tmp_path)
     printed = capsys.readouterr().out
     assert printed.count("has gone down") == printed.count("its port is down") == 1
     assert "node1.nic1 (eth7 on" in printed
 
 
-def our_threads():
+def nimble_threads():
     return sorted(each.name for each in threading.enumerate() if each.name.startswith("nimble-moe"))
 
 
-def comings_and_goings():
-    handler, config, kept = (
-        signal.getsignal(signal.SIGTERM),
-        Config(topology=topology_file(2, 1)),
-        [],
-    )
+def create_and_destroy_groups():
+    handler = signal.getsignal(signal.SIGTERM)
+    config = Config(topology=topology_file(2, 1))
+    kept = []  # so that the threads end because their group is destroyed, not because it is freed
     for _ in range(5):
         group = dist.new_group()
         with patch.dict(os.environ, GLOO_SOCKET_IFNAME="eth7"):  # loopback has no counters
             kept.append((group, nimble_moe.Dispatcher(2, group, config)))
-        assert "nimble-moe counters" in our_threads()
+        assert "nimble-moe counters" in nimble_threads()
         loader = torch.utils.data.DataLoader(
             range(4),
             num_workers=1,
             multiprocessing_context="fork",
-            collate_fn=lambda _: our_threads(),
+            collate_fn=lambda _: nimble_threads(),
         )
         assert list(loader) == [[]] * 4
         kept[-1][1].dispatch(torch.ones(2, 4), torch.ones(2, 1).long(), torch.ones(2, 1))
         dist.barrier()
         dist.destroy_process_group(group)
     deadline = time.monotonic() + 20
-    while set(our_threads()) - {"nimble-moe bulletin"} and time.monotonic() < deadline:
+    while set(nimble_threads()) - {"nimble-moe bulletin"} and time.monotonic() < deadline:
         time.sleep(0.05)
     assert signal.getsignal(signal.SIGTERM) is handler
-    return our_threads()
+    return nimble_threads()
 
 
 def test_forks_and_destroyed_groups_leave_no_thread():
-    # The one that is left belongs to the default group, which lives on.
-    assert run_ranks(2, comings_and_goings) == [["nimble-moe bulletin"], []]
+    # The thread that is left is the metrics publisher's. It belongs to the default group.
+    assert run_ranks(2, create_and_destroy_groups) == [["nimble-moe bulletin"], []]
 
 
-def test_sigterm_ends_a_rank_as_it_would_without_us(tmp_path):
+def test_sigterm_ends_a_rank_as_it_would_without_nimble_moe(tmp_path):
     script = (
         "import os, signal, time, torch.distributed as d, nimble_moe\n"
         "d.init_process_group('gloo', store=d.HashStore(), rank=0, world_size=1)\n"

@@ -34,10 +34,10 @@ def routing_of(step):
     return skewed(step, [60, 0, 20, 9], zipf(0, 8), 2)
 
 
-def record(folder, most_bytes):
-    """Two strided groups on 2 × 4 ranks."""
+def record(folder, max_bytes):
+    """Record 12 dispatches and an all-to-all in each of two strided groups, on 2 × 4 ranks."""
     group, _ = dist.new_subgroups_by_enumeration([[0, 2, 4, 6], [1, 3, 5, 7]])
-    config = Config(topology=topology_file(2, 4), record=folder, record_bytes=most_bytes)
+    config = Config(topology=topology_file(2, 4), record=folder, record_bytes=max_bytes)
     layers, rank = [Dispatcher(8, group, config, f"layer{i}") for i in range(2)], group.rank()
     for step in range(12):
         ids = torch.from_numpy(routing_of(step).expert_ids[rank])
@@ -55,12 +55,12 @@ def recorded(tmp_path_factory):
 
 
 @pytest.fixture
-def one(recorded, tmp_path):
+def run_folder(recorded, tmp_path):
     return shutil.copytree(next(recorded.glob("*group1*")), tmp_path / "run")
 
 
-def test_a_recording_holds_what_was_routed(one):
-    found = read_recording(one / "rank00003.nimble")
+def test_a_recording_holds_what_was_routed(run_folder):
+    found = read_recording(run_folder / "rank00003.nimble")
     assert (len(found), found.topology.placement) == (13, ((0, 1), (0, 3), (1, 1), (1, 3)))
     for step in range(12):
         layer, routing, row_bytes, _ = found[step]
@@ -76,13 +76,13 @@ def test_a_recording_of_version_1_still_opens():
     assert found[1].workload.tolist() == [[0, 512], [1024, 0]]
 
 
-def test_after_a_crash_the_whole_calls_remain(one):
-    path, lengths = one / "rank00005.nimble", set()
+def test_after_a_crash_the_whole_calls_remain(run_folder):
+    path, lengths = run_folder / "rank00005.nimble", set()
     data = path.read_bytes()
     for end in range(0, len(data), 7):
         path.write_bytes(data[:end] + bytes(end % 50))
         try:
-            found = read_recording(one)
+            found = read_recording(run_folder)
             lengths.add(len([found[call] for call in range(len(found))]))
         except NimbleError as error:
             assert "cut off" in str(error) or "No call is whole" in str(error)
@@ -105,15 +105,15 @@ def gathers_around_the_end(folder):
         return nimble_moe.metrics()["nimble/count_gathers"] - before
 
     def write():
-        for each in list(recorder._open):
+        for each in list(recorder._open_recorders):
             each._write()
 
     counts = []
-    for most_bytes in (4000, 1 << 20):
-        config = Config(record=folder / str(most_bytes), record_bytes=most_bytes)
+    for max_bytes in (4000, 1 << 20):
+        config = Config(record=folder / str(max_bytes), record_bytes=max_bytes)
         gathers(config, 50)
         write()
-        if most_bytes > 4000:  # it goes on until one rank's file is removed, which only it sees
+        if max_bytes > 4000:  # the recording goes on until rank 1 alone finds its file removed
             counts.append(gathers(config, 50))
             if dist.get_rank() == 1:
                 next(Path(config.record).glob("*/rank00001.nimble")).unlink()
@@ -129,22 +129,22 @@ def test_all_ranks_stop_gathering_when_a_recording_ends(tmp_path):
     assert 0 < len(read_recording(tmp_path / "4000")) < 50
 
 
-def test_what_is_not_one_whole_recording_is_refused(recorded, one, monkeypatch):
+def test_what_is_not_one_whole_recording_is_refused(recorded, run_folder, monkeypatch):
     with pytest.raises(NimbleError, match="holds 2 recordings"):
         read_recording(recorded)
-    (one / "rank00007.nimble").unlink()
+    (run_folder / "rank00007.nimble").unlink()
     with pytest.raises(NimbleError, match="lacks rank 7"):
-        read_recording(one)
+        read_recording(run_folder)
     monkeypatch.setattr(recording, "FORMAT_VERSION", 0)
     with pytest.raises(NimbleError, match=r"version 1\. Upgrade"):
-        read_recording(one)
+        read_recording(run_folder)
 
 
-def test_the_hidden_files_of_macos_are_passed_over(one):
-    for folder in (one, one.parent, one.with_name("__MACOSX")):
+def test_the_hidden_files_of_macos_are_passed_over(run_folder):
+    for folder in (run_folder, run_folder.parent, run_folder.with_name("__MACOSX")):
         folder.mkdir(exist_ok=True)
         (folder / "._rank00001.nimble").write_bytes(b"\0\5\x16\7")
-    assert len(read_recording(one)) == len(read_recording(one.parent)) == 13
+    assert len(read_recording(run_folder)) == len(read_recording(run_folder.parent)) == 13
 
 
 @pytest.mark.parametrize(
@@ -196,23 +196,23 @@ def test_a_call_past_a_limit_is_refused_before_it_is_unpacked(tmp_path, changes,
         read_recording(tmp_path)[0]
 
 
-def test_an_endless_file_is_no_recording_and_no_report(one, tmp_path, capsys):
-    os.mkfifo(one / "more.nimble")
-    for source, message in [(one, "not a regular file"), ("/dev/zero", "limit of 64 MiB")]:
+def test_an_endless_file_is_no_recording_and_no_report(run_folder, tmp_path, capsys):
+    os.mkfifo(run_folder / "more.nimble")
+    for source, message in [(run_folder, "not a regular file"), ("/dev/zero", "limit of 64 MiB")]:
         assert main(["report", str(source), "-o", str(tmp_path / "out.html")]) == 2
         assert message in capsys.readouterr().err
 
 
-def test_simulate_replays_it_on_its_own_topology(one, capsys):
-    assert main(["simulate", str(one), "--json"]) == 0
+def test_simulate_replays_it_on_its_own_topology(run_folder, capsys):
+    assert main(["simulate", str(run_folder), "--json"]) == 0
     (case,) = json.loads(capsys.readouterr().out)["cases"]
     assert case["over_direct"] > 1 and list(case["pictures"]["experts"]) == ["layer0", "layer1"]
-    assert main(["simulate", str(one), "--topology", "h100"]) == 2
+    assert main(["simulate", str(run_folder), "--topology", "h100"]) == 2
     assert "recorded on 4 ranks" in capsys.readouterr().err
 
 
 def write_recording(folder, preset):
-    """As a job would have, on hosts with awkward names, and with one slow NIC."""
+    """Write what a job would record on hosts with awkward names, and with one slow NIC."""
     topology = Topology.load(preset)
     hosts = (HOST, *(f"$host{node}" for node in range(1, topology.nodes)))
     ranks, experts = topology.ranks, max(topology.ranks, 32)
@@ -259,16 +259,17 @@ def test_the_report_stands_alone_and_names_stay_text(tmp_path, preset):
     assert all(address.startswith("data:") for address in page.addresses)
     if not (browser := shutil.which("chromium")):
         return
-    flags = (
-        "--headless --disable-gpu --no-first-run --disable-background-networking --disable-sync "
-    )
-    flags += (
-        "--disable-component-update --host-resolver-rules=MAP\t*\t~NOTFOUND --enable-logging=stderr"
-    )
-    flags += " --no-sandbox" * (os.geteuid() == 0)
     command = [
         browser,
-        *(flag.replace("\t", " ") for flag in flags.split(" ")),
+        "--headless",
+        "--disable-gpu",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-sync",
+        "--disable-component-update",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        "--enable-logging=stderr",
+        *(["--no-sandbox"] if os.geteuid() == 0 else []),
         f"--user-data-dir={tmp_path}/profile",
         "--dump-dom",
     ]

@@ -1,0 +1,20 @@
+"""What metrics and recordings need to know about a layer, to count each of its calls once."""
+
+from itertools import count
+
+import torch
+
+_layer_numbers = count()
+
+
+def next_layer_name() -> str:
+    """Return a name for a layer that was given none: "layer0", "layer1" and so on."""
+    return f"layer{next(_layer_numbers)}"
+
+
+def recomputing() -> bool:
+    """Return whether activation checkpointing is repeating a forward pass.
+
+    Both the reentrant and the non-reentrant style do that inside a backward pass.
+    """
+    return torch._C._current_graph_task_id() != -1
