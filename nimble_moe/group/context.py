@@ -71,7 +71,7 @@ class GroupContext:
     Attributes:
         topology: The topology that `config` names, or else a discovered or an assumed one.
         ranks: The positions of the group's ranks in `topology`.
-        origin: Where `topology` came from, as a log line says it.
+        topology_origin: Where `topology` came from, as a log line says it.
         facts: The settings on which all ranks must agree, as text by name.
         is_initialized: Whether `initialize` has run.
         dense_pair_threshold: Half of the ordered pairs of ranks. A one-hop exchange in which fewer

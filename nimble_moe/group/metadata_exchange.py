@@ -6,8 +6,8 @@ settings, shapes and dtypes on which all ranks must agree. If a flag is set or t
 all ranks see that at once, gather the details as text, and raise the same error. Nothing is left in
 flight, so the group stays usable.
 
-Each rank's record starts with this header: the checksum, the flags, and then the timings and
-counter readings that steering.py shares with the other ranks.
+Each rank's record starts with this header: the checksum, the flags, and then the link report from
+steering.py.
 
 A call with `async_op=True` must not wait for its peers indefinitely, since they may be waiting for
 something that this rank does next. So it waits briefly, and a second gather tells all ranks whether
@@ -34,8 +34,8 @@ from nimble_moe.transport.custom_ops import hidden_from_modes
 from nimble_moe.transport.works import completes_within
 
 # Columns of the header. The checksum is in column 0.
-_FLAGS, _STEERING_START = 1, 2
-HEADER = _STEERING_START + NOTES  # the header's length, in integers
+_FLAGS, _LINK_REPORT_START = 1, 2
+HEADER = _LINK_REPORT_START + NOTES  # the header's length, in integers
 _FAILED, _MAY_GIVE_UP = 1, 2  # the bits of the flags
 
 ASYNC_SECONDS = 0.25  # how long an asynchronous call waits for its peers
@@ -65,7 +65,7 @@ class MetadataExchange:
         transport: The group.
         call: What this call is, for errors and the watchdog, such as "a dispatch".
         device: Where the gather's tensors are put.
-        steering: If given, it adds its numbers to the header and gets those of all ranks.
+        steering: If given, it adds its link report to the header, and gets all ranks' reports.
 
     Attributes:
         facts: What all ranks must agree on, as text by name.
@@ -172,8 +172,8 @@ class MetadataExchange:
         self.transport.doing = self.facts[CALL_FACT]
         checksum = checksum_of(self.facts) if self.checksum is None else self.checksum
         flags = _FAILED if self.failure else 0
-        readings = self.steering.before_gather(self.device) if self.steering else [0] * NOTES
-        return [checksum ^ self.transport.order.checksum, flags, *readings]
+        report = self.steering.before_gather(self.device) if self.steering else [0] * NOTES
+        return [checksum ^ self.transport.order.checksum, flags, *report]
 
     def check(self, headers: np.ndarray) -> None:
         """Check the gathered headers, and pass them on to steering.
@@ -187,7 +187,7 @@ class MetadataExchange:
             NimbleError: On every rank, if any rank's check failed or the ranks disagree on a fact.
         """
         totals.count_gathers += 1
-        checksums_and_flags = headers[:, :_STEERING_START]
+        checksums_and_flags = headers[:, :_LINK_REPORT_START]
         # For so few numbers, comparing bytes is quicker than comparing arrays.
         all_agree = checksums_and_flags.tobytes() == checksums_and_flags[0].tobytes() * len(headers)
         if self.failure or not all_agree:
@@ -196,7 +196,7 @@ class MetadataExchange:
             return
         self.transport.order.restart()
         if self.steering:
-            self.steering.after_gather(headers[:, _STEERING_START:], self.device)
+            self.steering.after_gather(headers[:, _LINK_REPORT_START:], self.device)
 
     def _gather_explanation(self) -> str:
         """Gather all ranks' failures and facts as text, and word the error."""

@@ -64,7 +64,7 @@ def size_class(bytes_per_rank: int) -> int:
 class Tuning:
     """The trials and the winner for one shape of call.
 
-    Before each call, its user calls `start` if a trial `is_due`, and then takes `candidate`.
+    For each call, the caller uses `start` if a trial `is_due`, and then takes `candidate`.
 
     Args:
         shape: The calls that it tunes.
@@ -74,9 +74,9 @@ class Tuning:
         winner: The winner of the last trial, or None before the first has ended.
         on_trial: The candidate that is being timed, or None between trials.
         predicted: Each candidate's predicted time for one recent call.
-        reference: Free for the user of this class, to describe that call.
-        no_gain: Set by the user: why one hop would be no quicker than the stock path, or "". It is
-            logged if one hop wins.
+        reference: Set and read only by the caller, to describe that call.
+        no_gain_reason: Set by the caller: why one hop would be no quicker than the stock path, or
+            "". It is logged if one hop wins.
     """
 
     def __init__(self, shape: Shape, runs_trials: bool) -> None:

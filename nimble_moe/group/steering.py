@@ -1,8 +1,8 @@
 """Times a group's exchanges, and feeds the times to the route tuner and the link health controller.
 
-Around each count gather, this rank contributes its *readings*: the times of an earlier call, the
-symptoms of its counters, and whether it asks for direct routes. health/controller.py defines their
-columns. Every rank then gets the readings of all ranks, so all draw the same conclusions.
+To each count gather, this rank adds its *link report*: the times of an earlier call, the symptoms
+of its counters, and whether it asks for direct routes. health/link_report.py defines the columns.
+Every rank then has the reports of all ranks, so all draw the same conclusions.
 
 Only the exchange that follows a count gather is timed. The gather has just lined the ranks up, so a
 late rank cannot be mistaken for a slow link. Times are read one or two calls later, when the device
@@ -47,7 +47,7 @@ from nimble_moe.transport.collectives import Transport
 
 _MAX_PROBE_BYTES = 32 << 20
 _MAX_PENDING_TIMINGS = 2  # a GPU may still be busy with one call when the host reaches the next
-_MAX_MICROSECONDS = (1 << 31) - 1  # readings must fit an int32
+_MAX_MICROSECONDS = (1 << 31) - 1  # each column of a link report must fit an int32
 _WANTS_DIRECT, _RECORDER_STOPPED = 1, 2  # the bits in the column `FORCED`
 
 
@@ -132,40 +132,40 @@ class LinkSteering:
         )
 
     def before_gather(self, device: torch.device) -> list[int]:
-        """Mark this rank's arrival at a count gather, and return its `NOTES` readings."""
-        readings = [0] * NOTES
+        """Mark this rank's arrival at a count gather, and return its link report."""
+        report = [0] * NOTES
         if self.local_monitor.forces_direct:
-            readings[FORCED] |= _WANTS_DIRECT
+            report[FORCED] |= _WANTS_DIRECT
         if self.recorder is not None and self.recorder.has_stopped:
-            readings[FORCED] |= _RECORDER_STOPPED
+            report[FORCED] |= _RECORDER_STOPPED
         self._gather_began = Timestamp(device)
         self._previous_ended = self.transport.finished or self._gather_began
         if self.controller is not None:
-            readings[SYMPTOMS] = self.local_monitor.symptoms()
+            report[SYMPTOMS] = self.local_monitor.symptoms()
         if not self._pending:
-            return readings
+            return report
 
         timing = self._pending[0]
         if (timing.ended or timing.began).has_passed() and timing.previous_ended.has_passed():
-            readings[READY] = 1
-            readings[CLOCK] = int((time.monotonic() - self._start_time) / CLOCK_TICK)
-            readings[EXCHANGE] = _microseconds(timing.began, timing.ended) if timing.ended else 0
-            readings[WAITED] = _microseconds(timing.gather_began, timing.gather_ended)
-            readings[AWAY] = _microseconds(timing.previous_ended, timing.gather_began)
+            report[READY] = 1
+            report[CLOCK] = int((time.monotonic() - self._start_time) / CLOCK_TICK)
+            report[EXCHANGE] = _microseconds(timing.began, timing.ended) if timing.ended else 0
+            report[WAITED] = _microseconds(timing.gather_began, timing.gather_ended)
+            report[AWAY] = _microseconds(timing.previous_ended, timing.gather_began)
             for i, span in enumerate(timing.probe_spans):
-                readings[PROBES.start + i] = _microseconds(span.began, span.ended)
-        return readings
+                report[PROBES.start + i] = _microseconds(span.began, span.ended)
+        return report
 
-    def after_gather(self, readings: np.ndarray, device: torch.device) -> None:
-        """Act on all ranks' readings, and start to time this call.
+    def after_gather(self, reports: np.ndarray, device: torch.device) -> None:
+        """Act on all ranks' link reports, and start to time this call.
 
         All ranks must call it right after the gather, since it may run probes.
 
         Args:
-            readings: [ranks, NOTES] integers: what `before_gather` returned on each rank.
+            reports: [ranks, NOTES] integers: what `before_gather` returned on each rank.
             device: The device of the call's tensors.
         """
-        leading_columns = readings[:, : EXCHANGE + 1]
+        leading_columns = reports[:, : EXCHANGE + 1]
         highest = leading_columns.max(0).tolist()
         lowest = leading_columns.min(0).tolist()
         gather_ended = self.transport.finished or self._gather_began
@@ -174,14 +174,14 @@ class LinkSteering:
         self.timing = None
         if self._pending and lowest[READY]:
             slowest_seconds = 1e-6 * highest[EXCHANGE] if lowest[EXCHANGE] else 0.0
-            self._finish_timing(self._pending.popleft(), readings, slowest_seconds)
+            self._finish_timing(self._pending.popleft(), reports, slowest_seconds)
         needs_times = self.controller is not None or self._tuner.runs_trials
         if needs_times and len(self._pending) < _MAX_PENDING_TIMINGS:
             self._pending.append(self._start_timing(gather_ended, device))
             self.timing = None if self.config.observe else self._pending[-1]
 
         self._direct_is_forced = False
-        self.health.set_direct(self._apply_flags(readings[:, FORCED]) if highest[FORCED] else "")
+        self.health.set_direct(self._apply_flags(reports[:, FORCED]) if highest[FORCED] else "")
 
     def conditions(self, fabric: Fabric) -> LinkConditions:
         """Return the current rates of the links of `fabric`, and whether routes must be direct."""
@@ -234,7 +234,7 @@ class LinkSteering:
             self._previous_ended, self._gather_began, gather_ended, probes, spans, Timestamp(device)
         )
 
-    def _finish_timing(self, timing: CallTiming, readings: np.ndarray, seconds: float) -> None:
+    def _finish_timing(self, timing: CallTiming, reports: np.ndarray, seconds: float) -> None:
         """Pass an earlier call's times to the tuner and the controller.
 
         `seconds` is the slowest rank's time for the exchange, or 0 if some rank did not time it.
@@ -248,11 +248,11 @@ class LinkSteering:
         if expected and timing.tuning and timing.candidate:
             self._tuner.record(timing.tuning, timing.candidate, expected.seconds, seconds)
         if self.controller is not None:
-            self.controller.hear(readings, expected, timing.probes)
+            self.controller.hear(reports, expected, timing.probes)
             if self.controller.epoch != epoch:
                 self._tuner.reset()
 
 
 def _microseconds(began: Timestamp, ended: Timestamp) -> int:
-    """Return a duration as a reading. It is at least 1, since 0 means that nothing was timed."""
+    """Return a duration for a link report. It is at least 1, since 0 means "not timed"."""
     return min(max(round(ended.since(began) * 1e6), 1), _MAX_MICROSECONDS)

@@ -77,7 +77,7 @@ class GroupStats:
 
     Attributes:
         health: The group's slow links and late rank, and whether its routes are direct.
-        budget: Limits how often callers take a snapshot, which costs as much as a plan.
+        snapshot_budget: Limits how often callers take a snapshot, which costs as much as a plan.
         num_updates: The number of loads and snapshots that have been added.
         routed_rows: The copies of tokens that the group has routed, not counting recomputes.
         route: The last call's route, as its index in `ROUTES`, and its number of chunks.
