@@ -1,139 +1,134 @@
-"""A real expert layer, forward and backward, on a real model's routing. Then a hotspot."""
+"""`nimble-moe demo`: a real expert layer on a real model's routing, and then a hotspot."""
 
 from typing import Any
 
-import torch
 from rich.console import Console
 from torch import Tensor
 
-from nimble_moe.bench.cases import CASES, Case, Size, busiest_rank
+from nimble_moe.bench.case import Case, Size
+from nimble_moe.bench.cases import GENERIC_CASES
+from nimble_moe.bench.entrants import DIRECT, NIMBLE, Entrants, row_style
+from nimble_moe.bench.expert_layer import HIDDEN_SIZE, expert_layer_steps
+from nimble_moe.bench.formatting import format_ratio, format_seconds, new_console, new_table
 from nimble_moe.bench.job import Job, StepMeasurement
 from nimble_moe.bench.link_chart import draw_links
-from nimble_moe.bench.race import (
-    Entrants,
-    Prepare,
-    Step,
-    difference,
-    dispatchers_for,
-    random_tensor,
-    take_turns,
-    transfers,
-)
+from nimble_moe.bench.race import take_turns
 from nimble_moe.bench.results import (
-    DIRECT,
-    NIMBLE,
+    Figures,
     Links,
-    document_of,
-    format_seconds,
-    new_console,
-    new_table,
-    snapshot_of_bytes,
+    make_document,
+    measured_snapshot,
+    snapshot_figures,
 )
+from nimble_moe.bench.steps import StepFactory, all_to_all_steps, max_relative_error
 from nimble_moe.config import Config
-from nimble_moe.planning.simulator import Workload
-from nimble_moe.workloads.routing import Routing, granite
+from nimble_moe.workloads.routing import granite
 
-_EXACT = f"{NIMBLE}, exact mode"
-_HIDDEN, _LAYER = 1024, 12
-_WIDTH = 32  # Granite's experts are 512 wide, which two CPU cores cannot keep up with
-_ROUNDING = 1e-5
+_GRANITE_LAYER = 12
+_DEDUP_TOLERANCE = 1e-5  # dedup mode adds in another order than the stock path
 
 
-class Experts(torch.nn.Module):
-    """This rank's SwiGLU experts."""
+def run_demo(job: Job, num_tokens: int) -> dict[str, Any]:
+    """Run both cases of the demo. This call is collective, and only rank 0 prints.
 
-    def __init__(self, job: Job, count: int) -> None:
-        super().__init__()
-        weights = random_tensor(job, count, 3 * _WIDTH, _HIDDEN, dtype=torch.float32)
-        self.weights = torch.nn.Parameter(weights / _HIDDEN**0.5)
+    Args:
+        job: The ranks.
+        num_tokens: The tokens on each rank. The hotspot grows in proportion.
 
-    def forward(self, rows: Tensor, counts: Tensor, scales: Tensor) -> Tensor:
-        outputs, sizes = [], counts.tolist()
-        for part, scale, weights in zip(
-            rows.split(sizes), scales.split(sizes), self.weights, strict=True
-        ):
-            gate, up = (part @ weights[_WIDTH:].T).chunk(2, dim=1)
-            outputs.append(torch.nn.functional.silu(gate) * up * scale[:, None] @ weights[:_WIDTH])
-        return torch.cat(outputs)
+    Returns:
+        A document of both cases, from which the report is drawn.
 
-
-def layers(job: Job, case: Case, entrants: Entrants) -> Prepare:
-    """Steps that return the layer's output, and the gradients of tokens, weights and experts."""
-    dispatchers: dict = dispatchers_for(case, entrants)
-
-    def prepare(name: str, routing: Workload) -> Step:
-        assert isinstance(routing, Routing)
-        ids = torch.from_numpy(routing.expert_ids[job.rank]).to(job.device)
-        tokens, grad = random_tensor(job, 2, len(ids), _HIDDEN, dtype=torch.float32)
-        weights = random_tensor(job, *ids.shape, dtype=torch.float32).softmax(1)
-        experts = Experts(job, routing.num_experts // job.transport.size)
-        leaves = [tokens.requires_grad_(), weights.requires_grad_(), experts.weights]
-
-        def step() -> list[Tensor]:
-            routed = dispatchers[name].dispatch(tokens, ids, weights)
-            rows = experts(routed.tokens, routed.tokens_per_expert, routed.weights)
-            output = dispatchers[name].combine(rows, routed)
-            return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
-
-        return step
-
-    return prepare
-
-
-def run_demo(job: Job, tokens: int) -> dict[str, Any]:
-    """Returns the figures, as a report takes them."""
+    Raises:
+        AssertionError: nimble-moe's results differ from the stock path's.
+    """
     console = new_console()
     console.quiet = job.rank > 0
-    exact, dedup = (Config(mode, job.source, fp8=False) for mode in ("exact", "dedup"))
+    exact = Config("exact", job.source, fp8=False)
+    dedup = Config("dedup", job.source, fp8=False)
     console.print(f"{job.topology}\nTimes are {job.links.value}.")
 
-    routing = granite(_LAYER, [tokens] * job.topology.ranks)
-    title = f"An expert layer, forward and backward: Granite's routing, {tokens} tokens a rank"
-    case = Case(title, 4 * _HIDDEN, lambda step: routing, layer=lambda step: f"layer {_LAYER}")
-    entrants: Entrants = {DIRECT: None, _EXACT: exact, NIMBLE: dedup}
-    layer = _act(console, job, case, entrants, layers(job, case, entrants), passes=2)
+    case = _layer_case(job, num_tokens)
+    entrants: Entrants = {DIRECT: None, f"{NIMBLE}, exact mode": exact, NIMBLE: dedup}
+    make_step = expert_layer_steps(job, case, entrants)
+    layer = _demonstrate(console, job, case, entrants, make_step, num_passes=2)
 
-    case = CASES["hotspot"](job.topology, Size(megabytes=Size().megabytes * tokens / 512))
-    case = case._replace(title="A hotspot: every rank sends 90% of its data to rank 0")
+    case = _hotspot_case(job, num_tokens)
     entrants = {DIRECT: None, NIMBLE: exact}
-    hotspot = _act(console, job, case, entrants, transfers(job, case, entrants), passes=1)
-    return document_of(job.topology, job.links.value, [layer, hotspot])
+    make_step = all_to_all_steps(job, case, entrants)
+    hotspot = _demonstrate(console, job, case, entrants, make_step, num_passes=1)
+    return make_document(job.topology, job.links.value, [layer, hotspot])
 
 
-def _act(
-    console: Console, job: Job, case: Case, entrants: Entrants, prepare: Prepare, passes: int
-) -> dict[str, Any]:
+def _layer_case(job: Job, num_tokens: int) -> Case:
+    routing = granite(_GRANITE_LAYER, [num_tokens] * job.topology.ranks)
+    return Case(
+        f"An expert layer, forward and backward: Granite's routing, {num_tokens} tokens a rank",
+        row_bytes=4 * HIDDEN_SIZE,
+        workload=lambda step: routing,
+        layer_name=lambda step: f"layer {_GRANITE_LAYER}",
+    )
+
+
+def _hotspot_case(job: Job, num_tokens: int) -> Case:
+    size = Size(megabytes=Size().megabytes * num_tokens / 512)
+    case = GENERIC_CASES["hotspot"](job.topology, size)
+    return case._replace(title="A hotspot: every rank sends 90% of its data to rank 0")
+
+
+def _demonstrate(
+    console: Console,
+    job: Job,
+    case: Case,
+    entrants: Entrants,
+    make_step: StepFactory,
+    num_passes: int,
+) -> Figures:
+    """Time one step of each entrant after a warm-up, and print the links' loads and the times.
+
+    `num_passes` is 2 for a step that has a backward pass. It matters only where times are
+    simulated, since the cost model predicts a single pass, without the experts.
+    """
     console.print(f"\n{case.title}", style="bold")
     measurements: dict[str, StepMeasurement] = {}
-    results = {}
+    outputs = {}
     for step, stage in enumerate(("warming up", "timing")):
         console.print(f" {stage}:", end="", style="dim")
-        for name, measurement, outputs in take_turns(job, case, entrants, prepare, step):
+        for name, measurement, tensors in take_turns(job, case, entrants, make_step, step):
             console.print(f" {name};", end="", style="dim")
-            measurements[name], results[name] = measurement, outputs
+            measurements[name] = measurement
+            outputs[name] = tensors
         console.print()
 
-    simulated = job.links is Links.SIMULATED  # the model predicts one pass, without the experts
-    table = new_table("", "simulated time" if simulated else "time", "ratio", "results")
+    is_simulated = job.links is Links.SIMULATED
+    factor = num_passes if is_simulated else 1
+    seconds = {name: measurements[name].seconds * factor for name in entrants}
+    table = new_table("", "simulated time" if is_simulated else "time", "ratio", "results")
     for name, config in entrants.items():
-        error = difference(job, results[name], results[DIRECT])
-        if config and error > _ROUNDING * (config.mode == "dedup"):
-            raise AssertionError(f"{name} differs from direct by {error:.1e}.")
-        verdict = f"same to {error:.0e} (rounding)" if error else "identical"
         table.add_row(
             name,
-            format_seconds(measurements[name].seconds * (passes if simulated else 1)),
-            f"{measurements[DIRECT].seconds / measurements[name].seconds:.2f}x",
-            verdict if config else "",
-            style="bold green" if name == NIMBLE else None,
+            format_seconds(seconds[name]),
+            format_ratio(seconds[DIRECT] / seconds[name]),
+            _check_against_direct(job, name, config, outputs),
+            style=row_style(name),
         )
     sent = {name: measurements[name].sent for name in (DIRECT, NIMBLE)}
     console.print("", draw_links(job.topology, sent, console.options.ascii_only), "", table)
-    seconds = {name: measurements[name].seconds * (passes if simulated else 1) for name in entrants}
     return {
         "title": case.title,
-        "busiest_rank_bytes": busiest_rank(case.workload(0)) * case.row_bytes,
+        "busiest_rank_bytes": case.call(0).busiest_rank_bytes,
         "over_direct": seconds[DIRECT] / seconds[NIMBLE],
-        "entrants": {name: {"median_seconds": each} for name, each in seconds.items()},
-        **snapshot_of_bytes(job.topology, sent, case, 1),
+        "entrants": {name: {"median_seconds": seconds[name]} for name in entrants},
+        **snapshot_figures(measured_snapshot(job.topology, sent), case, num_steps=1),
     }
+
+
+def _check_against_direct(
+    job: Job, name: str, config: Config | None, outputs: dict[str, list[Tensor]]
+) -> str:
+    """Compare an entrant's results with the stock path's, and return the table's verdict."""
+    error = max_relative_error(job, outputs[name], outputs[DIRECT])
+    if config is None:
+        return ""
+    if error > (_DEDUP_TOLERANCE if config.mode == "dedup" else 0):
+        raise AssertionError(f"{name} differs from direct by {error:.1e}.")
+    return f"same to {error:.0e} (rounding)" if error else "identical"

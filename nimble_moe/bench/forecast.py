@@ -1,20 +1,19 @@
-"""A race that is simulated and not run. It needs no ranks and no torch."""
+"""A race that is simulated instead of run, so that it needs no ranks and no torch.
 
-from typing import Any
+Published reports disagree on the bandwidth that NCCL gives one peer. So a group that spans a
+network is simulated in several *scenarios*, and its times and gains are given as ranges.
+"""
+
+from collections.abc import Collection
 
 import numpy as np
 from rich.console import Console
 
-from nimble_moe.bench.cases import DIRECT, NIMBLE, Call, Case, entrants_for, median_index
+from nimble_moe.bench.case import Call, Case, median_index
 from nimble_moe.bench.costs_file import MeasuredCosts
-from nimble_moe.bench.results import (
-    describe_snapshot,
-    describe_totals,
-    format_range,
-    format_ratio,
-    format_seconds,
-    new_table,
-)
+from nimble_moe.bench.entrants import DIRECT, NIMBLE, default_entrants, row_style
+from nimble_moe.bench.formatting import format_range, format_ratio, format_seconds, new_table
+from nimble_moe.bench.results import Figures, describe_case, describe_totals, snapshot_figures
 from nimble_moe.errors import NimbleError
 from nimble_moe.planning.costs import CPU_COSTS, GPU_COSTS, SLOWEST_INTRA_NODE_RATE, Costs
 from nimble_moe.planning.planner import Planner
@@ -34,70 +33,105 @@ from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
 from nimble_moe.workloads.routing import Routing
 
-_SLOWEST_REAL_LINK = 1e9  # a topology with none so fast is one for the testbed
+_MIN_REAL_LINK_RATE = 1e9  # bytes a second; if all links are slower, the topology is a testbed's
+
+_Steps = dict[str, list[Figures]]  # one entrant's figures in every step, for each scenario
 
 
 def forecast(
     name: str, case: Case, topology: Topology, steps: int, measured: MeasuredCosts | None = None
-) -> dict[str, Any]:
-    """Each entrant's median time, and the link that limits it in that median step.
+) -> Figures:
+    """Predict each entrant's median time, and the link that limits it in its median step.
 
-    Figures are for the best rate of one peer, unless their key names a range or a scenario.
+    Args:
+        name: The case's name on the command line.
+        case: The workload to simulate.
+        topology: The cluster to simulate.
+        steps: How many of the case's steps to simulate.
+        measured: Costs that replace the built-in ones.
+
+    Returns:
+        The case's figures. They assume the best rate for one peer, unless their key names a range
+        or a scenario.
+
+    Raises:
+        NimbleError: No step has any traffic.
     """
-    scenarios, calls = scenarios_for(topology, measured), [*map(case.call, range(steps))]
-    if not any(each.busiest_rank_bytes for each in calls):
+    scenarios = scenarios_for(topology, measured)
+    calls = [case.call(step) for step in range(steps)]
+    if not any(call.busiest_rank_bytes for call in calls):
         raise NimbleError(f"{case.title} has no traffic. Give a matrix of bytes that is not zero.")
-    entrants: dict[str, dict[str, Any]] = {}
-    for entrant, config in entrants_for(case, "").items():
+
+    estimates = {}
+    for entrant, config in default_entrants(case).items():
         simulator = Simulator(topology, assumed_costs(topology), config)
-        runs = (simulator.estimates(*each, list(scenarios.values())) for each in calls)
-        by_scenario = zip(*([*map(_figures, run)] for run in runs), strict=True)
-        found = dict(zip(scenarios, by_scenario, strict=True))
-        entrants[entrant] = {"scenarios": {key: _summary(each) for key, each in found.items()}}
-    # The loop ends with nimble-moe.
-    typical = calls[median_index([each["seconds"] for each in found[BEST_PEER]])]
-    stock = Planner(topology).direct(rows_of(typical.workload) * typical.row_bytes)
-    snapshot = TrafficSnapshot(stock, simulator.step(*typical).plan)
-    for each in entrants.values():
-        _compare(each, entrants[DIRECT])
-    medians = {entrant: each["median_seconds"] for entrant, each in entrants.items()}
-    best_static = min((each for each in medians if each != NIMBLE), key=medians.__getitem__)
+        estimates[entrant] = _simulate_steps(simulator, calls, scenarios)
+        if entrant == NIMBLE:
+            typical = calls[median_index(_step_seconds(estimates[NIMBLE][BEST_PEER]))]
+            stock_plan = Planner(topology).direct(rows_of(typical.workload) * typical.row_bytes)
+            snapshot = TrafficSnapshot(stock_plan, simulator.step(*typical).plan)
+
+    entrants = {key: _entrant_figures(estimates[key], estimates[DIRECT]) for key in estimates}
+    baselines = [entrant for entrant in entrants if entrant != NIMBLE]
     return {
         "name": name,
         "title": case.title,
         "busiest_rank_bytes": typical.busiest_rank_bytes,
-        "calls_of_file": [steps, case.steps] if case.steps else None,
-        "lp_bound_seconds": float(np.median([bound(topology, *each) for each in calls])),
+        "calls_of_file": [steps, case.num_file_steps] if case.num_file_steps else None,
+        "lp_bound_seconds": float(np.median([bound(topology, *call) for call in calls])),
         "over_direct": entrants[NIMBLE]["over_direct"],
         "over_direct_range": entrants[NIMBLE]["over_direct_range"],
-        "best_static": best_static,
-        "over_best_static": medians[best_static] / medians[NIMBLE],
+        "best_static": min(baselines, key=lambda entrant: entrants[entrant]["median_seconds"]),
+        "over_best_static": _gain_over_best_static(estimates, BEST_PEER),
         "over_best_static_range": sorted(
-            _over_best_static(entrants, key) for key in range_ends(scenarios)
+            _gain_over_best_static(estimates, scenario) for scenario in range_ends(scenarios)
         ),
-        "published": _published(topology, typical),
+        "published": _published_figures(topology, typical),
         "entrants": entrants,
-        **describe_snapshot(snapshot, case, steps, 1 + typical.routed),
+        **snapshot_figures(snapshot, case, steps, num_passes=2 if typical.is_dispatch else 1),
     }
 
 
 def assumed_costs(topology: Topology) -> Costs:
-    """The built-in costs for real links, or for the testbed's."""
+    """Return the built-in costs: a GPU's, or a CPU's if the links are as slow as a testbed's."""
     fastest = max(topology.nvlink_rate, topology.nic_rate, topology.usual_node.pcie_rate)
-    return CPU_COSTS if fastest < _SLOWEST_REAL_LINK else GPU_COSTS
+    return CPU_COSTS if fastest < _MIN_REAL_LINK_RATE else GPU_COSTS
 
 
 def scenarios_for(topology: Topology, measured: MeasuredCosts | None = None) -> dict[str, Costs]:
-    """NCCL's caps are in doubt on real links, in a group that spans a network, until measured."""
-    domains = {topology.domain_of(rank) for rank in range(topology.ranks)}
-    scenarios = {BEST_PEER: assumed_costs(topology)}
-    in_slowdown = len(domains) > 1 and not (measured and measured.peer_rate)
-    if in_slowdown and scenarios[BEST_PEER] is GPU_COSTS:
+    """Return the costs of each scenario that is worth simulating.
+
+    There are several only where NCCL's limits are unknown: on real links, in a group that spans a
+    network, and while the rate of one peer has not been measured.
+    """
+    costs = assumed_costs(topology)
+    spans_network = len({topology.domain_of(rank) for rank in range(topology.ranks)}) > 1
+    knows_peer_rate = measured is not None and measured.peer_rate
+    if costs is GPU_COSTS and spans_network and not knows_peer_rate:
         scenarios = SCENARIOS
-    return {key: measured.over(each) if measured else each for key, each in scenarios.items()}
+    else:
+        scenarios = {BEST_PEER: costs}
+    return {
+        scenario: measured.apply_to(built_in) if measured else built_in
+        for scenario, built_in in scenarios.items()
+    }
 
 
-def _figures(estimate: Estimate) -> dict[str, Any]:
+def range_ends(scenarios: Collection[str]) -> tuple[str, str]:
+    """Return the two scenarios that a range spans. They are the same if there is only one."""
+    return BEST_PEER, WORST_PEER if WORST_PEER in scenarios else BEST_PEER
+
+
+def _simulate_steps(simulator: Simulator, calls: list[Call], scenarios: dict[str, Costs]) -> _Steps:
+    steps: _Steps = {scenario: [] for scenario in scenarios}
+    for call in calls:
+        estimates = simulator.estimates(*call, list(scenarios.values()))
+        for scenario, estimate in zip(scenarios, estimates, strict=True):
+            steps[scenario].append(_step_figures(estimate))
+    return steps
+
+
+def _step_figures(estimate: Estimate) -> Figures:
     link = estimate.plan.busiest_link
     return {
         "seconds": estimate.breakdown.total,
@@ -108,87 +142,92 @@ def _figures(estimate: Estimate) -> dict[str, Any]:
     }
 
 
-def _summary(steps: tuple[dict[str, Any], ...]) -> dict[str, Any]:
-    seconds = [each["seconds"] for each in steps]
-    typical = {
-        key: value for key, value in steps[median_index(seconds)].items() if key != "seconds"
+def _step_seconds(steps: list[Figures]) -> list[float]:
+    return [step["seconds"] for step in steps]
+
+
+def _median_seconds(steps: list[Figures]) -> float:
+    return float(np.median(_step_seconds(steps)))
+
+
+def _entrant_figures(entrant: _Steps, direct: _Steps) -> Figures:
+    """Summarise an entrant in each scenario. A ratio always compares times of one scenario."""
+    scenarios = {}
+    for scenario, steps in entrant.items():
+        seconds = _step_seconds(steps)
+        typical = steps[median_index(seconds)]
+        scenarios[scenario] = {
+            "median_seconds": _median_seconds(steps),
+            "total_seconds": sum(seconds),
+            **{key: value for key, value in typical.items() if key != "seconds"},
+            "over_direct": _median_seconds(direct[scenario]) / _median_seconds(steps),
+        }
+    ends = [scenarios[scenario] for scenario in range_ends(scenarios)]
+    return {
+        "scenarios": scenarios,
+        **scenarios[BEST_PEER],
+        "seconds_range": sorted(end["median_seconds"] for end in ends),
+        "over_direct_range": sorted(end["over_direct"] for end in ends),
     }
-    return {"median_seconds": float(np.median(seconds)), "total_seconds": sum(seconds), **typical}
 
 
-def _compare(entrant: dict[str, Any], direct: dict[str, Any]) -> None:
-    """Add the ratios and the ranges. Each ratio is of two times in one scenario."""
-    scenarios = entrant["scenarios"]
-    for key, each in scenarios.items():
-        each["over_direct"] = direct["scenarios"][key]["median_seconds"] / each["median_seconds"]
-    ends = [scenarios[key] for key in range_ends(scenarios)]
-    entrant |= scenarios[BEST_PEER]
-    entrant["seconds_range"] = sorted(each["median_seconds"] for each in ends)
-    entrant["over_direct_range"] = sorted(each["over_direct"] for each in ends)
+def _gain_over_best_static(entrants: dict[str, _Steps], scenario: str) -> float:
+    medians = {name: _median_seconds(steps[scenario]) for name, steps in entrants.items()}
+    nimble = medians.pop(NIMBLE)
+    return min(medians.values()) / nimble
 
 
-def range_ends(scenarios: dict[str, Any]) -> tuple[str, str]:
-    """The two scenarios that a range spans."""
-    return BEST_PEER, WORST_PEER if WORST_PEER in scenarios else BEST_PEER
+def _published_figures(topology: Topology, call: Call) -> Figures | None:
+    """Return another dispatcher's published time for the same shapes and cluster, if any."""
+    if not isinstance(call.workload, Routing):
+        return None
+    published = published_result_for(topology, call.workload, call.row_bytes)
+    return published._asdict() if published else None
 
 
-def _over_best_static(entrants: dict[str, Any], scenario: str) -> float:
-    medians = {
-        name: each["scenarios"][scenario]["median_seconds"] for name, each in entrants.items()
-    }
-    ours = medians.pop(NIMBLE)
-    return min(medians.values()) / ours
+def show(console: Console, figures: Figures) -> None:
+    """Print a simulated case as a table, with its gains and their assumptions below.
 
-
-def _published(topology: Topology, call: Call) -> dict[str, Any] | None:
-    workload = call.workload
-    rival = (
-        published_result_for(topology, workload, call.row_bytes)
-        if isinstance(workload, Routing)
-        else None
-    )
-    return rival._asdict() if rival else None
-
-
-def show(console: Console, figures: dict[str, Any]) -> None:
-    table, entrants = new_table("", "predicted", "ratio", "busiest link"), figures["entrants"]
+    Args:
+        console: Where to print.
+        figures: What `forecast` returned.
+    """
+    table = new_table("", "predicted", "ratio", "busiest link")
     for column in table.columns[1:]:
         column.no_wrap = True
-    for name, entrant in entrants.items():
+    for name, entrant in figures["entrants"].items():
         table.add_row(
             name,
             format_range(entrant["seconds_range"], format_seconds),
             format_range(entrant["over_direct_range"], format_ratio),
             entrant["limiting_link"],
-            style="bold green" if name == NIMBLE else None,
+            style=row_style(name),
         )
-    if limit := figures["lp_bound_seconds"]:
-        ratio = format_ratio(entrants[DIRECT]["median_seconds"] / limit)
-        table.add_row("optimum (links alone)", format_seconds(limit), ratio, style="dim")
-    size = format_bytes(figures["busiest_rank_bytes"])
-    console.print(f"\n{figures['title']}, {size} on the busiest rank", style="bold")
+    if lp_bound := figures["lp_bound_seconds"]:
+        ratio = format_ratio(figures["entrants"][DIRECT]["median_seconds"] / lp_bound)
+        table.add_row("optimum (links alone)", format_seconds(lp_bound), ratio, style="dim")
+    console.print(f"\n{describe_case(figures)}", style="bold")
     console.print(table)
-    direct, static = (
-        format_range(figures[f"over_{each}_range"], format_ratio)
-        for each in ("direct", "best_static")
-    )
-    console.print(f" predicted: {direct} over direct, {static} over the best static policy")
-    for note in _notes(figures):
-        console.print(f" {note}")
+    for line in _summary_lines(figures):
+        console.print(f" {line}")
 
 
-def _notes(figures: dict[str, Any]) -> list[str]:
-    notes, scenarios = [describe_totals(figures)], figures["entrants"][NIMBLE]["scenarios"]
-    if SLOW_NVLINK in scenarios:
-        worst = format_bytes(WORST_PEER_RATE)
-        notes += [
-            f"A range is for one peer getting between {worst}/s and a whole NIC.",
-            f"If NCCL holds NVLink to {format_bytes(SLOWEST_INTRA_NODE_RATE)}/s in this group: "
-            f"{format_ratio(scenarios[SLOW_NVLINK]['over_direct'])} over direct.",
+def _summary_lines(figures: Figures) -> list[str]:
+    over_direct = format_range(figures["over_direct_range"], format_ratio)
+    over_static = format_range(figures["over_best_static_range"], format_ratio)
+    lines = [f"predicted: {over_direct} over direct, {over_static} over the best static policy"]
+    if totals := describe_totals(figures):
+        lines.append(totals)
+    if slow_nvlink := figures["entrants"][NIMBLE]["scenarios"].get(SLOW_NVLINK):
+        lines += [
+            f"Ranges assume that NCCL gives one peer from {format_bytes(WORST_PEER_RATE)}/s to a "
+            "whole NIC.",
+            f"If NCCL limits NVLink to {format_bytes(SLOWEST_INTRA_NODE_RATE)}/s in this group: "
+            f"{format_ratio(slow_nvlink['over_direct'])} over direct.",
         ]
-    if rival := figures["published"]:
-        notes.append(
-            f"{rival['name']} was measured at {format_seconds(rival['seconds'])} on these shapes, "
-            f"without permutation or host time ({rival['source']})."
+    if published := figures["published"]:
+        lines.append(
+            f"{published['name']} was measured at {format_seconds(published['seconds'])} on these "
+            f"shapes, without permutation or host time ({published['source']})."
         )
-    return list(filter(None, notes))
+    return lines

@@ -1,6 +1,6 @@
-"""Each kernel's speed beside a plain device copy and its torch reference.
+"""Times each Triton kernel beside its torch reference and a plain device copy.
 
-Bandwidth is the bytes that must be read and written, over the time of a launch.
+A kernel's bandwidth is the bytes that it must read and write, divided by the time of a launch.
 """
 
 import time
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nimble_kernels import TORCH, TRITON, Kernels
 from nimble_kernels.copy_segments import SEGMENT, Segments
@@ -24,81 +25,144 @@ from nimble_moe.planning.costs import GPU_COSTS
 from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.topology import Topology
 
-_COPIES = 4  # of each row, as when top-8 routing meets two nodes
-Call = tuple[str, int, Callable[[Kernels], object]]  # a name, the bytes that it moves, and a launch
+_TOP_K = 8
+_COPIES_PER_TOKEN = 4  # as when top-8 routing meets two nodes
+_NUM_SEGMENTS = 64
 
 
-class Speed(NamedTuple):
+class KernelCall(NamedTuple):
+    """A launch to time.
+
+    Attributes:
+        kernel: The label of its line in the output.
+        moved: The bytes that it reads and writes, or 0 where only its time matters.
+        launch: Runs it once, with the given implementation of the kernels.
+    """
+
     kernel: str
-    moved: int  # bytes, or 0 for the routing tables, where only the time matters
+    moved: int
+    launch: Callable[[Kernels], object]
+
+
+class KernelSpeed(NamedTuple):
+    """The times of a KernelCall.
+
+    Attributes:
+        kernel: As in the call.
+        moved: As in the call.
+        seconds: The time of one launch of the Triton kernel.
+        reference_seconds: The time of the torch reference.
+    """
+
+    kernel: str
+    moved: int
     seconds: float
     reference_seconds: float
 
 
-def seconds_of(call: Callable[[], object], device: torch.device, repeats: int) -> float:
-    """The median of three runs of `repeats` launches, after one run that warms up."""
+def copy_rate(device: torch.device, size: int, repeats: int) -> float:
+    """Return the bytes a second, read plus written, of torch's own copy of `size` bytes."""
+    source, target = torch.zeros(2, size, dtype=torch.uint8, device=device)
+    return 2 * size / _seconds_per_launch(partial(target.copy_, source), device, repeats)
+
+
+def measure(
+    calls: Iterator[KernelCall], device: torch.device, repeats: int
+) -> Iterator[KernelSpeed]:
+    """Time each call, in runs of `repeats` launches for Triton and of one for the reference."""
+    for call in calls:
+        seconds = _seconds_per_launch(partial(call.launch, TRITON), device, repeats)
+        reference_seconds = _seconds_per_launch(partial(call.launch, TORCH), device, 1)
+        yield KernelSpeed(call.kernel, call.moved, seconds, reference_seconds)
+
+
+def data_calls(device: torch.device, size: int, hidden: int) -> Iterator[KernelCall]:
+    """Yield the kernels that move tokens, on about `size` bytes of bf16 rows in a random order."""
+    num_tokens = max(size // (2 * hidden * _COPIES_PER_TOKEN), 1)
+    tokens = torch.randn(num_tokens, hidden, device=device).bfloat16()
+    grads = tokens.repeat(_COPIES_PER_TOKEN, 1)
+    rows = tokens.repeat(_COPIES_PER_TOKEN, 1)
+    weights = torch.ones(len(rows), device=device)
+    places = torch.randperm(len(rows), device=device).view(num_tokens, _COPIES_PER_TOKEN)
+    to_arena = _make_row_map(places, NEW_SUM)
+    to_experts = _make_row_map(places, TO_EXPERT)
+    bf16 = _make_buffers(tokens, rows, payload_bytes=2 * hidden)
+    fp8 = _make_buffers(tokens, rows, payload_bytes=fp8_row_bytes(hidden))
+    all_tokens = Step(0, num_tokens, 0, 0)
+    copy_arguments = as_bytes(rows), as_bytes(grads), as_bytes(rows), _reversing_segments(rows)
+
+    yield KernelCall(
+        "copy_segments",
+        2 * rows.nbytes,
+        lambda kernels: kernels.copy_segments(*copy_arguments, 0),
+    )
+    yield KernelCall(
+        "scatter_rows",
+        tokens.nbytes + rows.nbytes,
+        lambda kernels: kernels.scatter_rows(bf16, to_arena, None, False)(all_tokens),
+    )
+    yield KernelCall(
+        "... as fp8",
+        tokens.nbytes + fp8.arena.nbytes,
+        lambda kernels: kernels.scatter_rows(fp8, to_arena, None, True)(all_tokens),
+    )
+    yield KernelCall(
+        "reduce_rows",
+        tokens.nbytes + rows.nbytes,
+        lambda kernels: kernels.reduce_rows(bf16, to_experts, weights)(all_tokens),
+    )
+    yield KernelCall(
+        "weight_grads",
+        3 * rows.nbytes,
+        lambda kernels: kernels.weight_grads(grads, rows, weights),
+    )
+
+
+def routing_calls(device: torch.device, num_tokens: int, num_experts: int) -> Iterator[KernelCall]:
+    """Yield the kernels that count tokens, for top-8 routing on two nodes of eight GPUs."""
+    planner = TokenPlanner(Topology.load("h100"), None, Config(mode="dedup"), GPU_COSTS)
+    counter = TokenCounter(planner, 0, num_experts, device)
+    ids = torch.randint(num_experts, (num_tokens, _TOP_K), device=device)
+    num_blocks = planner.blocks
+    yield KernelCall(
+        "count_routes", 0, lambda kernels: kernels.count_routes(ids, counter.lists, num_blocks)
+    )
+    yield KernelCall(
+        "+ pack_counts", 0, lambda kernels: counter.count(kernels, ids, [0] * HEADER, False)
+    )
+
+
+def _seconds_per_launch(launch: Callable[[], object], device: torch.device, repeats: int) -> float:
+    """Return the median of three runs of `repeats` launches, after one run that warms up."""
     runs = []
     for _ in range(4):
-        began = time.perf_counter()
+        start = time.perf_counter()
         for _ in range(repeats):
-            call()
+            launch()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        runs.append((time.perf_counter() - began) / repeats)
+        runs.append((time.perf_counter() - start) / repeats)
     return float(np.median(runs[1:]))
 
 
-def copy_rate(device: torch.device, size: int, repeats: int) -> float:
-    """Bytes a second, read and written, of torch's own copy of `size` bytes."""
-    source, target = torch.zeros(2, size, dtype=torch.uint8, device=device)
-    return 2 * size / seconds_of(partial(target.copy_, source), device, repeats)
+def _make_row_map(places: Tensor, flags: int) -> RowMap:
+    """Map each token to its rows `places` [T, copies]. A slot is 4 × row + flags, or else -1."""
+    num_tokens = len(places)
+    unused = torch.full_like(places, -1)
+    own_token = -1 - torch.arange(num_tokens, device=places.device)[:, None]
+    slots = torch.cat([places * 4 + flags, unused, own_token], 1).int()
+    return RowMap(slots, slots.new_empty(num_tokens, _TOP_K))
 
 
-def measure(calls: Iterator[Call], device: torch.device, repeats: int) -> Iterator[Speed]:
-    for name, moved, launch in calls:
-        ours, reference = (partial(launch, each) for each in (TRITON, TORCH))
-        yield Speed(
-            name, moved, seconds_of(ours, device, repeats), seconds_of(reference, device, 1)
-        )
+def _make_buffers(tokens: Tensor, expert_rows: Tensor, payload_bytes: int) -> Rows:
+    """Add an arena with a row of `payload_bytes` for each of the experts' rows."""
+    wire = wire_format(payload_bytes, _TOP_K, 0, False)
+    arena = tokens.new_zeros(len(expert_rows), wire.row_bytes, dtype=torch.uint8)
+    return Rows(tokens, arena, expert_rows, wire)
 
 
-def data_calls(device: torch.device, size: int, hidden: int) -> Iterator[Call]:
-    """The kernels that move tokens, on about `size` bytes of bf16 rows in a random order."""
-    count = max(size // (2 * hidden * _COPIES), 1)
-    tokens = torch.randn(count, hidden, device=device).bfloat16()
-    arena, rows = (tokens.repeat(_COPIES, 1) for _ in range(2))
-    places = torch.randperm(len(rows), device=device).view(count, _COPIES) * 4
-    own, unused = -1 - torch.arange(count, device=device)[:, None], torch.full_like(places, -1)
-    to_arena, to_experts = (
-        RowMap(torch.cat([places + flags, unused, own], 1).int(), own.new_empty(count, 8).int())
-        for flags in (NEW_SUM, TO_EXPERT)
-    )
-    plain, as_fp8 = (
-        Rows(tokens, tokens.new_zeros(len(rows), wire.row_bytes, dtype=torch.uint8), rows, wire)
-        for wire in (wire_format(size, 8, 0, False) for size in (2 * hidden, fp8_row_bytes(hidden)))
-    )
-    weights, step = torch.ones(len(rows), device=device), Step(0, count, 0, 0)
-
-    edges = np.linspace(0, len(rows), 65).astype(np.int64) * 2 * hidden
-    pieces = pairwise(edges)
-    table = np.array([(0, 1, lo, 0, rows.nbytes - hi, hi - lo) for lo, hi in pieces], SEGMENT)
-    flat = as_bytes(rows), as_bytes(arena), as_bytes(rows), Segments(table, 1, device)
-    fanned, quantised = tokens.nbytes + rows.nbytes, tokens.nbytes + as_fp8.arena.nbytes
-    yield "copy_segments", 2 * rows.nbytes, lambda each: each.copy_segments(*flat, 0)
-    yield "scatter_rows", fanned, lambda each: each.scatter_rows(plain, to_arena, None, False)(step)
-    yield (
-        "... as fp8",
-        quantised,
-        lambda each: each.scatter_rows(as_fp8, to_arena, None, True)(step),
-    )
-    yield "reduce_rows", fanned, lambda each: each.reduce_rows(plain, to_experts, weights)(step)
-    yield "weight_grads", 3 * rows.nbytes, lambda each: each.weight_grads(arena, rows, weights)
-
-
-def routing_calls(device: torch.device, tokens: int, experts: int) -> Iterator[Call]:
-    """The kernels that count, for top-8 routing on two nodes of eight GPUs."""
-    planner = TokenPlanner(Topology.load("h100"), None, Config(mode="dedup"), GPU_COSTS)
-    counter = TokenCounter(planner, 0, experts, device)
-    ids, blocks = torch.randint(experts, (tokens, 8), device=device), planner.blocks
-    yield "count_routes", 0, lambda each: each.count_routes(ids, counter.lists, blocks)
-    yield "+ pack_counts", 0, lambda each: counter.count(each, ids, [0] * HEADER, False)
+def _reversing_segments(rows: Tensor) -> Segments:
+    """Cut `rows` into segments of whole rows, which are copied in the opposite order."""
+    edges = np.linspace(0, len(rows), _NUM_SEGMENTS + 1).astype(np.int64) * rows[0].nbytes
+    table = [(0, 1, start, 0, rows.nbytes - end, end - start) for start, end in pairwise(edges)]
+    return Segments(np.array(table, SEGMENT), 1, rows.device)

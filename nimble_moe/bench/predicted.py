@@ -1,49 +1,45 @@
 """A model's measured times beside what `simulate` predicts, with and without measured costs."""
 
-from typing import Any
-
 from rich.console import Console
 
-from nimble_moe.bench.cases import DIRECT, NIMBLE, Case, Entrants
+from nimble_moe.bench.case import Case
 from nimble_moe.bench.costs_file import MeasuredCosts
+from nimble_moe.bench.entrants import Entrants, row_style
 from nimble_moe.bench.forecast import assumed_costs, range_ends, scenarios_for
-from nimble_moe.bench.results import format_range, format_ratio, format_seconds, new_table
+from nimble_moe.bench.formatting import format_range, format_seconds, new_table
+from nimble_moe.bench.results import Figures
 from nimble_moe.planning.simulator import BEST_PEER, Simulator
 from nimble_moe.topology import Topology
 
 
-def predictions(
+def predict_entrants(
     topology: Topology, case: Case, entrants: Entrants, measured: MeasuredCosts
-) -> dict[str, Any]:
-    """Each entrant's seconds for the case's first step."""
-    built_in, found = scenarios_for(topology), {}
-    machines = [built_in[key] for key in range_ends(built_in)]
-    machines.append(scenarios_for(topology, measured)[BEST_PEER])
+) -> dict[str, Figures]:
+    """Predict each entrant's time for the case's first step, from built-in and measured costs."""
+    built_in = scenarios_for(topology)
+    all_costs = [built_in[scenario] for scenario in range_ends(built_in)]
+    all_costs.append(scenarios_for(topology, measured)[BEST_PEER])
+    predictions = {}
     for name, config in entrants.items():
         simulator = Simulator(topology, assumed_costs(topology), config)
-        *ends, own = (each.breakdown.total for each in simulator.estimates(*case.call(0), machines))
-        found[name] = {"seconds_range": sorted(ends), "seconds_with_measured_costs": own}
-    return found
+        estimates = simulator.estimates(*case.call(0), all_costs)
+        *ends, with_measured_costs = (estimate.breakdown.total for estimate in estimates)
+        predictions[name] = {
+            "seconds_range": sorted(ends),
+            "seconds_with_measured_costs": with_measured_costs,
+        }
+    return predictions
 
 
-def show_predictions(console: Console, race: dict[str, Any]) -> None:
+def print_predictions(console: Console, figures: Figures) -> None:
+    """Print a race's measured times beside the predictions under its key "predicted"."""
     table = new_table("", "measured", "predicted", "with measured costs")
-    for name, predicted in race["predicted"].items():
+    for name, predicted in figures["predicted"].items():
         table.add_row(
             name,
-            format_seconds(race["entrants"][name]["median_seconds"]),
+            format_seconds(figures["entrants"][name]["median_seconds"]),
             format_range(predicted["seconds_range"], format_seconds),
             format_seconds(predicted["seconds_with_measured_costs"]),
-            style="bold green" if name == NIMBLE else None,
+            style=row_style(name),
         )
     console.print("", table)
-    deepep = race["deepep"]
-    if "not_timed" in deepep:
-        console.print(f" DeepEP was not timed: {deepep['not_timed']}")
-        return
-    seconds, stock = deepep["median_seconds"], race["entrants"][DIRECT]["median_seconds"]
-    console.print(
-        f" DeepEP {deepep['version']} took {format_seconds(seconds)}, "
-        f"{format_ratio(stock / seconds)} over direct. That leaves out the sort by expert and its "
-        "inverse, which all times above include."
-    )

@@ -1,4 +1,15 @@
-"""The `nimble-moe` command. Each subcommand is a module with `add_arguments` and `main`."""
+"""The `nimble-moe` command line.
+
+Each command is a module of the same name, with `add_arguments(parser)` and `main(options)`. It
+parses options and calls the folder that does the work. Only the module of the chosen command is
+imported, and most modules import torch only once they need it, so that --help and errors are quick.
+
+    common                              options, files and the start of ranks, for all commands
+    topo, simulate, report, dashboard   run in one process, and start no ranks
+    demo, bench, trial                  start themselves again as ranks, unless they are ranks
+    doctor                              runs alone or under torchrun
+    testbed, run                        run the user's own program
+"""
 
 import argparse
 import errno
@@ -14,54 +25,70 @@ from nimble_moe.config import expand_path
 from nimble_moe.errors import NimbleError, quoted, readable
 
 _COMMANDS = {
-    "demo": "watch a real model's token traffic go faster, with the same results",
-    "bench": "race nimble-moe against its baselines",
-    "trial": "slow, load or damage a link under a running job, on the testbed",
+    "demo": "time a real expert layer with and without nimble-moe, on any Linux machine",
+    "bench": "time nimble-moe against the stock all-to-all and other baselines",
+    "trial": "show how a running job reacts to a slow, busy or lossy link, on the testbed",
     "topo": "show a machine's links, and save them as a topology file",
     "simulate": "predict the gain on any cluster, without GPUs",
     "doctor": "check the installation, the results and every link",
-    "report": "one HTML page from a recording or a benchmark",
+    "report": "make an HTML page from a recording or a benchmark",
     "dashboard": "create a W&B workspace for nimble-moe's metrics",
-    "testbed": "run any command as ranks on shaped links",
-    "run": "run a Megatron script with --moe-dispatcher nimble among its flags",
+    "testbed": "run any command as ranks on one machine, on virtual links of limited rates",
+    "run": "run an unedited Megatron script, with --moe-dispatcher nimble among its flags",
 }
-_MAY_BE_PATHS = ("topology", "source", "workloads", "cases")  # or presets' and cases' names
+# Options that hold either a path or the name of a preset or a case, and so are not of type Path.
+_PATH_OR_NAME_OPTIONS = ("topology", "source", "workloads", "cases")
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors shorten the overlong arguments that they quote."""
+
     def error(self, message: str) -> NoReturn:
         super().error(readable(message))
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
+    """Parse a command line.
+
+    Args:
+        arguments: The words after the program's name.
+
+    Returns:
+        The command's options. They also hold its function as `main`, and the words as `arguments`.
+
+    Raises:
+        SystemExit: The arguments are invalid, or ask for --help or --version.
+    """
     parser = _Parser(
-        "nimble-moe", description="Mixture-of-Experts token dispatch over every NVLink and NIC."
+        "nimble-moe",
+        description="Mixture-of-Experts token dispatch over every NVLink and NIC.",
+        epilog="`nimble-moe COMMAND --help` lists a command's options.",
     )
     parser.add_argument("--version", action="version", version=f"nimble-moe {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        if arguments[:1] == [name]:  # the others' imports are not worth waiting for
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description)
+        if arguments[:1] == [name]:
             module = import_module(f"{__name__}.{name}")
             module.add_arguments(command)
             command.set_defaults(main=module.main, arguments=arguments)
     return parser.parse_args(arguments)
 
 
-def _expand_paths(options: argparse.Namespace) -> None:
-    """A shell leaves ~ alone in quotes, and in --json=~/file."""
-    for name, value in vars(options).items():
-        if isinstance(value, Path):
-            setattr(options, name, Path(expand_path("A path", str(value))))
-        elif name in _MAY_BE_PATHS and isinstance(value, list):
-            setattr(options, name, [expand_path("A path", each) for each in value])
-        elif name in _MAY_BE_PATHS and value:
-            setattr(options, name, expand_path("A path", value))
-
-
 def main(arguments: list[str] | None = None) -> int:
+    """Run a command. An error that the user can fix is printed without a traceback.
+
+    Args:
+        arguments: The words after the program's name, or None to take them from `sys.argv`.
+
+    Returns:
+        The exit code: the command's own, 2 for bad input, or 130 after Ctrl-C.
+    """
     options = parse(sys.argv[1:] if arguments is None else arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper) and options.arguments[0] != "run":
+    # The user's own script keeps its standard output as it is, and its tracebacks.
+    runs_users_script = options.arguments[0] == "run"
+    if isinstance(sys.stdout, io.TextIOWrapper) and not runs_users_script:
         sys.stdout.reconfigure(errors="replace")  # an ASCII locale has no "×"
     try:
         _expand_paths(options)
@@ -69,14 +96,25 @@ def main(arguments: list[str] | None = None) -> int:
     except NimbleError as error:
         problem = str(error)
     except MemoryError:
-        if options.arguments[0] == "run":  # the user's own script, whose traceback they need
+        if runs_users_script:
             raise
         problem = "This machine ran out of memory. Use fewer tokens, steps or ranks."
     except OSError as error:
-        if options.arguments[0] == "run" or error.errno != errno.ENAMETOOLONG:
+        if runs_users_script or error.errno != errno.ENAMETOOLONG:
             raise
         problem = f"The name {quoted(error.filename)} is too long for a file. Check the path."
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     print(f"nimble-moe: {problem}", file=sys.stderr)
     return 2
+
+
+def _expand_paths(options: argparse.Namespace) -> None:
+    """Expand ~ in all paths, since a shell leaves it alone in quotes and in --json=~/file."""
+    for name, value in vars(options).items():
+        if isinstance(value, Path):
+            setattr(options, name, Path(expand_path("A path", str(value))))
+        elif name in _PATH_OR_NAME_OPTIONS and isinstance(value, list):
+            setattr(options, name, [expand_path("A path", item) for item in value])
+        elif name in _PATH_OR_NAME_OPTIONS and value:
+            setattr(options, name, expand_path("A path", value))

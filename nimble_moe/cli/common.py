@@ -1,4 +1,4 @@
-"""What the commands share: options for a topology, and starting themselves as ranks."""
+"""What several commands share: options, checks of files, and starting themselves again as ranks."""
 
 import argparse
 import json
@@ -8,82 +8,96 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nimble_moe.bench.cases import Size
+from nimble_moe.bench.case import Size
 from nimble_moe.config import parse_setting
 from nimble_moe.errors import NimbleError, shorten
 from nimble_moe.topology import Topology
 from nimble_moe.workloads.limits import read_at_most
 
-MOST_COUNT = 1 << 20  # of tokens on a rank, of values in a token, or of steps
-MOST_FACTOR = 10**7  # of megabytes, or of a scale
-_MOST_JSON_BYTES = 64 << 20
+_MAX_INT = 1 << 20  # tokens on a rank, values in a token, or steps
+_MAX_FLOAT = 10**7  # megabytes, or a scale
+_MAX_JSON_BYTES = 64 << 20
 
 
-def positive(kind: type, most: float | None = None) -> Callable[[str], float]:
-    """An argparse type for an int or a float above 0."""
-    limit = most or (MOST_COUNT if kind is int else MOST_FACTOR)
+def positive(kind: type, maximum: float | None = None) -> Callable[[str], float]:
+    """Return an argparse type for an int or a float that is above 0, and not absurdly large."""
+    upper_limit = maximum or (_MAX_INT if kind is int else _MAX_FLOAT)
 
     def number(text: str) -> float:
         try:
-            value = parse_setting("it", text, kind)
+            value = parse_setting("the value", text, kind)
         except NimbleError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
-        if not 0 < value <= limit:
+        if not 0 < value <= upper_limit:
             raise argparse.ArgumentTypeError(
-                f"{shorten(text)} is out of range. It must be above 0 and at most {limit:,}."
+                f"{shorten(text)} is out of range. It must be above 0 and at most {upper_limit:,}."
             )
         return value
 
     return number
 
 
-def add_topology_options(parser: argparse.ArgumentParser) -> None:
+def add_testbed_options(parser: argparse.ArgumentParser) -> None:
+    """Add --topology and --scale, which `load_testbed_topology` reads."""
     parser.add_argument(
         "--topology",
         default=os.environ.get("NIMBLE_TOPOLOGY", ""),
-        help="a preset or a JSON file (default: NIMBLE_TOPOLOGY, or else the preset testbed)",
+        help="a preset or a topology file; `nimble-moe topo --help` lists the presets "
+        "(default: NIMBLE_TOPOLOGY, or else the preset testbed)",
     )
     parser.add_argument(
-        "--scale", type=positive(float), default=1, help="multiply the testbed's link rates by this"
+        "--scale",
+        type=positive(float),
+        default=1,
+        help="multiply the rates of the testbed's links by this factor",
     )
 
 
-def add_size_options(parser: argparse.ArgumentParser, defaults: Size) -> None:
-    for name, kind, meaning in (
-        ("megabytes", positive(float), "what a transfer's busiest rank sends or receives"),
-        ("hot_share", positive(float, 1), "the share of each rank's data that goes to the hotspot"),
-        ("tokens", positive(int), "tokens on the average rank"),
-        ("hidden", positive(int), "the hidden size of those bf16 tokens"),
-    ):
-        default, flag = getattr(defaults, name), f"--{name.replace('_', '-')}"
-        parser.add_argument(
-            flag, type=kind, default=default, help=f"{meaning} (default: {default})"
-        )
-
-
-def size_of(options: argparse.Namespace) -> Size:
-    return Size(*(getattr(options, name) for name in Size._fields))
-
-
-def testbed_topology(options: argparse.Namespace) -> Topology:
+def load_testbed_topology(options: argparse.Namespace) -> Topology:
+    """Return the topology that the testbed should build."""
     return Topology.load(options.topology or "testbed").scaled(options.scale)
 
 
-def unwritable(path: Path | None) -> bool:
+def add_size_options(parser: argparse.ArgumentParser, defaults: Size) -> None:
+    """Add a flag for each field of Size, which `size_from_options` reads."""
+    for name, kind, meaning in (
+        ("megabytes", positive(float), "what the busiest rank of an all-to-all sends or receives"),
+        ("hot_share", positive(float, 1), "the fraction of each rank's data that a hotspot gets"),
+        ("tokens", positive(int), "the tokens on the average rank of a dispatch"),
+        ("hidden", positive(int), "the hidden size of the bf16 tokens, unless a model sets it"),
+    ):
+        parser.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=kind,
+            default=getattr(defaults, name),
+            help=f"{meaning} (default: %(default)s)",
+        )
+
+
+def size_from_options(options: argparse.Namespace) -> Size:
+    """Return the size that the flags of `add_size_options` ask for."""
+    return Size(*(getattr(options, name) for name in Size._fields))
+
+
+def is_unwritable(path: Path | None) -> bool:
+    """Return whether an output file was named, and can be neither created nor replaced."""
     if path is None:
         return False
     return path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
 
 
 def check_writable(path: Path | None) -> None:
-    if unwritable(path):
-        raise NimbleError(f"{path} cannot be written. Name a file in a folder that exists.")
+    """Raise a NimbleError now, and not after a long run, if an output file cannot be written."""
+    if is_unwritable(path):
+        raise NimbleError(
+            f"{path} cannot be written. Name a file in a folder that exists and is writable."
+        )
 
 
 def read_json(path: Path, remedy: str) -> Any:
-    """What an earlier command wrote. An error ends with `remedy`."""
+    """Read what an earlier command wrote. If it is not JSON, the NimbleError ends with `remedy`."""
     try:
-        return json.loads(read_at_most(path, _MOST_JSON_BYTES))
+        return json.loads(read_at_most(path, _MAX_JSON_BYTES))
     except NimbleError as error:
         raise NimbleError(f"{path}: {error}") from None
     except (OSError, ValueError, RecursionError) as error:
@@ -91,18 +105,22 @@ def read_json(path: Path, remedy: str) -> Any:
 
 
 def is_rank() -> bool:
-    """Whether torchrun or the testbed started this process."""
+    """Return whether torchrun or the testbed started this process."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def relaunch(topology: Topology, options: argparse.Namespace, shaped: bool = True) -> int:
-    """Run this same command as ranks: on the testbed if this machine allows it."""
+def relaunch_as_ranks(topology: Topology, options: argparse.Namespace, shaped: bool = True) -> int:
+    """Run this same command once for each GPU of the topology, and return the job's exit code.
+
+    The ranks run on the testbed. If `shaped` is false, or this machine does not allow the testbed,
+    they run over loopback.
+    """
     from nimble_kernels.warmup import warm_host_kernels
     from nimble_moe.bench import testbed
     from nimble_moe.dispatch.warmup import warm_up
 
     print("Compiling the planner and the kernels (the first time only)...", file=sys.stderr)
-    warm_up()  # here, so that the ranks find them in the cache
+    warm_up()  # once and here, so that all ranks find them in numba's cache
     warm_host_kernels()
     print(f"Starting {topology.ranks} ranks...", file=sys.stderr)
     command = [sys.executable, "-m", "nimble_moe", *options.arguments]

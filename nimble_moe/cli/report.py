@@ -1,32 +1,41 @@
-"""nimble-moe report"""
+"""`nimble-moe report`: make an HTML page from a recording or a benchmark."""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
-from nimble_moe.bench.cases import Size, make_cases
+from nimble_moe.bench.case import Size
+from nimble_moe.bench.cases import make_cases
 from nimble_moe.bench.forecast import forecast
-from nimble_moe.bench.results import document_of
+from nimble_moe.bench.results import make_document
 from nimble_moe.cli.common import check_writable, positive, read_json
 from nimble_moe.errors import NimbleError
 from nimble_moe.workloads.recording import is_recording, read_recording
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, help="a recording, or the JSON of bench or simulate")
+    """Add the command's options to its parser."""
+    parser.add_argument(
+        "source", type=Path, help="a recording's folder, or the JSON of `bench` or `simulate`"
+    )
     parser.add_argument(
         "--output",
         "-o",
         type=Path,
         default="nimble-moe-report.html",
-        help="the page, or a .png for a chart of the gains alone (default: %(default)s)",
+        metavar="FILE",
+        help="the page to write; a .png file gets only a chart of the gains (default: %(default)s)",
     )
     parser.add_argument(
-        "--steps", type=positive(int), default=64, help="a recording's last so many (default: 64)"
+        "--steps",
+        type=positive(int),
+        default=64,
+        help="how many calls to simulate, from the end of a recording (default: %(default)s)",
     )
 
 
 def main(options: argparse.Namespace) -> int:
+    """Write the page or the chart, and return the exit code."""
     source, output = options.source, options.output
     check_writable(output)
     if output.resolve() == source.resolve():
@@ -34,15 +43,16 @@ def main(options: argparse.Namespace) -> int:
     if is_recording(source):
         document = _replay(source, options.steps)
     else:
-        document = read_json(source, "Give a recording, or what --json wrote.")
-    from nimble_moe.report.page import chart, page  # seconds, which a refusal need not wait for
+        document = read_json(source, "Give a recording, or the JSON of `bench` or `simulate`.")
+    # This import takes seconds, which the errors above need not wait for.
+    from nimble_moe.report.page import render_chart, render_page
 
-    text = page(document, source.resolve().name)  # which checks the document too
+    html = render_page(document, source.resolve().name)  # it checks the document for a chart too
     try:
         if output.suffix.lower() == ".png":
-            chart(document, source.name).savefig(output, metadata={"Software": None})
+            render_chart(document, source.name).savefig(output, metadata={"Software": None})
         else:
-            output.write_text(text, "utf-8", "replace")
+            output.write_text(html, "utf-8", "replace")
     except OSError as error:
         raise NimbleError(f"{output} cannot be written: {error}.") from None
     print(f"Wrote {output}")
@@ -50,8 +60,9 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _replay(path: Path, steps: int) -> dict[str, Any]:
+    """Simulate a recording's last `steps` calls, on the links as the recorded job found them."""
     topology = read_recording(path).as_found()
-    (name, case), *_ = make_cases([str(path.absolute())], topology, Size()).items()
-    return document_of(
-        topology, "simulated", [forecast(name, case.last(steps), topology, min(steps, case.steps))]
-    )
+    name = str(path.absolute())
+    case = make_cases([name], topology, Size())[name].last_steps(steps)
+    figures = forecast(name, case, topology, case.num_file_steps)
+    return make_document(topology, "simulated", [figures])

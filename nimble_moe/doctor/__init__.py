@@ -1,17 +1,8 @@
-"""Checks of an installation and a cluster. A finding that is not well says what to do.
+"""`nimble-moe doctor`: checks of an installation and a cluster, each with a remedy if it fails.
 
-local    what one process can see
-cluster  what takes all ranks: results, and the rate of each link
-rates    what NCCL gives one peer and all peers, over the network and over NVLink
+findings    the result of one check
+local       checks within one process: versions, the hook, counters and NCCL's settings
+cluster     checks of the whole job: the topology, results, and each cable's rate
+rates       judges the bandwidth to one peer and to all peers, which bench.peer_rates measures
+diagnosis   runs all checks, and gives the findings as text or JSON
 """
-
-from typing import NamedTuple
-
-OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
-
-
-class Finding(NamedTuple):
-    level: str
-    subject: str
-    text: str
-    remedy: str = ""

@@ -1,4 +1,8 @@
-"""One HTML page from the JSON of `bench` or `simulate`. It has no script, and loads nothing."""
+"""Turns a benchmark's JSON document into one HTML page, or into one chart of its gains.
+
+The page has no script and loads nothing, since its images are embedded. So it can be sent to
+others, and opened on a machine with no network.
+"""
 
 import base64
 import io
@@ -6,150 +10,162 @@ from importlib.resources import files
 from typing import Any
 
 import jinja2
-import numpy as np
 from matplotlib.figure import Figure
 
-from nimble_moe.bench.cases import DIRECT, NIMBLE
-from nimble_moe.bench.results import (
-    FORMAT_VERSION,
-    describe_totals,
-    format_range,
-    format_ratio,
-    format_seconds,
-)
+from nimble_moe.bench.entrants import NIMBLE
+from nimble_moe.bench.formatting import format_range, format_ratio
+from nimble_moe.bench.results import FORMAT_VERSION, Figures, describe_totals
 from nimble_moe.errors import NimbleError
+from nimble_moe.report.charts import draw_gains, draw_times
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
-from nimble_moe.wandb.pictures import draw, new_figure
+from nimble_moe.wandb.pictures import draw
 
+# Each picture's caption, in the order of the page.
 _CAPTIONS = {
-    "times": "The median time of each entrant",
+    "times": "The median time of nimble-moe and of each baseline",
     "links": "How long each NIC, and the busiest link inside each node, is busy",
-    "traffic": "What each rank has for each other, with every copy counted",
+    "traffic": "What each rank has for each other rank, with every copy counted",
     "experts": "Each expert's tokens, against the mean of its layer",
 }
+_MIN_LINK_SHARE = 0.6  # of a step's time, from which the links count as its bottleneck
+# What reading a document raises if it lacks a key, or has a value of the wrong type.
+_DAMAGE_ERRORS = (
+    KeyError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    ArithmeticError,
+    jinja2.UndefinedError,
+)
 
 
-def page(document: dict[str, Any], source: str) -> str:
-    if isinstance(document, dict) and "heats" in document:
-        document = _as_one(document, source)
+def render_page(document: dict[str, Any], source: str) -> str:
+    """Check a document, and render it as HTML.
+
+    Args:
+        document: The parsed JSON of `bench`, `bench --headline`, `simulate` or `demo`.
+        source: Its name, for the page's title and for error messages.
+
+    Returns:
+        The whole page.
+
+    Raises:
+        NimbleError: The document has no cases, is of another version, or is damaged.
+    """
+    document = _merge_headline(document, source)
     if not isinstance(document, dict) or not document.get("cases"):
-        raise NimbleError(f"{source} has no cases. Give a recording, or what --json wrote.")
+        raise NimbleError(
+            f"{source} has no cases. Give a recording, or the JSON of `bench` or `simulate`."
+        )
     if document.get("version") != FORMAT_VERSION:
-        raise NimbleError(f"{source} is of version {document.get('version')}. Upgrade nimble-moe.")
+        raise NimbleError(
+            f"{source} has format version {document.get('version')}, but this release reads "
+            f"version {FORMAT_VERSION}. Upgrade nimble-moe."
+        )
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"bytes": format_bytes}
     template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
     try:
         topology = Topology.from_dict(document["topology"])
         cases = [
-            case | {"limit": _verdict(case), "images": _images(case)} for case in document["cases"]
+            case | {"summary": _summarize(case), "images": _encode_images(case)}
+            for case in document["cases"]
         ]
         times_are = document["times_are"]
         return template.render(source=source, topology=topology, cases=cases, times_are=times_are)
-    except (
-        KeyError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        jinja2.UndefinedError,
-    ) as error:
-        raise NimbleError(f"{source} is damaged ({error!r}). Write it again with --json.") from None
+    except _DAMAGE_ERRORS as error:
+        raise _damaged(source, error) from None
 
 
-def chart(document: dict[str, Any], source: str) -> Figure:
-    """Every case's gains, side by side."""
-    document = _as_one(document, source) if "heats" in document else document
-    cases = document["cases"]
-    figure, rows = new_figure(9, 1.2 + 0.5 * len(cases)), np.arange(len(cases))
-    axes = figure.subplots()
-    for shift, key, color, label in (
-        (-0.2, "over_direct", "#1a7f5a", "over direct sends"),
-        (0.2, "over_best_static", "#a9b1bb", "over the best static policy"),
-    ):
-        measured = [row for row in rows if key in cases[row]]
-        gains, places = [cases[row][key] for row in measured], np.add(measured, shift)
-        axes.bar_label(axes.barh(places, gains, 0.4, color=color, label=label), fmt=" %.2fx")
-    axes.set_yticks(rows, [case["title"] for case in cases], parse_math=False)
-    axes.axvline(1, color="black", linewidth=0.5)
-    axes.set_xlabel(document["times_are"].replace("; ", ";\n"), parse_math=False, size=8)
-    axes.margins(x=0.1)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
-    return figure
+def render_chart(document: dict[str, Any], source: str) -> Figure:
+    """Draw every case's gains in one bar chart.
+
+    Args:
+        document: A document that `render_page` accepts.
+        source: Its name, for error messages.
+
+    Returns:
+        The chart, ready to be saved.
+    """
+    document = _merge_headline(document, source)
+    return draw_gains(document["cases"], document["times_are"])
 
 
-def _as_one(document: dict[str, Any], source: str) -> dict[str, Any]:
-    """The jobs of `bench --headline` as one, with each case's shape in its title."""
-    try:
-        heats, title = document["heats"], "{title}, {nodes} × {gpus_per_node}"
-        cases = [
-            case | {"title": title.format_map(case | heat["topology"])}
-            for heat in heats
-            for case in heat["cases"]
-        ]
-        times_are = "; or ".join(dict.fromkeys(heat["times_are"] for heat in heats))
-        return heats[0] | {"cases": cases, "times_are": times_are}
-    except (LookupError, TypeError) as error:
-        raise NimbleError(f"{source} is damaged ({error!r}). Write it again with --json.") from None
-
-
-def _verdict(case: dict[str, Any]) -> str:
-    sentences = [describe_totals(case), limit(case)]
-    low, high = case.get("over_direct_range", (1, 1))
-    if low < high:
-        gains = format_range([low, high], format_ratio)
-        sentences.append(f"Over the published rates for one peer, the gain is {gains}.")
-    return " ".join(filter(None, sentences))
-
-
-def limit(case: dict[str, Any]) -> str:
-    """What holds nimble-moe back in this case, and what would help."""
-    seconds, busiest = case["entrants"][NIMBLE]["median_seconds"], case.get("busiest")
+def limit(case: Figures) -> str:
+    """Say what holds nimble-moe back in one case of a document, and what would help."""
+    nimble = case["entrants"][NIMBLE]
+    busiest = case.get("busiest")
     if not busiest and "lp_bound_seconds" not in case:
         return "The links are not the limit: the host's time for each call is."
-    share = (busiest["seconds"] if busiest else case["lp_bound_seconds"]) / seconds
-    if waits_for := case["entrants"][NIMBLE].get("waits_for"):  # at the rates that NCCL delivers
+    link_seconds = busiest["seconds"] if busiest else case["lp_bound_seconds"]
+    share = link_seconds / nimble["median_seconds"]
+    if waits_for := nimble.get("waits_for"):  # a simulation knows the rates that NCCL delivers
         share = waits_for["links"] / sum(waits_for.values())
-    if share < 0.6:
+    if share < _MIN_LINK_SHARE:
         return (
             f"The links are not the limit: the busiest needs {share:.0%} of the time. The rest is "
             "launches, copies and the host, so larger batches would gain more."
         )
     if not busiest:
         return f"The links are the limit: no routes could take less than {share:.0%} of this time."
-    link = busiest["link"] + (f" on {busiest['host']}" if busiest["host"] else "")
-    remedy = (
-        "It is slower than its like. Mend it first."
-        if busiest["slow"]
-        else f"So are {busiest['equals']} more, so only less skew or faster links would help."
-        if busiest["equals"]
-        else "No other link is as busy."
-    )
-    return f"The limit is {link}, which is busy for {min(share, 1):.0%} of the time. {remedy}"
+    link = f"{busiest['link']} on {busiest['host']}" if busiest["host"] else busiest["link"]
+    if busiest["slow"]:
+        advice = "It is slower than comparable links, so repair it first."
+    elif busiest["equals"]:
+        advice = (
+            f"It is one of {busiest['equals'] + 1} links that are about as busy, so only less skew "
+            "or faster links would help."
+        )
+    else:
+        advice = "No other link is as busy."
+    return f"The limit is {link}, which is busy for {min(share, 1):.0%} of the time. {advice}"
 
 
-def race_chart(entrants: dict[str, Any]) -> Figure:
-    figure = new_figure(9, 0.7 + 0.38 * len(entrants))
-    axes, seconds = figure.subplots(), [each["median_seconds"] for each in entrants.values()]
-    colors = ["#1a7f5a" if name == NIMBLE else "#a9b1bb" for name in entrants]
-    bars = axes.barh(range(len(seconds)), seconds, color=colors)
-    direct = entrants[DIRECT]["median_seconds"]
-    axes.bar_label(bars, [f" {format_seconds(each)}, {direct / each:.2f}x" for each in seconds])
-    axes.set_yticks(range(len(seconds)), list(entrants), parse_math=False)
-    axes.set(xlim=(0, 1.25 * max(seconds)), xticks=[])
-    axes.invert_yaxis()
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
-    return figure
+def _merge_headline(document: Any, source: str) -> Any:
+    """Merge the jobs that `bench --headline` saved into one document. Leave others as they are.
+
+    The jobs have different topologies, so each case's title gets its job's nodes and GPUs.
+    """
+    if not isinstance(document, dict) or "heats" not in document:
+        return document
+    try:
+        jobs = document["heats"]
+        title = "{title}, {nodes} × {gpus_per_node}"
+        cases = [
+            case | {"title": title.format_map(case | job["topology"])}
+            for job in jobs
+            for case in job["cases"]
+        ]
+        times_are = "; or ".join(dict.fromkeys(job["times_are"] for job in jobs))
+        return jobs[0] | {"cases": cases, "times_are": times_are}
+    except (LookupError, TypeError) as error:
+        raise _damaged(source, error) from None
 
 
-def _images(case: dict[str, Any]) -> dict[str, str]:
-    """Each caption's PNG, in base 64."""
-    figures = {"times": race_chart(case["entrants"])} | draw(case.get("pictures", {}))
+def _damaged(source: str, cause: Exception) -> NimbleError:
+    return NimbleError(f"{source} is damaged ({cause!r}). Write it again with --json.")
+
+
+def _summarize(case: Figures) -> str:
+    """Write the paragraph above a case's pictures."""
+    sentences = [describe_totals(case), limit(case)]
+    low, high = case.get("over_direct_range", (1, 1))
+    if low < high:
+        gains = format_range([low, high], format_ratio)
+        sentences.append(
+            f"Published NCCL rates for one peer differ. Over their range, the gain is {gains}."
+        )
+    return " ".join(filter(None, sentences))
+
+
+def _encode_images(case: Figures) -> dict[str, str]:
+    """Draw the pictures for which a case has numbers. Return each caption's PNG, in base 64."""
+    figures = {"times": draw_times(case["entrants"])} | draw(case.get("pictures", {}))
     images = {}
-    for name in filter(figures.__contains__, _CAPTIONS):
-        figures[name].savefig(png := io.BytesIO(), format="png", metadata={"Software": None})
-        images[_CAPTIONS[name]] = base64.b64encode(png.getvalue()).decode()
+    for name, caption in _CAPTIONS.items():
+        if name in figures:
+            png = io.BytesIO()
+            figures[name].savefig(png, format="png", metadata={"Software": None})
+            images[caption] = base64.b64encode(png.getvalue()).decode()
     return images

@@ -61,9 +61,16 @@ class Buffer:
         return "per rank", "per node", "per expert", _in_rank(topk_idx, num_experts), None
 
     def dispatch(
-        self, x, handle, num_tokens_per_rank, num_tokens_per_rdma_rank, is_token_in_rank,
-        num_tokens_per_expert, topk_idx, topk_weights,
-    ):  # fmt: skip
+        self,
+        x,
+        handle,
+        num_tokens_per_rank,
+        num_tokens_per_rdma_rank,
+        is_token_in_rank,
+        num_tokens_per_expert,
+        topk_idx,
+        topk_weights,
+    ):
         counts = num_tokens_per_rank, num_tokens_per_rdma_rank, num_tokens_per_expert
         assert handle is None and counts == ("per rank", "per node", "per expert")
         assert (topk_idx.dtype, topk_weights.dtype) == (torch.int64, torch.float32)

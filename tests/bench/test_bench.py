@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from nimble_moe.bench import headline
-from nimble_moe.bench.cases import CASES, SIZES, Size, at_size, make_cases
+from nimble_moe.bench.case import Size
+from nimble_moe.bench.cases import GENERIC_CASES, SIZES_IN_MB, make_case_of_size, make_cases
 from nimble_moe.cli import main
 from nimble_moe.report import page
 from nimble_moe.topology import Topology
@@ -33,8 +34,8 @@ def test_the_testbeds_counters_show_that_tokens_cross_the_network_once(tmp_path)
     hotspot, granite = json.loads((tmp_path / "out.json").read_text())["cases"]
     assert len(hotspot["entrants"]) == len(granite["entrants"]) == 4
     assert all(0 < each["share_of_lp_bound"] < 1.1 for each in granite["entrants"].values())
-    stock, ours = (granite["entrants"][name]["nic_bytes"] for name in ("direct", "nimble-moe"))
-    assert stock >= 3.5 * ours > 0
+    stock, nimble = (granite["entrants"][name]["nic_bytes"] for name in ("direct", "nimble-moe"))
+    assert stock >= 3.5 * nimble > 0
     run(*NIMBLE, "report", tmp_path / "out.json", "-o", tmp_path / "out.html")
     assert (tmp_path / "out.html").read_text().count("<img") == 3 + 4
 
@@ -74,10 +75,10 @@ def test_the_headline_draws_only_what_was_measured_and_fails_on_a_missed_goal(mo
     times = {name: {"median_seconds": 1.0} for name in ("direct", "nimble-moe")}
     case = {"name": "", "title": "", "busiest_rank_bytes": 1, "entrants": times, "goal": 2}
     cases = [case | {"over_direct": 3, "over_best_static": 1.5}, case | {"over_direct": 2.5}]
-    heat = {"topology": {"nodes": 2, "gpus_per_node": 4}, "times_are": "", "cases": cases}
-    (axes,) = page.chart({"heats": [heat]}, "").axes
+    job = {"topology": {"nodes": 2, "gpus_per_node": 4}, "times_are": "", "cases": cases}
+    (axes,) = page.render_chart({"heats": [job]}, "").axes
     assert [bar.get_width() for bar in axes.patches] == [3, 2.5, 1.5]
-    monkeypatch.setattr(headline, "run_headline_cases", lambda steps: [heat])
+    monkeypatch.setattr(headline, "run_headline_cases", lambda steps: [job])
     assert main(["bench", "--headline"]) == 0
     cases[1]["over_direct"] = 1.9
     assert main(["bench", "--headline"]) == 1
@@ -85,14 +86,14 @@ def test_the_headline_draws_only_what_was_measured_and_fails_on_a_missed_goal(mo
 
 @pytest.mark.parametrize("name", ["hotspot", "pair-across", "granite"])
 def test_a_case_has_the_size_that_its_column_says(name):
-    for megabytes in SIZES:
-        call = at_size(name, Topology.load("testbed"), Size(), megabytes).call(0)
+    for megabytes in SIZES_IN_MB:
+        call = make_case_of_size(name, Topology.load("testbed"), Size(), megabytes).call(0)
         assert call.busiest_rank_bytes == pytest.approx(megabytes * 1e6, rel=0.03)
 
 
 def test_cases_are_what_their_titles_say():
     cases = make_cases(
-        [name for name in CASES if name != "balanced-8"],
+        [name for name in GENERIC_CASES if name != "balanced-8"],
         Topology.load("testbed-switch"),
         Size(tokens=100),
     )

@@ -1,4 +1,4 @@
-"""`bench MODEL` races every route and DeepEP, and `simulate --costs` takes what it measured."""
+"""`bench MODEL` times every route and DeepEP, and `simulate --costs` uses what it measured."""
 
 import json
 import os
@@ -13,12 +13,13 @@ import torch.distributed as dist
 
 from nimble_moe import Topology
 from nimble_moe.bench import measure_costs
-from nimble_moe.bench.cases import Size, make_cases
+from nimble_moe.bench.case import Size
+from nimble_moe.bench.cases import make_cases
 from nimble_moe.bench.deepep import time_deepep
 from nimble_moe.bench.job import Job
-from nimble_moe.bench.results import Links, document_of
+from nimble_moe.bench.peer_rates import MeasuredRate, PeerRates
+from nimble_moe.bench.results import Links, make_document
 from nimble_moe.cli import main
-from nimble_moe.doctor.rates import Rate, Rates
 from nimble_moe.group.context import transport_for
 from tests.bench import deep_ep_stand_in
 from tests.support.commands import TORCHRUN, run
@@ -26,7 +27,7 @@ from tests.support.ranks import run_ranks, topology_file
 
 
 def costs_document(topology="h100:2", **costs):
-    return document_of(Topology.load(topology), Links.GPU.value, []) | {"costs": costs}
+    return make_document(Topology.load(topology), Links.GPU.value, []) | {"costs": costs}
 
 
 def simulate(capsys, tmp_path, document, *arguments):
@@ -36,7 +37,7 @@ def simulate(capsys, tmp_path, document, *arguments):
     return json.loads(printed.out)["cases"][0]["entrants"] if code == 0 else printed.err
 
 
-def test_one_command_races_every_route_and_saves_costs_for_simulate(tmp_path, capsys):
+def test_one_command_times_every_route_and_saves_costs_for_simulate(tmp_path, capsys):
     (tmp_path / "deep_ep.py").write_text("from tests.bench.deep_ep_stand_in import ElasticBuffer")
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     env["PYTHONPATH"] = os.pathsep.join(map(str, (tmp_path, Path(__file__).parents[2])))
@@ -60,15 +61,15 @@ def deepep_in_each_state():
     topology = Topology.load(topology_file(1, 2))
     job = Job("", topology, Links.CPU, torch.device("cpu"), transport_for(None))
     (case,) = make_cases(["qwen3-30b"], topology, Size(tokens=16)).values()
-    first = SimpleNamespace(Buffer=deep_ep_stand_in.Buffer)
+    deepep_1 = SimpleNamespace(Buffer=deep_ep_stand_in.Buffer)
 
     def timed(module):
         with patch.dict(sys.modules, deep_ep=module):
             return time_deepep(job, case, 3)
 
-    found = [timed(first), timed(None if dist.get_rank() else first)]
-    with patch.object(first.Buffer, "combine", lambda self, x, handle: [torch.zeros(16, 2048)]):
-        return [*found, timed(first)]
+    found = [timed(deepep_1), timed(None if dist.get_rank() else deepep_1)]
+    with patch.object(deepep_1.Buffer, "combine", lambda self, x, handle: [torch.zeros(16, 2048)]):
+        return [*found, timed(deepep_1)]
 
 
 def test_deepep_1_is_timed_only_if_all_ranks_have_it_and_its_sums_are_right():
@@ -83,9 +84,11 @@ def test_deepep_1_is_timed_only_if_all_ranks_have_it_and_its_sums_are_right():
     [(2, 13, 13, 13, 0.9), (3, 13, 26, 13, 0.9), (8, 13, 35, 13, 0.7), (2, 20, 48, 48, 0.96)],
 )
 def test_a_cap_on_each_peer_is_not_taken_for_a_slow_nic(nodes, one, together, peer_rate, nic_share):
-    rates = {"network": Rates(*(Rate(each * 1e9, each / 50) for each in (one, together)))}
+    rates = {
+        "network": PeerRates(*(MeasuredRate(each * 1e9, each / 50) for each in (one, together)))
+    }
     job = SimpleNamespace(topology=Topology.load(f"h100:{nodes}"))
-    with patch.object(measure_costs, "measure_rates", return_value=rates):
+    with patch.object(measure_costs, "measure_peer_rates", return_value=rates):
         found = measure_costs._link_costs(job, 1e-4)
     assert found == {"round_seconds": 1e-4, "peer_rate": peer_rate * 1e9, "nic_share": nic_share}
 

@@ -21,13 +21,13 @@ DRAGONFLY = {"kind": "dragonfly", "nodes_per_group": 1, "bandwidth": "50 kB/s"}
 # Each sender streams 100 kB to its receiver, which reports when the last byte came.
 STREAMS = """
 import json, os, socket, sys, time
-from nimble_moe.bench.testbed.wiring import address
-rank, start = int(os.environ["RANK"]), None
+from nimble_moe.bench.testbed.wiring import rank_address
+rank = int(os.environ["RANK"])
 server = socket.create_server(("", 7000))
 def connect(peer):
     while True:
         try:
-            return socket.create_connection((address(peer), 7000))
+            return socket.create_connection((rank_address(peer), 7000))
         except ConnectionRefusedError:
             time.sleep(0.02)
 pairs = json.loads(sys.argv[1])
@@ -73,7 +73,9 @@ def test_no_link_is_faster_than_its_rate(tmp_path, shape, pairs, seconds):
     printed = run(*TESTBED, "--topology", path, sys.executable, "-c", STREAMS, json.dumps(pairs))
     times = [float(word) for word in printed.replace("sent", " ").replace("got", " ").split()]
     assert len(times) == 2 * len(pairs)
-    assert max(times) - min(times) > 0.75 * seconds  # the first packets ride on the burst
+    assert (
+        max(times) - min(times) > 0.75 * seconds
+    )  # the shaper's burst lets the first packets pass
 
 
 def test_each_peer_has_a_queue_of_its_own(tmp_path):
@@ -104,25 +106,29 @@ def processes_with(word):
     found = []
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         try:
-            found += [path] * (word.encode() in path.read_bytes())
+            if word.encode() in path.read_bytes():
+                found.append(path)
         except OSError:
             continue
     return found
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_nothing_is_left_behind(tmp_path, how):
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_is_left_behind(tmp_path, signal_number):
     def interfaces():
         return [line.split(":")[0] for line in Path("/proc/net/dev").read_text().splitlines()]
 
     mark, before = f"200.{os.getpid()}", interfaces()
     command = [*TESTBED, "sh", "-c", f"setsid sleep {mark} & echo up; wait"]
     env = os.environ | {"TMPDIR": str(tmp_path)}
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env, preexec_fn=heed) as launcher:
+    # A shell's background job ignores SIGINT, and its children inherit that.
+    restore_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, env=env, preexec_fn=restore_sigint
+    ) as launcher:
         assert [launcher.stdout.readline() for _ in range(8)] == [b"up\n"] * 8
         assert len(processes_with(mark)) > 8
-        launcher.send_signal(how)
+        launcher.send_signal(signal_number)
     deadline = time.monotonic() + 20
     while processes_with(mark) and time.monotonic() < deadline:
         time.sleep(0.1)

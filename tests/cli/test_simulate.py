@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from nimble_moe import NimbleError, Topology, workloads
-from nimble_moe.bench.cases import CASES, Size, make_cases
+from nimble_moe.bench.case import Size
+from nimble_moe.bench.cases import GENERIC_CASES, make_cases
 from nimble_moe.cli import main
 from nimble_moe.planning.costs import GPU_COSTS
 from nimble_moe.planning.simulator import rows_of
@@ -38,8 +39,10 @@ def test_one_pair_gains_its_four_rails_and_names_its_nic(tmp_path, capsys):
 
 def test_every_generator_and_a_recorded_routing(capsys):
     granite = Path(workloads.__file__).with_name("granite-3.1-1b-a400m.npz")
-    cases = simulate(capsys, *CASES, granite, "--topology", "paper", "--steps", 1, "--tokens", 2048)
-    assert len(cases) == len(CASES) + 1
+    cases = simulate(
+        capsys, *GENERIC_CASES, granite, "--topology", "paper", "--steps", 1, "--tokens", 2048
+    )
+    assert len(cases) == len(GENERIC_CASES) + 1
     for case in cases:
         assert case["lp_bound_seconds"] < case["entrants"]["nimble-moe"]["median_seconds"]
     # Top-2 leaves so few duplicates to remove that the host's time outweighs them.
@@ -47,7 +50,7 @@ def test_every_generator_and_a_recorded_routing(capsys):
 
 
 def test_generators_are_what_their_names_say():
-    cases = make_cases(list(CASES.keys() - {"balanced-8"}), Topology.load("h100"), Size())
+    cases = make_cases(list(GENERIC_CASES.keys() - {"balanced-8"}), Topology.load("h100"), Size())
     rows = {name: rows_of(case.workload(0)) for name, case in cases.items()}
 
     def skew(name, axis):
@@ -108,7 +111,7 @@ def test_bad_files(contents, message, tmp_path):
         read_steps(path, 3)
 
 
-def test_an_ascii_locale_is_no_trouble():
+def test_it_prints_in_an_ascii_locale():
     env = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     assert "over direct" in run(
         *NIMBLE, "simulate", "balanced", "--tokens=64", "--steps=1", env=env

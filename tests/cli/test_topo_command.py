@@ -82,7 +82,7 @@ def test_what_is_saved_loads_and_what_is_shown_stays_text(tmp_path, capsys):
     assert Topology.load(tmp_path / "box.xml", ranks=8).nodes == 4
 
 
-def test_saving_expands_a_tilde_and_spares_the_source(tmp_path, monkeypatch, capsys):
+def test_saving_expands_a_tilde_and_never_overwrites_the_source(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "table").write_text(table() + table(nics=2))
     assert main(["topo", "~/table", "--nic-bandwidth", "8 Gb/s", "--save", "~/saved"]) == 0

@@ -6,8 +6,10 @@ import re
 
 import pytest
 
-from nimble_moe.doctor import NOTE, OK, PROBLEM, local
-from nimble_moe.doctor.rates import Rate, Rates, judge
+from nimble_moe.bench.peer_rates import MeasuredRate, PeerRates
+from nimble_moe.doctor import local
+from nimble_moe.doctor.findings import NOTE, OK, PROBLEM
+from nimble_moe.doctor.rates import judge_rates
 from tests.support.commands import NIMBLE, need_testbed, run
 from tests.support.ranks import topology_file
 from tests.topology.machines import Machine, table
@@ -57,17 +59,18 @@ def test_it_passes_a_healthy_fabric_and_gives_its_rates_as_json(tmp_path):
 )
 def test_a_nic_that_one_flow_cannot_fill_is_no_problem(shares, levels, remedy):
     rates = {
-        name: Rates(*(Rate(5e10 * each, each) for each in two)) for name, two in shares.items()
+        name: PeerRates(*(MeasuredRate(5e10 * each, each) for each in two))
+        for name, two in shares.items()
     }
-    findings = list(judge(rates))
+    findings = list(judge_rates(rates))
     assert [each.level for each in findings] == levels and re.search(remedy, findings[-1].remedy)
 
 
 def test_nccl_settings_are_found_in_its_files_too(tmp_path, monkeypatch):
     machine = Machine(tmp_path, table()).install(monkeypatch)
-    assert [finding.level for finding in local.nccl_settings()] == [OK]
+    assert [finding.level for finding in local.check_nccl_settings()] == [OK]
     machine.write("etc/nccl.conf", "#NCCL_IB_DISABLE=1\nNCCL_NET=Socket")
     monkeypatch.setenv("NCCL_IB_HCA", "mlx5_0")
-    net, hca = local.nccl_settings()
+    net, hca = local.check_nccl_settings()
     assert (net.level, hca.level) == (PROBLEM, PROBLEM)
     assert "nccl.conf" in net.remedy and "mlx5_1, mlx5_2, mlx5_3" in hca.text

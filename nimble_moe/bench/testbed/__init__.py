@@ -1,11 +1,13 @@
-"""A cluster on one Linux machine: each rank in its own network namespace, on links whose rates the
-kernel enforces. It needs no root and imports no torch.
+"""A cluster on one Linux machine, with links whose rates the kernel enforces.
+
+Each rank runs in a network namespace of its own. The testbed needs no root, and imports no torch.
 
     namespaces   the few system calls that Python lacks
-    shaping      one end of a cable: its rate and its losses
+    shaping      traffic control on one end of a cable: its rate, its queues and its packet loss
     wiring       a topology as veth pairs and bridges
     faults       slow, busy and lossy links, while a job runs
-    launch       the ranks' processes, from start to clean-up
+    processes    the ranks' processes: their variables, their start and their end
+    launch       `run` and `run_on_loopback`, which put it all together
 """
 
 from nimble_moe.bench.testbed.faults import Fault, inject

@@ -1,4 +1,7 @@
-"""Linux namespaces with no name and no file. They vanish with the last process that holds them."""
+"""Linux namespaces, through libc, since Python 3.11 has no `os.unshare` or `os.setns`.
+
+The namespaces have no name and no file, so they vanish with the last process that holds them.
+"""
 
 import ctypes
 import os
@@ -7,59 +10,71 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-_NEW_MOUNTS, _NEW_USERS, _NEW_PIDS, _NEW_NETWORK = 0x20000, 0x10000000, 0x20000000, 0x40000000
-_NOSUID_NODEV_NOEXEC = 2 | 4 | 8
-_SET_PARENT_DEATH_SIGNAL = 1
-
-
-def _call(name: str, *arguments: object) -> None:
-    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments) != 0:
-        number = ctypes.get_errno()
-        raise OSError(number, f"{name}: {os.strerror(number)}")
+# From <sched.h>, <sys/mount.h> and <sys/prctl.h>.
+_CLONE_NEWNS = 0x20000
+_CLONE_NEWUSER = 0x10000000
+_CLONE_NEWPID = 0x20000000
+_CLONE_NEWNET = 0x40000000
+_MS_NOSUID = 2
+_MS_NODEV = 4
+_MS_NOEXEC = 8
+_PR_SET_PDEATHSIG = 1
 
 
 def isolate() -> None:
-    """Take a private network, as the same user. The next child is process 1 of its own world.
+    """Enter new user, network, PID and mount namespaces, as the same user.
 
-    The caller must have one thread, as a process has after fork.
+    The caller's next child becomes process 1 of the PID namespace. The caller must have only one
+    thread, as a process has after a fork.
     """
     user, group = os.geteuid(), os.getegid()
-    _call("unshare", _NEW_USERS | _NEW_NETWORK | _NEW_PIDS | _NEW_MOUNTS)
+    _call_libc("unshare", _CLONE_NEWUSER | _CLONE_NEWNET | _CLONE_NEWPID | _CLONE_NEWNS)
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
 
 
 def mount_proc() -> None:
-    """Make /proc agree with the new process numbers."""
-    _call("mount", b"proc", b"/proc", b"proc", ctypes.c_ulong(_NOSUID_NODEV_NOEXEC), None)
+    """Mount a /proc that shows the process ids of the new PID namespace."""
+    flags = ctypes.c_ulong(_MS_NOSUID | _MS_NODEV | _MS_NOEXEC)
+    _call_libc("mount", b"proc", b"/proc", b"proc", flags, None)
 
 
 def die_with_parent() -> None:
-    _call("prctl", _SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
-
-
-def _current_network() -> int:
-    return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+    """Have the kernel kill this process when its parent ends."""
+    _call_libc("prctl", _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 @contextmanager
-def inside(network: int) -> Iterator[None]:
-    """Sockets that are opened and processes that are started in here belong to `network`."""
-    home = _current_network()
-    _call("setns", network, _NEW_NETWORK)
+def in_network(namespace: int) -> Iterator[None]:
+    """Move this thread into the network namespace with that file descriptor, for one block.
+
+    Sockets that are opened and processes that are started in the block stay in that namespace.
+    """
+    original = _open_current_network()
+    _call_libc("setns", namespace, _CLONE_NEWNET)
     try:
         yield
     finally:
-        _call("setns", home, _NEW_NETWORK)
-        os.close(home)
+        _call_libc("setns", original, _CLONE_NEWNET)
+        os.close(original)
 
 
 def new_network() -> int:
-    """A file descriptor for an empty network namespace."""
-    home = _current_network()
-    with inside(home):
-        _call("unshare", _NEW_NETWORK)
-        network = _current_network()
-    os.close(home)
-    return network
+    """Create an empty network namespace, without staying in it, and return its file descriptor."""
+    original = _open_current_network()
+    with in_network(original):
+        _call_libc("unshare", _CLONE_NEWNET)
+        namespace = _open_current_network()
+    os.close(original)
+    return namespace
+
+
+def _open_current_network() -> int:
+    return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+
+
+def _call_libc(function: str, *arguments: object) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments) != 0:
+        errno = ctypes.get_errno()
+        raise OSError(errno, f"{function}: {os.strerror(errno)}")

@@ -1,9 +1,10 @@
-"""A topology as virtual links. Bridges live in the current namespace, and each rank has its own.
+"""Builds a topology out of virtual links.
 
-A mesh NVLink is a veth pair between two ranks. An NVSwitch is a bridge, and so is each network
-switch, with a veth pair for each port or NIC. Both ends of each pair are shaped, so a link is full
-duplex. GPUs that share a NIC meet on a small bridge in front of it. Addresses come from
-198.18.0.0/15, the range for benchmarks, and no route leads out.
+Each rank has a network namespace, and one more namespace, the *hub*, holds all bridges. A mesh
+NVLink is a veth pair between two ranks. An NVSwitch is a bridge, and so is each network switch,
+with a veth pair for each port or NIC. Both ends of each pair are shaped, so a cable is full duplex.
+GPUs that share a NIC meet on a small bridge in front of it. Addresses come from 198.18.0.0/15, the
+range that is reserved for benchmarks, and no route leads out.
 """
 
 from contextlib import suppress
@@ -13,179 +14,201 @@ from typing import NamedTuple
 
 from pyroute2 import IPRoute
 
-from nimble_moe.bench.testbed.namespaces import inside, new_network
-from nimble_moe.bench.testbed.shaping import DESTINATION, MTU, SOURCE, shape
+from nimble_moe.bench.testbed.namespaces import in_network, new_network
+from nimble_moe.bench.testbed.shaping import DESTINATION_OFFSET, MTU, SOURCE_OFFSET, add_shaper
 from nimble_moe.topology import Link, Topology
 
-NIC = "nic"
-_SETTINGS = {
+NIC_INTERFACE = "nic"  # its name in every rank's namespace
+_IPV4_SYSCTLS = {
     "tcp_slow_start_after_idle": "0",
     "tcp_congestion_control": "reno",  # no pacing and no probing: the shaper alone sets the rate
-    "ip_forward": "1",  # for PXN, whose answers come back another way
+    # For PXN, where a local peer forwards packets, and the answers come back on another path.
+    "ip_forward": "1",
     "conf/all/rp_filter": "0",
     "conf/default/rp_filter": "0",
 }
 
 
-class End(NamedTuple):
-    network: int
+class CableEnd(NamedTuple):
+    """One interface of a veth pair."""
+
+    namespace: int  # the file descriptor of its network namespace
     name: str
-    index: int  # type: ignore[assignment]
+    ifindex: int  # its number in that namespace
 
 
 class Cable(NamedTuple):
-    rate: float
-    ends: tuple[End, End]
+    """A shaped veth pair."""
+
+    rate: float  # bytes a second in each direction, without a fault
+    ends: tuple[CableEnd, CableEnd]
 
 
-def address(rank: int) -> str:
+def build_links(topology: Topology) -> tuple[list[int], dict[str, Cable]]:
+    """Build the links, and return each rank's network namespace and the shaped cables by name."""
+    wiring = _Wiring(topology)
+    for host in (wiring.hub, *wiring.ranks):
+        host.netlink.close()
+    return [host.namespace for host in wiring.ranks], wiring.cables
+
+
+def rank_address(rank: int) -> str:
+    """Return a rank's IPv4 address."""
     return f"198.18.{rank // 250}.{rank % 250 + 1}"
 
 
 def nic_bytes_sent() -> int:
-    """On a rank: what the kernel has counted leaving through its NIC, headers included."""
-    lines = (
-        line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines()
-    )
-    return next(int(fields[9]) for fields in lines if fields[0] == NIC)
+    """Read the kernel's counter of this rank's NIC. Call it on a rank of the shaped testbed.
+
+    Returns:
+        The bytes that have left through the NIC since the start, with their packets' headers.
+    """
+    lines = Path("/proc/net/dev").read_text().splitlines()
+    interfaces = (line.replace(":", " ").split() for line in lines)
+    return next(int(fields[9]) for fields in interfaces if fields[0] == NIC_INTERFACE)
 
 
 class _Host:
-    """One network namespace, and the netlink socket that configures it."""
+    """A new network namespace, and the netlink socket that configures it."""
 
-    def __init__(self, network: int) -> None:
-        self.network = network
-        with inside(network):
+    def __init__(self) -> None:
+        self.namespace = new_network()
+        with in_network(self.namespace):
             self.netlink = IPRoute()
-            self.netlink.link("set", index=1, state="up")  # lo; this also opens the socket here
-            for name, value in _SETTINGS.items():
-                with suppress(OSError):  # tuning only
+            # This brings up lo. As the first request, it also opens the socket in this namespace.
+            self.netlink.link("set", index=1, state="up")
+            for name, value in _IPV4_SYSCTLS.items():
+                with suppress(OSError):  # they only tune
                     Path("/proc/sys/net/ipv4", name).write_text(value)
             with suppress(OSError):
                 Path("/proc/sys/net/ipv6/conf/default/disable_ipv6").write_text("1")
 
-    def index(self, name: str) -> int:
+    def ifindex(self, name: str) -> int:
+        """Return the number of the interface with that name."""
         return self.netlink.link("get", ifname=name)[0]["index"]
 
-    def bridge(self, name: str) -> int:
+    def add_bridge(self, name: str) -> int:
+        """Create a bridge, and return its number."""
         self.netlink.link("add", ifname=name, kind="bridge", state="up")
-        return self.index(name)
+        return self.ifindex(name)
 
-    def raise_end(
-        self, name: str, rate: float | None, bridge: int | None, peers: int, by: int
-    ) -> End:
-        index = self.index(name)
+
+class _Port(NamedTuple):
+    """Where one end of a new cable goes."""
+
+    host: _Host
+    name: str  # for the new interface
+    bridge: int = 0  # the number of the bridge that it joins, or 0 for none
+
+    def bring_up(self, link: Link | None, num_peers: int, address_offset: int) -> CableEnd:
+        """Configure the interface, and shape it to the link's rate if there is a link."""
+        netlink = self.host.netlink
+        ifindex = self.host.ifindex(self.name)
         # One packet at a time: bursts of 64 kB collide at the receivers' NICs and leave gaps.
-        settings = {"mtu": MTU, "gso_max_segs": 1, "master": bridge or 0}
-        self.netlink.link("set", index=index, state="up", **settings)
-        if rate is not None:
-            shape(self.netlink, index, rate, peers, by)
-        return End(self.network, name, index)
+        netlink.link("set", index=ifindex, state="up", mtu=MTU, gso_max_segs=1, master=self.bridge)
+        if link:
+            add_shaper(netlink, ifindex, link.rate, num_peers, address_offset)
+        return CableEnd(self.host.namespace, self.name, ifindex)
 
 
 class _Wiring:
+    """Builds all namespaces, bridges, cables and routes of a topology when it is constructed."""
+
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
-        self.hub = _Host(new_network())
-        self.ranks = [_Host(new_network()) for _ in range(topology.ranks)]
-        self._nvlink_to: dict[tuple[int, int], int] = {}  # a rank's interface towards another
+        self.hub = _Host()
+        self.ranks = [_Host() for _ in range(topology.ranks)]
         self.cables: dict[str, Cable] = {}
-        switches = self._wire_switches()
+        self._nvlink_to: dict[tuple[int, int], int] = {}  # (rank, local peer): the rank's interface
+        leaf_of_rank = self._wire_switches()
         for node in range(topology.nodes):
-            self._wire_nics(topology.ranks_on(node), switches)
+            self._wire_nics(topology.ranks_on(node), leaf_of_rank)
             self._wire_nvlinks(topology.ranks_on(node))
         if topology.network.pxn:
-            self._route_through_proxies()
+            self._add_pxn_routes()
 
     def _wire_switches(self) -> list[int]:
-        """Returns the bridge that each rank's NIC plugs into."""
-        topology, hub, kind = self.topology, self.hub, self.topology.network.kind
+        """Build the network's switches, and return the bridge that each rank's NIC plugs into."""
+        topology, hub = self.topology, self.hub
+        kind = topology.network.kind
         name_of = topology.rail_of if kind == "rail" else topology.leaf_of
         names = [str(name_of(rank)) for rank in range(topology.ranks)]
-        leaves = {name: hub.bridge(f"leaf{i}") for i, name in enumerate(dict.fromkeys(names))}
+        leaves = {name: hub.add_bridge(f"leaf{i}") for i, name in enumerate(dict.fromkeys(names))}
         if kind == "dragonfly":
             for i, (a, b) in enumerate(combinations(leaves, 2)):
-                link, ends = topology.between(a, b)[0], (hub, f"global{i}a", hub, f"global{i}b")
-                for end in self._cable(link, *ends, leaves[a], leaves[b]):
-                    # What came over one global link takes no second, so there are no loops.
-                    hub.netlink.brport("set", index=end, isolated=1)
+                ports = _Port(hub, f"global{i}a", leaves[a]), _Port(hub, f"global{i}b", leaves[b])
+                for ifindex in self._connect(topology.between(a, b)[0], *ports):
+                    # What came over one global link takes no second one, so there are no loops.
+                    hub.netlink.brport("set", index=ifindex, isolated=1)
         elif kind != "rail" and len(leaves) > 1:
-            spine = hub.bridge("spine")
+            spine = hub.add_bridge("spine")
             for i, (name, leaf) in enumerate(leaves.items()):
-                link = topology.uplink(name, "up")
-                self._cable(link, hub, f"up{i}", hub, f"down{i}", leaf, spine)
+                ports = _Port(hub, f"up{i}", leaf), _Port(hub, f"down{i}", spine)
+                self._connect(topology.uplink(name, "up"), *ports)
         return [leaves[name] for name in names]
 
-    def _wire_nics(self, members: list[int], switches: list[int]) -> None:
+    def _wire_nics(self, node_ranks: list[int], leaf_of_rank: list[int]) -> None:
         topology, hub = self.topology, self.hub
-        for rail in sorted({topology.rail_of(rank) for rank in members}):
-            sharing = [rank for rank in members if topology.rail_of(rank) == rail]
+        for rail in sorted({topology.rail_of(rank) for rank in node_ranks}):
+            sharing = [rank for rank in node_ranks if topology.rail_of(rank) == rail]
             link = topology.nic(sharing[0], "out") if topology.nodes > 1 else None
-            uplink = switch = switches[sharing[0]]
+            bridge = leaf = leaf_of_rank[sharing[0]]
             if len(sharing) > 1:
+                # The shared cable to the leaf has the NIC's rate, and the ranks' cables have none.
                 name = f"rail{sharing[0]}"
-                uplink = hub.bridge(name)
-                self._cable(link, hub, f"{name}.out", hub, f"{name}.in", uplink, switch)
+                bridge = hub.add_bridge(name)
+                ports = _Port(hub, f"{name}.out", bridge), _Port(hub, f"{name}.in", leaf)
+                self._connect(link, *ports)
                 link = None
             for rank in sharing:
-                nic, _ = self._cable(link, self.ranks[rank], NIC, hub, f"nic{rank}", None, uplink)
-                self.ranks[rank].netlink.addr("add", index=nic, address=address(rank), prefixlen=16)
+                host = self.ranks[rank]
+                ports = _Port(host, NIC_INTERFACE), _Port(hub, f"nic{rank}", bridge)
+                nic, _ = self._connect(link, *ports)
+                host.netlink.addr("add", index=nic, address=rank_address(rank), prefixlen=16)
 
-    def _wire_nvlinks(self, members: list[int]) -> None:
-        topology, ranks, towards = self.topology, self.ranks, self._nvlink_to
+    def _wire_nvlinks(self, node_ranks: list[int]) -> None:
+        topology, nvlink_to = self.topology, self._nvlink_to
         if topology.nvlink_kind == "mesh":
-            for a, b in combinations(members, 2):
-                link, ends = (
-                    topology.links(a, b)[0],
-                    (ranks[a], f"nvlink{b}", ranks[b], f"nvlink{a}"),
-                )
-                towards[a, b], towards[b, a] = self._cable(link, *ends, None, None)
-        elif len(members) > 1:
-            switch = self.hub.bridge(f"switch{members[0]}")
-            for rank in members:
-                peers = [peer for peer in members if peer != rank]
-                ends = ranks[rank], "nvlink", self.hub, f"port{rank}"
-                port, _ = self._cable(topology.links(rank, peers[0])[0], *ends, None, switch)
-                towards |= {(rank, peer): port for peer in peers}
-        for rank, peer in permutations(members, 2):
-            self._route(rank, peer, oif=towards[rank, peer], scope="link")
+            for a, b in combinations(node_ranks, 2):
+                ports = _Port(self.ranks[a], f"nvlink{b}"), _Port(self.ranks[b], f"nvlink{a}")
+                nvlink_to[a, b], nvlink_to[b, a] = self._connect(topology.links(a, b)[0], *ports)
+        elif len(node_ranks) > 1:
+            switch = self.hub.add_bridge(f"switch{node_ranks[0]}")
+            for rank in node_ranks:
+                peers = [peer for peer in node_ranks if peer != rank]
+                ports = _Port(self.ranks[rank], "nvlink"), _Port(self.hub, f"port{rank}", switch)
+                ifindex, _ = self._connect(topology.links(rank, peers[0])[0], *ports)
+                nvlink_to |= {(rank, peer): ifindex for peer in peers}
+        for rank, peer in permutations(node_ranks, 2):
+            self._add_route(rank, peer, oif=nvlink_to[rank, peer], scope="link")
 
-    def _route_through_proxies(self) -> None:
-        """The kernel forwards a send to another rail, as NCCL's PXN would."""
+    def _add_pxn_routes(self) -> None:
+        """Send to another rail through the local peer on that rail, as NCCL's PXN would."""
         topology = self.topology
         for rank, peer in permutations(range(topology.ranks), 2):
-            neighbours = topology.ranks_on(topology.node_of(rank))
-            proxy = topology.proxy(rank, topology.rail_of(peer), neighbours)
-            if peer not in neighbours and proxy != rank:
-                self._route(rank, peer, oif=self._nvlink_to[rank, proxy], gateway=address(proxy))
+            node_ranks = topology.ranks_on(topology.node_of(rank))
+            proxy = topology.proxy(rank, topology.rail_of(peer), node_ranks)
+            if peer not in node_ranks and proxy != rank:
+                interface = self._nvlink_to[rank, proxy]
+                self._add_route(rank, peer, oif=interface, gateway=rank_address(proxy))
 
-    def _route(self, rank: int, peer: int, **how: object) -> None:
+    def _add_route(self, rank: int, peer: int, **next_hop: object) -> None:
         self.ranks[rank].netlink.route(
-            "add", dst=f"{address(peer)}/32", prefsrc=address(rank), **how
+            "add", dst=f"{rank_address(peer)}/32", prefsrc=rank_address(rank), **next_hop
         )
 
-    def _cable(
-        self, link: Link | None, a: _Host, a_name: str, b: _Host, b_name: str, *bridges: int | None
-    ) -> tuple[int, int]:
-        """Join two hosts, at the link's rate or with none. Returns the interfaces' numbers.
+    def _connect(self, link: Link | None, near: _Port, far: _Port) -> tuple[int, int]:
+        """Join two ports by a veth pair, and return the numbers of its two interfaces.
 
-        `a` is the end nearer to the ranks.
+        `near` is the end nearer to the ranks. Without a `link`, the pair has no limit on its rate.
         """
-        peer, rate = {"ifname": b_name, "net_ns_fd": b.network}, link.rate if link else None
-        a.netlink.link("add", ifname=a_name, kind="veth", peer=peer)
-        peers = self.topology.ranks if b is self.hub else 1
+        peer = {"ifname": far.name, "net_ns_fd": far.host.namespace}
+        near.host.netlink.link("add", ifname=near.name, kind="veth", peer=peer)
+        num_peers = self.topology.ranks if far.host is self.hub else 1
         ends = (
-            a.raise_end(a_name, rate, bridges[0], peers, DESTINATION),
-            b.raise_end(b_name, rate, bridges[1], peers, SOURCE),
+            near.bring_up(link, num_peers, DESTINATION_OFFSET),
+            far.bring_up(link, num_peers, SOURCE_OFFSET),
         )
         if link:
             self.cables[link.cable] = Cable(link.rate, ends)
-        return ends[0].index, ends[1].index
-
-
-def wire(topology: Topology) -> tuple[list[int], dict[str, Cable]]:
-    """Build the links. Returns each rank's network namespace, and the shaped cables by name."""
-    wiring = _Wiring(topology)
-    for host in (wiring.hub, *wiring.ranks):
-        host.netlink.close()
-    return [host.network for host in wiring.ranks], wiring.cables
+        return ends[0].ifindex, ends[1].ifindex
