@@ -1,4 +1,9 @@
-"""`make gpu-check`: all that only a GPU can show. It goes on after a failure, to list them all."""
+"""`make gpu-check`: the checks that need a GPU.
+
+It tests the kernels and their speed, exchanges over NCCL and through windows, CUDA graphs, and
+short training runs. One GPU is enough, since ranks can share it. It goes on after a failure, so
+that one run lists every check that fails.
+"""
 
 import json
 import os
@@ -27,14 +32,18 @@ from tests.support import exchange_cases
 from tests.support.commands import NIMBLE, TORCHRUN, run
 from tests.support.ranks import run_ranks, topology_file
 
-GOAL, STEPS, MODES = 0.85, 5, ("exact", "dedup")
+MIN_BANDWIDTH_SHARE = 0.85  # of a plain device copy's bandwidth, for each kernel that moves rows
+STEPS = 5  # in each training run
+MODES = ("exact", "dedup")
 EXAMPLES = Path(__file__).parents[1] / "examples"
 # Ranks may share a GPU if NCCL takes them for different hosts.
-SHARING = 'NCCL_HOSTID=rank$RANK NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 LOCAL_RANK=0 exec "$@"'
+SHARE_ONE_GPU = (
+    'NCCL_HOSTID=rank$RANK NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 LOCAL_RANK=0 exec "$@"'
+)
 
 
 def host_syncs(nvlink):
-    """How often a dispatch, a combine and their backward passes make the host wait."""
+    """Count how often a dispatch, a combine and their backward passes make the host wait."""
     config = Config(topology=topology_file(2, 2), min_bytes=0, nvlink=nvlink)
     dispatcher = Dispatcher(16, config=config)
     tokens = torch.randn(512 * (1 + dist.get_rank()), 256, device="cuda", requires_grad=True)
@@ -51,27 +60,30 @@ def host_syncs(nvlink):
 
 
 def over_nccl():
+    """On each rank: return what each case relayed with collectives, and the host syncs."""
     with ThreadPoolExecutor() as thread:
         assert thread.submit(allow_queries_during_capture).result()
     return exchange_cases.run_cases("cuda", scale=50), host_syncs("collective")
 
 
 def through_windows():
+    """On each rank: return what each case relayed through windows, and the host syncs."""
     return exchange_cases.run_cases("cuda", 50, exchange_cases.WINDOW_CASES), host_syncs("window")
 
 
 def report_speeds(device, size, hiddens, tokens, experts, repeats):
-    """Print them, and return the lowest share of a copy's bandwidth."""
-    copy, shares = kernel_bandwidth.copy_rate(device, size, repeats), []
+    """Print each kernel's speed, and return the lowest share of a plain copy's bandwidth."""
+    copy = kernel_bandwidth.copy_rate(device, size, repeats)
+    shares = []
     print(f"\nA plain device copy moves {copy / 1e9:.0f} GB/s, reads and writes together.")
     print(f"{'kernel':14}{'hidden':>7}{'GB/s':>7}{'of copy':>9}{'torch GB/s':>12}")
     for hidden in hiddens:
-        for speed in kernel_bandwidth.measure(
-            kernel_bandwidth.data_calls(device, size, hidden), device, repeats
-        ):
-            ours, theirs = speed.moved / speed.seconds, speed.moved / speed.reference_seconds
-            shares.append(ours / copy)
-            figures = f"{hidden:7}{ours / 1e9:7.0f}{ours / copy:9.0%}{theirs / 1e9:12.0f}"
+        calls = kernel_bandwidth.data_calls(device, size, hidden)
+        for speed in kernel_bandwidth.measure(calls, device, repeats):
+            rate = speed.moved / speed.seconds
+            torch_rate = speed.moved / speed.reference_seconds
+            shares.append(rate / copy)
+            figures = f"{hidden:7}{rate / 1e9:7.0f}{rate / copy:9.0%}{torch_rate / 1e9:12.0f}"
             print(f"{speed.kernel:14}{figures}")
     print(f"\n{f'{tokens} tokens':14}{'us':>7}{'torch us':>12}")
     calls = kernel_bandwidth.routing_calls(device, tokens, experts)
@@ -80,40 +92,51 @@ def report_speeds(device, size, hiddens, tokens, experts, repeats):
     return min(shares)
 
 
-def kernel(case):
+def check_kernel(case):
+    """Compare one kernel with its reference on the GPU."""
     kernel_cases.run_case(case, "cuda")
     torch.cuda.empty_cache()
 
 
 def on_four_ranks(*call):
+    """Call a function with its arguments on four NCCL ranks, and return their results."""
     warm_up()
     env = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}  # they may share a GPU
     return run_ranks(4, *call, env=env, fresh=True, backend="nccl")
 
 
-def exchanges(cases):
+def check_exchanges(cases):
+    """Every case must relay rows, and a layer must make the host wait exactly once."""
     relayed, syncs = zip(*on_four_ranks(cases), strict=True)
     assert np.sum(relayed, axis=0).all(), "a case relayed nothing"
     assert set(syncs) == {1}, f"host syncs on each rank: {syncs}"
 
 
-def speeds():
+def check_speeds():
+    """Every kernel that moves rows must come close to the bandwidth of a plain copy."""
     lowest = report_speeds(torch.device("cuda"), 1 << 30, (1024, 2048, 4096, 7168), 4096, 256, 20)
     torch.cuda.empty_cache()
-    assert lowest >= GOAL, f"the slowest kernel has {lowest:.0%} of a copy's rate, not {GOAL:.0%}"
+    assert lowest >= MIN_BANDWIDTH_SHARE, (
+        f"the slowest kernel has {lowest:.0%} of a copy's rate, not {MIN_BANDWIDTH_SHARE:.0%}"
+    )
 
 
 def on_all_gpus(*command, gpus):
-    """What a job printed, with a rank on each GPU. A lone GPU is shared by two."""
+    """Run a job with one rank on each GPU, or two on a single GPU, and return what it printed."""
     env = os.environ | {"WANDB_MODE": "offline"}
     launcher = [*TORCHRUN, f"--nproc-per-node={max(gpus, 2)}", "--no-python"]
-    return run(*launcher, *["sh", "-c", SHARING, "sh"] * (gpus == 1), *command, env=env)
+    if gpus == 1:
+        launcher += ["sh", "-c", SHARE_ONE_GPU, "sh"]
+    return run(*launcher, *command, env=env)
 
 
-def training(script, stock, ours, gpus):
-    """Each mode's losses follow stock's. Stock adds with atomics on a GPU, so not bit for bit."""
+def check_training(script, stock, nimble_modes, gpus):
+    """Train with the `stock` options and with each mode's options, and compare the losses.
+
+    The comparison is not bit for bit, because the stock path adds with atomics on a GPU.
+    """
     losses = []
-    for options in (stock, *ours):
+    for options in (stock, *nimble_modes):
         command = sys.executable, EXAMPLES / script, "--steps", STEPS, *options
         printed = on_all_gpus(*command, gpus=gpus)
         assert ("nimble-moe: " in printed) == (options is not stock), printed
@@ -123,26 +146,29 @@ def training(script, stock, ours, gpus):
 
 
 def megatron(gpus):
+    """Train the Megatron example in each mode."""
     flags = [["--moe-dispatcher", "nimble", "--nimble-mode", mode] for mode in MODES]
-    training("megatron_train.py", [], flags, gpus)
+    check_training("megatron_train.py", [], flags, gpus)
 
 
 def deepspeed(gpus):
+    """Train the DeepSpeed example in each mode."""
     config = json.loads((EXAMPLES / "deepspeed_config.json").read_text())
     with tempfile.TemporaryDirectory() as folder:
         flags = []
         for i, key in enumerate([False, *({"mode": mode} for mode in MODES)]):
             Path(folder, f"{i}.json").write_text(json.dumps(config | {"nimble": key}))
             flags.append(["--deepspeed_config", Path(folder, f"{i}.json")])
-        training("deepspeed_classic.py", flags[0], flags[1:], gpus)
+        check_training("deepspeed_classic.py", flags[0], flags[1:], gpus)
 
 
-def command(*arguments, gpus):
+def check_command(*arguments, gpus):
+    """A `nimble-moe` command must succeed on all GPUs."""
     print(on_all_gpus(*NIMBLE, *arguments, gpus=gpus))
 
 
 def run_checks(checks):
-    """Run them all, whatever fails. Returns the names of those that did."""
+    """Run every check in a dict of names and functions, and return the names of the failures."""
     failed = []
     for name, check in checks.items():
         began = time.monotonic()
@@ -159,13 +185,16 @@ def run_checks(checks):
 def main():
     if not torch.cuda.is_available():
         sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} finds none here.")
-    gpus, versions = torch.cuda.device_count(), (torch.__version__, triton.__version__)
-    print("{} x {}, torch {}, Triton {}".format(gpus, torch.cuda.get_device_name(), *versions))
-    checks = {f"kernel {case.__name__}": partial(kernel, case) for case in kernel_cases.CASES}
+    gpus = torch.cuda.device_count()
+    versions = f"torch {torch.__version__}, Triton {triton.__version__}"
+    print(f"{gpus} x {torch.cuda.get_device_name()}, {versions}")
+    checks = {f"kernel {case.__name__}": partial(check_kernel, case) for case in kernel_cases.CASES}
     checks |= {
-        "kernel speeds": speeds,
-        "relayed exchanges over NCCL, with one sync": partial(exchanges, over_nccl),
-        "relayed exchanges through windows, with one sync": partial(exchanges, through_windows),
+        "kernel speeds": check_speeds,
+        "relayed exchanges over NCCL, with one sync": partial(check_exchanges, over_nccl),
+        "relayed exchanges through windows, with one sync": partial(
+            check_exchanges, through_windows
+        ),
         "a StaticDispatcher in a CUDA graph": partial(
             on_four_ranks, exchange_cases.static_layer, "cuda", 100
         ),
@@ -177,8 +206,8 @@ def main():
             print(f"{'skipped':8}training with {check.__name__}, which is not installed")
     if gpus > 1:
         sizes = "--tokens", 4096, "--hidden", 7168, "--steps", 20
-        checks["doctor"] = partial(command, "doctor", gpus=gpus)
-        checks["bench"] = partial(command, "bench", "hot-experts", *sizes, gpus=gpus)
+        checks["doctor"] = partial(check_command, "doctor", gpus=gpus)
+        checks["bench"] = partial(check_command, "bench", "hot-experts", *sizes, gpus=gpus)
     if failed := run_checks(checks):
         sys.exit(f"{len(failed)} of {len(checks)} checks failed: {'; '.join(failed)}.")
 

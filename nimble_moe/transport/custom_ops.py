@@ -1,9 +1,9 @@
-"""To PyTorch, an exchange is one opaque operation.
+"""Makes each exchange one opaque operation to PyTorch.
 
-What an exchange does inside depends on routes, probes and clocks, so it differs between a forward
-pass and its recompute. Selective checkpointing matches the two op by op, and would hand back the
-wrong tensors. So a dispatch mode sees one op of `torch.ops.nimble_moe` for each exchange and
-nothing of its insides, and Dynamo breaks its graph there.
+The ops inside an exchange depend on routes, probes and clocks, so they differ between a forward
+pass and its recomputation. Selective checkpointing matches the two passes op by op, and would hand
+back the wrong tensors. So a `TorchDispatchMode` sees just one op of `torch.ops.nimble_moe` for each
+exchange, and Dynamo breaks its graph there.
 """
 
 import sys
@@ -20,15 +20,20 @@ from torch.utils._python_dispatch import _disable_current_modes
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 State = TypeVar("State")
-Body = Callable[[], tuple[Sequence[Tensor], State]]
+Body = Callable[[], tuple[Sequence[Tensor], State]]  # the work of one exchange; see `run_as_op`
 
 _library = torch.library.Library("nimble_moe", "DEF")
+# An op cannot take a Python function, so it takes the key under which its body is stored here.
 _bodies: dict[int, Body] = {}
-_calls = count()
+_call_numbers = count()
 
 
 def _run_body(inputs: list[Tensor], call: int) -> list[Tensor]:
-    """The body's state rides on one more output, so a checkpoint that saves the op keeps both."""
+    """Implement all three ops by running the body that is stored under `call`.
+
+    An op can return only tensors. So the body's state is attached to one extra output, and a
+    checkpoint that saves the op's outputs keeps the state too.
+    """
     outputs, state = _bodies[call]()
     carrier = torch.empty(1, dtype=torch.uint8, device="cpu")
     carrier.untyped_storage().nimble_state = state  # type: ignore[attr-defined]
@@ -47,30 +52,43 @@ def run_as_op(
 
     Args:
         name: "dispatch", "combine" or "all_to_all".
-        inputs: what the body reads. A checkpoint's policy is shown the tensors among them.
-        body: returns new tensors, and any object that later passes need.
+        inputs: The values that the body reads. A checkpoint's policy sees the tensors among them.
+        body: Runs the exchange. It returns new tensors, and any state that later passes need.
 
     Returns:
-        What the body returned now or, if a checkpoint saved the op, in the first forward pass.
+        The body's tensors and state. If a checkpoint saved the op, the body does not run again, and
+        these are its results from the first forward pass.
     """
-    if not torch._C._len_torch_dispatch_stack():  # nobody is looking, so spare the dispatcher
+    if not torch._C._len_torch_dispatch_stack():  # no mode is active, so save the op's overhead
         return body()
-    _bodies[call := next(_calls)] = body
+    call = next(_call_numbers)
+    _bodies[call] = body
     try:
         op = getattr(torch.ops.nimble_moe, name).default
-        *outputs, carrier = op([each for each in inputs if isinstance(each, Tensor)], call)
+        *outputs, carrier = op([value for value in inputs if isinstance(value, Tensor)], call)
     finally:
         del _bodies[call]
     return outputs, carrier.untyped_storage().nimble_state
 
 
 def hidden_from_modes() -> AbstractContextManager:
-    """For bookkeeping that has no result to save, and that a recompute may do differently."""
+    """Hide bookkeeping that has no result to save, and that a recomputation may do differently.
+
+    Returns:
+        A context in which no `TorchDispatchMode` sees the ops that run.
+    """
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
 def graph_break(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`torch.compiler.disable`, without the seconds that importing Dynamo takes."""
+    """Act like `torch.compiler.disable`, without the seconds that importing Dynamo takes.
+
+    Args:
+        function: The function that Dynamo must not trace.
+
+    Returns:
+        A wrapper that disables Dynamo only if something else has already imported it.
+    """
     disabled = torch._disable_dynamo(function)
 
     @wraps(function)

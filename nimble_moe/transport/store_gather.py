@@ -1,7 +1,7 @@
-"""Hear from every rank of the job through its store, with a deadline.
+"""Gathers a value from every rank of the job through the job's store, with a deadline.
 
-A collective cannot do that: a rank without nimble-moe would meet it with another collective, and a
-pipeline stage without experts belongs to none of our groups.
+A collective cannot do this. A rank that runs without nimble-moe would pair it with some other
+collective, and a pipeline stage without experts belongs to no expert-parallel group.
 """
 
 import hashlib
@@ -15,16 +15,22 @@ import torch.distributed as dist
 from nimble_moe.telemetry.publisher import job_store
 
 _POLL_SECONDS = 0.05
-_held: Counter[str] = Counter()
+_num_gathers: Counter[str] = Counter()  # so far, for each subject
 
 
 class StoreGather:
-    """One question to all ranks. Building it gives this rank's answer, and does not wait."""
+    """One gather through the store. The constructor publishes this rank's answer without waiting.
+
+    Args:
+        subject: Names the gather. The n-th gathers of all ranks on one subject belong together.
+        answer: This rank's value, which JSON must be able to encode.
+    """
 
     def __init__(self, subject: str, answer: Any) -> None:
-        _held[subject] += 1
-        self._store = job_store(f"{subject}/{_held[subject]}")
-        # Most ranks answer alike, so each text is kept once and the list of ranks stays short.
+        _num_gathers[subject] += 1
+        self._store = job_store(f"{subject}/{_num_gathers[subject]}")
+        # Most ranks give the same answer. So each distinct answer is stored once, under its digest,
+        # and the list of ranks holds only digests.
         text = json.dumps(answer)
         digest = hashlib.sha256(text.encode()).hexdigest()[:12]
         self._store.set(digest, text)
@@ -32,10 +38,18 @@ class StoreGather:
         self._store.add("count", 1)
 
     def answers(self, seconds: float) -> dict[int, Any]:
-        """Each rank's answer, once all are in. After `seconds`, those that are."""
+        """Wait until every rank of the job has answered, or until the deadline.
+
+        Args:
+            seconds: The longest time to wait.
+
+        Returns:
+            The answers by global rank, in order. A rank that did not answer in time is missing.
+        """
         deadline = time.monotonic() + seconds
         while self._store.add("count", 0) < dist.get_world_size() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         lines = [line.split() for line in self._store.get("ranks").decode().splitlines()]
-        texts = {digest: json.loads(self._store.get(digest)) for digest in {d for _, d in lines}}
-        return dict(sorted((int(rank), texts[digest]) for rank, digest in lines))
+        digests = {digest for _, digest in lines}
+        values = {digest: json.loads(self._store.get(digest)) for digest in digests}
+        return dict(sorted((int(rank), values[digest]) for rank, digest in lines))

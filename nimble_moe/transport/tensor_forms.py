@@ -1,4 +1,9 @@
-"""Tensors whose memory is not simply their values: lazy ones, views with a sign, and subclasses."""
+"""Resolves or refuses tensors whose memory does not simply hold their values.
+
+The kernels and collectives read raw memory. That would give wrong results for the pending result
+of a functional collective, for a view that is lazily conjugated or negated, and for a subclass such
+as DTensor.
+"""
 
 import torch
 from torch import Tensor
@@ -7,16 +12,31 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from nimble_moe.errors import NimbleError
 
-_PYTHON = torch._C.DispatchKey.Python
+_PYTHON_KEY = torch._C.DispatchKey.Python
 
 
 def awaited(tensor: Tensor) -> Tensor:
-    """The result of a functional collective, once the stream has waited. Others are unchanged."""
+    """Make the current stream wait if a tensor is the pending result of a functional collective.
+
+    Args:
+        tensor: Any tensor.
+
+    Returns:
+        The plain tensor inside an `AsyncCollectiveTensor`, and otherwise `tensor` itself.
+    """
     return tensor.trigger_wait() if type(tensor) is AsyncCollectiveTensor else tensor
 
 
 def materialized(tensor: Tensor) -> Tensor:
-    """A contiguous tensor whose memory holds the values. It is `tensor` itself where that does."""
+    """Put a tensor's values into plain memory.
+
+    Args:
+        tensor: Any tensor that passes `check_dense`.
+
+    Returns:
+        A contiguous tensor of the same shape and dtype whose memory holds the values. It is
+        `tensor` itself if that needs no change.
+    """
     tensor = awaited(tensor)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
@@ -26,14 +46,30 @@ def materialized(tensor: Tensor) -> Tensor:
 
 
 def is_opaque(tensor: object) -> bool:
-    """Whether only torch's dispatcher can read it: a fake or meta tensor, a DTensor and so on."""
+    """Test for a tensor whose values only torch's dispatcher can read.
+
+    Args:
+        tensor: Any object.
+
+    Returns:
+        True for a fake or meta tensor, a DTensor or similar subclass, or a torch.func wrapper.
+    """
     if not isinstance(tensor, Tensor) or type(tensor) is AsyncCollectiveTensor:
         return False
-    is_subclass = type(tensor) is not Tensor and torch._C._dispatch_keys(tensor).has(_PYTHON)
+    is_subclass = type(tensor) is not Tensor and torch._C._dispatch_keys(tensor).has(_PYTHON_KEY)
     return is_subclass or tensor.is_meta or is_functorch_wrapped_tensor(tensor)
 
 
 def check_dense(tensor: Tensor, name: str) -> None:
+    """Refuse a tensor whose memory cannot be read as a dense array.
+
+    Args:
+        tensor: The caller's argument.
+        name: The argument's name, for the error message.
+
+    Raises:
+        NimbleError: The tensor is sparse, nested, quantized or opaque (see `is_opaque`).
+    """
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise NimbleError(f"{name} is sparse, nested or quantized. Pass a dense tensor.")
     if is_opaque(tensor):
@@ -45,6 +81,11 @@ def check_dense(tensor: Tensor, name: str) -> None:
 
 
 def refuse_func_transforms() -> None:
+    """Refuse to run inside a torch.func transform, such as `vmap` or `grad`.
+
+    Raises:
+        NimbleError: A transform is active.
+    """
     if torch._C._are_functorch_transforms_active():
         raise NimbleError(
             "torch.func's transforms cannot pass through an exchange, which must read real memory "

@@ -1,7 +1,11 @@
-"""A rank's *window*: one buffer that the other GPUs of its node have mapped, and it theirs.
+"""A rank's *window*: one buffer that all other GPUs of its node have mapped.
 
-Kernels load and store in all of them and never wait. A *fence* orders that: nothing that a rank
-launches after one begins before all that its mates launched before it has ended.
+Kernels load and store in all of a node's windows, and never wait for each other. A *fence* puts
+their accesses in order: nothing that a rank launches after a fence begins until everything that its
+local peers launched before the fence has ended.
+
+A window begins with a small int32 header, through which the local peers can gather a record. The
+rest of it holds rows.
 """
 
 from collections.abc import Sequence
@@ -9,29 +13,38 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nimble_kernels.windows import MOST_WINDOWS, Windows
+from nimble_kernels.windows import MAX_WINDOWS, Windows
 from nimble_moe.errors import ExchangeFailed
 from nimble_moe.transport.collectives import Transport
 from nimble_moe.transport.local_peers import LocalPeers
 from nimble_moe.transport.shared_files import SharedFiles
 from nimble_moe.transport.symmetric_memory import SymmetricMemory
 
-_ALIGNMENT = 256
+_ROWS_ALIGNMENT = 256  # in bytes
+_SIZE_ALIGNMENT = 16
 
 
 class Window:
-    """Building one, and every method, is collective among the mates.
+    """This rank's window, and its mappings of the windows of its local peers.
+
+    The constructor and every method are collective among the ranks of the node.
 
     Args:
-        transport: the group.
-        members: the group's ranks on this rank's node, in order.
-        device: this rank's.
-        size: the bytes of each window, with its header.
-        seconds: how long to wait for a mate while setting up.
-        header: the int32 at its start that `gather` can carry.
+        transport: The group's transport.
+        members: The group's ranks on this node, in order, including this rank.
+        device: This rank's device.
+        size: The bytes in each window, including the header.
+        seconds: How long to wait for a local peer in each step of the set-up.
+        header: The number of int32 in the header, which is the longest record for `gather`.
+
+    Attributes:
+        size: The current bytes in each window.
+        rows: The part of every window that holds rows, as the kernels take it.
+        memory: The allocation behind the windows.
 
     Raises:
-        ExchangeFailed: on all mates, if any cannot set it up. The group stays usable.
+        ExchangeFailed: Some rank of the node could not set up its window. All of the node's ranks
+            raise it, and the group stays usable.
     """
 
     def __init__(
@@ -43,58 +56,91 @@ class Window:
         seconds: float,
         header: int = 1,
     ) -> None:
-        if len(members) > MOST_WINDOWS:
-            raise ExchangeFailed(f"a node has {len(members)} ranks, and {MOST_WINDOWS} is the most")
-        self._transport, self._members, self.device = transport, members, device
-        self._seconds, self._header = seconds, header
-        self._rows_at = header_bytes(header)
-        self._map(max(size, self._rows_at + _ALIGNMENT))
+        if len(members) > MAX_WINDOWS:
+            raise ExchangeFailed(
+                f"a node has {len(members)} ranks, and windows support at most {MAX_WINDOWS}"
+            )
+        self.device = device
+        self._transport = transport
+        self._members = members
+        self._seconds = seconds
+        self._header_length = header
+        self._rows_offset = header_bytes(header)
+        self._allocate(max(size, self._rows_offset + _ROWS_ALIGNMENT))
 
     def fence(self, part: str) -> None:
-        """`part` names it in the watchdog's lines."""
+        """Issue a fence. On a GPU the current stream waits, and on a CPU the host.
+
+        Args:
+            part: The fence's name in the watchdog's log lines.
+        """
         self.memory.fence(part)
 
     def gather(self, record: Tensor | int) -> Tensor:
-        """[mates, header] int32: every mate's record, which may be shorter. It is a fence too.
+        """Gather a record from every rank of the node through the headers. This includes a fence.
 
-        Another fence must follow before the next gather, or a mate could miss this one's record.
+        Another fence must come before the next gather. Otherwise a rank could overwrite its record
+        before a local peer has read it.
+
+        Args:
+            record: [at most header] int32, or an integer with which to fill the header.
+
+        Returns:
+            [members, header] int32, every rank's whole header, in the order of `members`.
         """
-        own = self._headers[self._place]
+        own_header = self._headers[self._local_index]
         if isinstance(record, int):
-            own.fill_(record)
+            own_header.fill_(record)
         else:
-            own[: len(record)].copy_(record)
+            own_header[: len(record)].copy_(record)
         self.fence("the fence before its first step")
         return torch.stack(self._headers)
 
-    def reserve(self, row_bytes: int, most: int) -> None:
-        """Make room for so many bytes of rows. Growing adds a margin, up to `most`, and syncs."""
-        if (needed := self._rows_at + row_bytes) > self.size:
-            self.fence("the fence before its windows grow")  # a late mate gets the group's timeout
-            if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
-            try:
-                self._map(max(needed, min(needed + needed // 8, most)))
-            except ExchangeFailed as error:
-                raise ExchangeFailed(
-                    f"This node's windows had to grow to {needed} bytes, but {error}. "
-                    "Free some memory, or set nvlink='collective'."
-                ) from error
+    def reserve(self, rows_bytes: int, max_size: int) -> None:
+        """Grow the windows if they are too small. That syncs the device and loses their contents.
 
-    def _map(self, size: int) -> None:
-        local_peers = LocalPeers(self._transport, self._members, self._seconds)
-        kind = SharedFiles if self.device.type == "cpu" else SymmetricMemory
-        size -= size % -16
-        with torch.inference_mode(False):  # it outlives this call, and is written in place
-            self.memory: SharedFiles | SymmetricMemory = kind(local_peers, size, self.device)
+        Args:
+            rows_bytes: The bytes needed for all rows together. It is the same on the whole node.
+            max_size: A window that grows gets a margin of an eighth, but only up to this size.
+
+        Raises:
+            ExchangeFailed: Some rank of the node could not allocate or map the larger windows.
+        """
+        needed = self._rows_offset + rows_bytes
+        if needed <= self.size:
+            return
+        # In this fence a late peer gets the group's timeout, and not the set-up's shorter one.
+        self.fence("the fence before its windows grow")
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        try:
+            self._allocate(max(needed, min(needed + needed // 8, max_size)))
+        except ExchangeFailed as error:
+            raise ExchangeFailed(
+                f"This node's windows had to grow to {needed} bytes, but {error}. "
+                "Free some memory, or set nvlink='collective'."
+            ) from error
+
+    def _allocate(self, size: int) -> None:
+        """Allocate a new window of at least `size` bytes, and map those of the local peers."""
+        peers = LocalPeers(self._transport, self._members, self._seconds)
+        memory_class = SharedFiles if self.device.type == "cpu" else SymmetricMemory
+        size += -size % _SIZE_ALIGNMENT
+        # Inference tensors could not be written in place by later calls outside inference mode.
+        with torch.inference_mode(False):
+            self.memory: SharedFiles | SymmetricMemory = memory_class(peers, size, self.device)
             buffers = self.memory.buffers
-            self._headers = [each[: 4 * self._header].view(torch.int32) for each in buffers]
-            rows = [each[self._rows_at :] for each in buffers]
-            rows.insert(0, rows.pop(local_peers.place))
-            pointers = torch.tensor([each.data_ptr() for each in rows], device=self.device)
-        self.rows, self.size, self._place = Windows(rows, pointers), size, local_peers.place
+            header_end = 4 * self._header_length
+            self._headers = [buffer[:header_end].view(torch.int32) for buffer in buffers]
+            rows = [buffer[self._rows_offset :] for buffer in buffers]
+            rows.insert(0, rows.pop(peers.local_index))  # the kernels expect this rank's first
+            pointers = torch.tensor([buffer.data_ptr() for buffer in rows], device=self.device)
+        self.rows = Windows(rows, pointers)
+        self.size = size
+        self._local_index = peers.local_index
 
 
 def header_bytes(header: int) -> int:
-    """What a header of so many int32 takes of a window."""
-    return 4 * header - 4 * header % -_ALIGNMENT
+    """Return the bytes that a header of `header` int32 takes in a window, with its padding."""
+    length = 4 * header
+    return length + -length % _ROWS_ALIGNMENT

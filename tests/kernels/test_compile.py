@@ -1,4 +1,7 @@
-"""The kernels as a GPU would get them: compiled by their own launchers, with no GPU at hand."""
+"""Compiles the Triton kernels for GPUs through their launchers, and inspects the machine code.
+
+No GPU is needed: a stand-in for Triton's driver names the architecture, and nothing is run.
+"""
 
 import logging
 import os
@@ -46,6 +49,7 @@ def compile_only(architecture):
 
 
 def warm(dispatcher, hidden, top_k, dtype=torch.bfloat16, windows=False):
+    """Compile all that a layer of this shape needs, as its first dispatch would."""
     assert backend.try_triton(CPU, strict=True) is TRITON
     group = dispatcher._dispatch_context(dispatcher._context, torch.ones(1))
     group.planner.window_bytes |= windows
@@ -53,12 +57,13 @@ def warm(dispatcher, hidden, top_k, dtype=torch.bfloat16, windows=False):
 
 
 def compiled_for(architecture):
+    """Return each kernel's name and PTX, for DeepSeek-V3's shapes."""
     compiled = compile_only(architecture)
     for fp8 in (False, True):
         warm(Dispatcher(256, config=Config(fp8=fp8)), hidden=7168, top_k=8, windows=True)
     kernels = [kernel for kernel in compiled.values() if kernel.asm["cubin"]]
     assert not any(map(stack_bytes, kernels))
-    # Mates' rows take the same instructions as a rank's own, so as many of them must be wide.
+    # The window variants of the kernels must have as many 128-bit accesses as the plain ones.
     plain, windows = (
         [
             wide_accesses(each.asm["ptx"])
@@ -72,13 +77,13 @@ def compiled_for(architecture):
 
 
 def wide_accesses(ptx):
-    """The loads of 128 bits, and the stores."""
+    """Count the 128-bit loads, and the 128-bit stores."""
     wide = r"\.global\S*\.(v4\.[bfu]32|v2\.[bfu]64)"
     return [len(re.findall(access + wide, ptx)) for access in ("ld", "st")]
 
 
 def stack_bytes(kernel):
-    """A kernel that runs out of registers spills them to its stack."""
+    """Return the size of a kernel's stack, which is 0 unless it spills registers."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -124,9 +129,9 @@ def test_odd_shapes_compile():
 def changing_sizes():
     """Each launch goes through Triton's cache, and then the reference does its work."""
 
-    def both(ours, reference):
+    def both(launcher, reference):
         def call(*args, **keywords):
-            first, result = ours(*args, **keywords), reference(*args, **keywords)
+            first, result = launcher(*args, **keywords), reference(*args, **keywords)
             return both(first, result) if callable(result) else result
 
         return call
@@ -156,7 +161,7 @@ def test_nothing_compiles_after_warming():
 
 
 def without_a_compiler():
-    """Triton's own driver, whose first act is to build its launcher with the C compiler."""
+    """Use Triton's real driver, which begins by building its launcher with the C compiler."""
     from triton.backends.nvidia.driver import CudaDriver
 
     CudaDriver.is_active = staticmethod(lambda: True)
@@ -180,7 +185,7 @@ def with_a_read_only_cache():
     return len(compiled), os.listdir(os.environ["TRITON_CACHE_DIR"])
 
 
-def test_a_read_only_cache_is_no_trouble():
+def test_a_read_only_cache_is_replaced_by_a_temporary_one():
     env = {"TRITON_CACHE_DIR": "/proc/self"}  # not even root can write there
     ((kernels, cached),) = run_ranks(1, with_a_read_only_cache, env=env)
     assert kernels == len(cached) > 0

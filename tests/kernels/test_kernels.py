@@ -1,4 +1,4 @@
-"""The kernels at work on CPU tensors: Triton's, through its interpreter, and numba's."""
+"""Runs the kernels on CPU tensors: Triton's through its interpreter, and numba's."""
 
 from unittest.mock import patch
 

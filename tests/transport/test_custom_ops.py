@@ -18,7 +18,7 @@ from tests.support.ranks import assert_same_bits, run_ranks, topology_file
 
 
 class Layer:
-    """The README's four lines, and an all-to-all after them."""
+    """An MoE layer as in the README, followed by a plain all-to-all."""
 
     def __init__(self, **settings):
         self.config = Config(topology=topology_file(2, 2), min_bytes=0, **settings)
@@ -36,6 +36,7 @@ class Layer:
 
 
 def results(call, step=0):
+    """Return the output and both gradients, for inputs that depend on the rank and the step."""
     generator, rank = torch.Generator().manual_seed(dist.get_rank() + 10 * step), dist.get_rank()
     shapes = ((8 + 50 * (rank == step % 4), 6), (6, 8))
     leaves = [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
@@ -56,8 +57,9 @@ def test_torch_compile_breaks_its_graph_at_each_exchange():
 
 
 def under_policies(folder):
-    ours = torch.ops.nimble_moe
-    exchanges = [ours.dispatch.default, ours.combine.default, ours.all_to_all.default]
+    """Return how many exchanges the recomputation repeats under each checkpointing policy."""
+    ops = torch.ops.nimble_moe
+    exchanges = [ops.dispatch.default, ops.combine.default, ops.all_to_all.default]
     rng, layer, repeated = np.random.default_rng(0), Layer(debug=True, record=folder), {}
     policies = {
         "nothing": [],
@@ -81,7 +83,7 @@ def under_policies(folder):
         for a, b in zip(got, results(layer, step), strict=True):
             assert_same_bits(a, b)
     del got, a, b
-    gc.collect()  # torch's checkpoint contexts hold cycles of their own
+    gc.collect()  # torch's checkpoint contexts contain reference cycles
     assert not any(handle() for handle in layer.handles)
     return repeated
 
@@ -93,7 +95,9 @@ def test_selective_checkpointing_is_right_under_any_policy_and_can_keep_exchange
     assert repeated["nimble_moe.dispatch.default"] == repeated["nimble_moe.combine.default"] == 2
 
 
-class Seen(TorchDispatchMode):
+class OpRecorder(TorchDispatchMode):
+    """Lists the ops that reach a dispatch mode."""
+
     def __init__(self):
         super().__init__()
         self.ops = []
@@ -106,11 +110,11 @@ class Seen(TorchDispatchMode):
 def what_a_mode_sees(observe):
     dispatcher = Dispatcher(8, config=Config(topology=topology_file(2, 2), observe=observe))
     inputs = torch.ones(4, 4), torch.ones(4, 2, dtype=torch.int32), torch.ones(4, 2)
-    with Seen() as seen:
+    with OpRecorder() as recorder:
         routed = dispatcher.dispatch(*inputs)
         dispatcher.observe(*inputs[:2])
         nimble_moe.all_to_all(dispatcher.combine(routed.tokens, routed, weighted=True))
-    return seen.ops
+    return recorder.ops
 
 
 @pytest.mark.parametrize("observe", [False, True])

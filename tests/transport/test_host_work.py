@@ -1,4 +1,4 @@
-"""The Work that an asynchronous call returns for CPU tensors."""
+"""HostWork: the Work that an asynchronous call returns for CPU tensors."""
 
 import time
 

@@ -1,7 +1,8 @@
-"""Triton, if it is installed. It comes with torch's GPU builds, under one name or another.
+"""Imports Triton, or a stand-in if it is not installed.
 
-So it is no dependency of ours, which could only replace a vendor's. Without it, kernels are defined
-and never launched.
+torch's GPU builds bring Triton with them, under various package names. nimble-moe does not list it
+as a dependency, because pip could then replace a vendor's build. With the stand-in, the kernels'
+modules can still be imported, and their kernels are never launched.
 """
 
 from typing import Any
@@ -9,13 +10,16 @@ from typing import Any
 __all__ = ["HAS_TRITON", "cdiv", "next_power_of_2", "tl", "triton"]
 
 
-class _Absent:
+class _MissingTriton:
+    """Stands in for `triton` and `triton.language`. Every attribute but `jit` is None."""
+
     def __getattr__(self, name: str) -> Any:
         return None
 
     @staticmethod
     def jit(kernel: Any = None, **options: Any) -> Any:
-        return kernel or _Absent.jit
+        """Leave the function as it is, under both `@triton.jit` and `@triton.jit(...)`."""
+        return kernel or _MissingTriton.jit
 
 
 try:
@@ -24,14 +28,15 @@ try:
 
     HAS_TRITON = True
 except ImportError:
-    triton = tl = _Absent()
+    triton = tl = _MissingTriton()
     HAS_TRITON = False
 
 
 def cdiv(count: int, tile: int) -> int:
-    """Triton's own takes microseconds, in every launch. So does its next_power_of_2."""
+    """Divide and round up. `triton.cdiv` would add microseconds to every launch."""
     return -(-count // tile)
 
 
 def next_power_of_2(count: int) -> int:
+    """Return the smallest power of two that is at least `count`, quicker than Triton does."""
     return 1 << max(count - 1, 0).bit_length()

@@ -1,14 +1,22 @@
-"""Count a rank's tokens by where they go, and give each choice its place among those counted.
+"""Counts a rank's tokens by destination, and numbers each choice within its destination.
 
-A rank's tokens make up *lists*: one for each expert, one for ids that are out of range, and one for
-each *target*, which is a GPU or a node. Experts are numbered by a *key* under which those of a GPU
-and those of a node are neighbours, so every list is a range of keys. A distinct list holds a token
-once, however many of its experts are in range.
+The numbers later become row offsets, so a dispatch never sorts its tokens.
 
-Lists are counted in blocks of tokens, and block b of T tokens starts at b * T // blocks. An
-expert's list takes the tokens in order. A target's list takes token `i * stride % T` as its i-th.
-Every block is then a fair sample of the batch, even if each document prefers other experts, so
-chunks of blocks load the links alike.
+A *list* is the sequence of this rank's tokens that go to one destination. There is a list for each
+expert, then one for ids that are out of range, and then one for each *target*, which is a GPU or a
+node. A list's *level* says which of these it is for: EXPERT, GPU or NODE. A choice joins at most
+one list at each level. A *distinct* list holds a token once, however many of the token's choices
+join it.
+
+A *key* renumbers the experts so that the experts of each GPU, and of each node, are consecutive.
+Every list is then a range of keys.
+
+Lists are counted in *blocks*. Block b of T tokens starts at position b * T // blocks. An expert's
+list takes the tokens in their natural order. A target's list takes them in a *shuffled order*, in
+which position i holds token `i * stride % T`. Each block is then a fair sample of the batch, even
+if each document prefers different experts, so all chunks put a similar load on the links.
+
+A choice's *place* is its index among the rows that its block adds to the list.
 """
 
 import math
@@ -20,18 +28,36 @@ from torch import Tensor
 
 from nimble_kernels.compiler import cdiv, tl, triton
 
-EXPERT, GPU, NODE = range(3)
-_LIST_TILE, _TOKEN_TILE = 32, 32
+EXPERT, GPU, NODE = range(3)  # the levels
+_LIST_TILE = 32  # the lists that one program counts
+_TOKEN_TILE = 32  # the tokens that it takes at a time
 
 
 class Lists(NamedTuple):
-    keys: Tensor  # [E] int32. An id out of range has the key E, and the id -1 has E + 1.
-    ranges: Tensor  # [lists, 4] int32: first key, last key + 1, level, whether it is distinct
+    """The definition of a rank's lists. It is the same in every call.
+
+    Attributes:
+        keys: [E] int32, each expert's key. The kernels give the key E to an id that is out of
+            range, and the key E + 1, which is in no list, to the id -1.
+        ranges: [lists, 4] int32. For each list: its first key, its last key + 1, its level, and 1
+            if it is distinct.
+    """
+
+    keys: Tensor
+    ranges: Tensor
 
 
 @lru_cache(maxsize=256)
 def token_stride(tokens: int) -> int:
-    """A step that visits each of so many tokens once, and spreads its visits evenly."""
+    """Choose the stride of the shuffled order.
+
+    Args:
+        tokens: The number of tokens to shuffle.
+
+    Returns:
+        A stride that is coprime to `tokens`, so the order has each token once. It is near `tokens`
+        divided by the golden ratio, which spreads any run of positions evenly over the tokens.
+    """
     stride = max(round(tokens * 0.618), 1)
     while math.gcd(stride, max(tokens, 1)) > 1:
         stride += 1
@@ -39,113 +65,150 @@ def token_stride(tokens: int) -> int:
 
 
 @triton.jit
-def load_keys(ids: tl.tensor, keys: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
-    key = tl.load(keys + ids, mask=(ids >= 0) & (ids < EXPERTS), other=EXPERTS)
-    return tl.where(ids == -1, EXPERTS + 1, key)
+def load_keys(ids: tl.tensor, keys: tl.tensor, NUM_EXPERTS: tl.constexpr) -> tl.tensor:
+    """Return the key of each expert id, as described at `Lists.keys`."""
+    key = tl.load(keys + ids, mask=(ids >= 0) & (ids < NUM_EXPERTS), other=NUM_EXPERTS)
+    return tl.where(ids == -1, NUM_EXPERTS + 1, key)
 
 
-@triton.jit(do_not_specialize=["count", "stride"])
+@triton.jit(do_not_specialize=["num_tokens", "stride"])
 def _count_routes(
-    expert_ids: tl.tensor,
-    keys: tl.tensor,
-    ranges: tl.tensor,
-    counts: tl.tensor,
-    places: tl.tensor,
-    count: tl.tensor,
-    stride: tl.tensor,
+    expert_ids: tl.tensor,  # [T, K] int64
+    keys: tl.tensor,  # [E] int32
+    ranges: tl.tensor,  # [lists, 4] int32
+    counts: tl.tensor,  # [lists, blocks] int32, written
+    places: tl.tensor,  # [3, T, K] int32, written
+    num_tokens: tl.tensor,
+    stride: tl.tensor,  # of the shuffled order
     K: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    LISTS: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    NUM_LISTS: tl.constexpr,
+    NUM_BLOCKS: tl.constexpr,
     LIST_TILE: tl.constexpr,
     TOKEN_TILE: tl.constexpr,
 ) -> None:
-    expert_tiles: tl.constexpr = (EXPERTS + LIST_TILE) // LIST_TILE
-    block, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    of_experts = tile < expert_tiles
-    lists = tl.where(of_experts, tile * LIST_TILE, EXPERTS + 1 + (tile - expert_tiles) * LIST_TILE)
+    """Count one block of tokens for one tile of lists. The grid is (blocks, tiles).
+
+    Experts' lists and targets' lists take the tokens in different orders, so they share no tile.
+    """
+    num_expert_tiles: tl.constexpr = (NUM_EXPERTS + LIST_TILE) // LIST_TILE
+    block = tl.program_id(0).to(tl.int64)
+    tile = tl.program_id(1)
+    is_expert_tile = tile < num_expert_tiles
+    lists = tl.where(
+        is_expert_tile, tile * LIST_TILE, NUM_EXPERTS + 1 + (tile - num_expert_tiles) * LIST_TILE
+    )
     lists += tl.arange(0, LIST_TILE)
-    exists = lists < tl.where(of_experts, EXPERTS + 1, LISTS)
-    low = tl.load(ranges + lists * 4, mask=exists, other=0)[None, :]
-    high = tl.load(ranges + lists * 4 + 1, mask=exists, other=0)[None, :]
-    level = tl.load(ranges + lists * 4 + 2, mask=exists, other=0).to(tl.int64)[None, :]
-    distinct = (tl.load(ranges + lists * 4 + 3, mask=exists, other=0) != 0)[None, :]
-    first, end = block * count // BLOCKS, (block + 1) * count // BLOCKS
-    taken = tl.zeros([LIST_TILE], tl.int32)
+    list_mask = lists < tl.where(is_expert_tile, NUM_EXPERTS + 1, NUM_LISTS)
+    first_key = tl.load(ranges + lists * 4, mask=list_mask, other=0)[None, :]
+    end_key = tl.load(ranges + lists * 4 + 1, mask=list_mask, other=0)[None, :]
+    level = tl.load(ranges + lists * 4 + 2, mask=list_mask, other=0).to(tl.int64)[None, :]
+    distinct = (tl.load(ranges + lists * 4 + 3, mask=list_mask, other=0) != 0)[None, :]
+
+    first = block * num_tokens // NUM_BLOCKS
+    end = (block + 1) * num_tokens // NUM_BLOCKS
+    counted = tl.zeros([LIST_TILE], tl.int32)
     while first < end:
-        turn = first + tl.arange(0, TOKEN_TILE)
-        choices = tl.where(of_experts, turn, turn * stride % count) * K
-        hits = tl.zeros([TOKEN_TILE, LIST_TILE], tl.int32)
-        for k in range(K):  # unrolled, these loops would spill registers at a large top-k
-            ids = tl.load(expert_ids + choices + k, mask=turn < end, other=-1)
-            key = load_keys(ids, keys, EXPERTS)[:, None]
-            hits += ((key >= low) & (key < high)).to(tl.int32)
-        hits = tl.where(distinct, tl.minimum(hits, 1), hits)
-        place = taken[None, :] + tl.cumsum(hits, axis=0) - hits
+        position = first + tl.arange(0, TOKEN_TILE)
+        first_choice = tl.where(is_expert_tile, position, position * stride % num_tokens) * K
+
+        # Count the rows that each token adds to each list.
+        added = tl.zeros([TOKEN_TILE, LIST_TILE], tl.int32)
+        for k in range(K):  # if unrolled, the loops over K would spill registers at a large top-k
+            ids = tl.load(expert_ids + first_choice + k, mask=position < end, other=-1)
+            key = load_keys(ids, keys, NUM_EXPERTS)[:, None]
+            added += ((key >= first_key) & (key < end_key)).to(tl.int32)
+        added = tl.where(distinct, tl.minimum(added, 1), added)
+
+        # Give each choice its place. In a distinct list, a token's choices share one place.
+        place = counted[None, :] + tl.cumsum(added, axis=0) - added
         for k in range(K):
-            ids = tl.load(expert_ids + choices + k, mask=turn < end, other=-1)
-            key = load_keys(ids, keys, EXPERTS)[:, None]
-            hit = (key >= low) & (key < high)
-            tl.store(places + level * count * K + choices[:, None] + k, place, mask=hit)
-            place += (hit & ~distinct).to(tl.int32)
-        taken += tl.sum(hits, axis=0)
+            ids = tl.load(expert_ids + first_choice + k, mask=position < end, other=-1)
+            key = load_keys(ids, keys, NUM_EXPERTS)[:, None]
+            joins = (key >= first_key) & (key < end_key)
+            tl.store(places + level * num_tokens * K + first_choice[:, None] + k, place, mask=joins)
+            place += (joins & ~distinct).to(tl.int32)
+        counted += tl.sum(added, axis=0)
         first += TOKEN_TILE
-    tl.store(counts + lists * BLOCKS + block, taken, mask=exists)
+    tl.store(counts + lists * NUM_BLOCKS + block, counted, mask=list_mask)
 
 
 def count_routes(expert_ids: Tensor, lists: Lists, blocks: int) -> tuple[Tensor, Tensor]:
-    """Count the rows of each list.
+    """Count the rows of each list, block by block.
 
     Args:
-        expert_ids: [T, K] int64.
-        lists: the lists to fill.
-        blocks: the number of blocks into which the tokens are cut.
+        expert_ids: [T, K] int64. The id -1 means no expert.
+        lists: The lists to count.
+        blocks: The number of blocks into which the tokens are cut.
 
     Returns:
         counts: [lists, blocks] int32, the rows that each block adds to each list.
-        places: [3, T, K] int32, each choice's place within its block, in the list that it joins at
-            each level. Where it joins none, the entry is left unset.
+        places: [3, T, K] int32. For each level, each choice's place in the list that it joins. The
+            entry is not initialised where the choice joins no list.
     """
-    (count, top_k), experts, size = expert_ids.shape, lists.keys.shape[0], lists.ranges.shape[0]
-    counts, places = lists.keys.new_empty((size, blocks)), lists.keys.new_empty((3, count, top_k))
-    tiles = cdiv(experts + 1, _LIST_TILE) + cdiv(size - experts - 1, _LIST_TILE)
-    tensors, sizes = (expert_ids, *lists, counts, places), (top_k, experts, size, blocks)
-    _count_routes[blocks, tiles](
-        *tensors, count, token_stride(count), *sizes, _LIST_TILE, _TOKEN_TILE
+    keys, ranges = lists
+    num_tokens, top_k = expert_ids.shape
+    num_experts, num_lists = keys.shape[0], ranges.shape[0]
+    counts = keys.new_empty((num_lists, blocks))
+    places = keys.new_empty((3, num_tokens, top_k))
+    num_tiles = cdiv(num_experts + 1, _LIST_TILE) + cdiv(num_lists - num_experts - 1, _LIST_TILE)
+    _count_routes[blocks, num_tiles](
+        expert_ids,
+        keys,
+        ranges,
+        counts,
+        places,
+        num_tokens,
+        token_stride(num_tokens),
+        top_k,
+        num_experts,
+        num_lists,
+        blocks,
+        _LIST_TILE,
+        _TOKEN_TILE,
     )
     return counts, places
 
 
-def keys_of(expert_ids: Tensor, keys: Tensor) -> Tensor:
-    known = (expert_ids >= 0) & (expert_ids < len(keys))
-    return torch.where(known, keys[expert_ids * known], len(keys) + (expert_ids == -1))
-
-
-def block_of(turn: Tensor, count: int, blocks: int) -> Tensor:
-    return ((turn.long() + 1) * blocks - 1) // max(count, 1)
-
-
 def count_routes_reference(expert_ids: Tensor, lists: Lists, blocks: int) -> tuple[Tensor, Tensor]:
-    (count, top_k), size, device = expert_ids.shape, len(lists.ranges), expert_ids.device
-    low, high, level, distinct = lists.ranges.T
-    key = torch.arange(len(lists.keys) + 2, device=device)[:, None]
-    covered, covering = ((key >= low) & (key < high)).nonzero(as_tuple=True)
-    list_of_key = torch.full((3, len(key)), -1, device=device)
-    list_of_key[level[covering], covered] = covering
+    """Do what `count_routes` does, in plain torch."""
+    num_tokens, top_k = expert_ids.shape
+    num_lists = len(lists.ranges)
+    device = expert_ids.device
+    first_key, end_key, list_level, distinct = lists.ranges.T
+    all_keys = torch.arange(len(lists.keys) + 2, device=device)[:, None]
+    key, its_list = ((all_keys >= first_key) & (all_keys < end_key)).nonzero(as_tuple=True)
+    list_of_key = torch.full((3, len(all_keys)), -1, device=device)
+    list_of_key[list_level[its_list], key] = its_list
 
-    turn, k = torch.arange(count, device=device), torch.arange(top_k, device=device)
-    counts, places = lists.keys.new_zeros(size * blocks), lists.keys.new_empty(3, count, top_k)
-    for each in (EXPERT, GPU, NODE):
-        token = turn if each == EXPERT else turn * token_stride(count) % max(count, 1)
-        member = list_of_key[each, keys_of(expert_ids[token], lists.keys)]
-        # In a distinct list, a choice shares the place of the token's first choice there.
-        first = (member[:, :, None] == member[:, None]).byte().argmax(2)
-        leader = torch.where(distinct.bool()[member], first, k)
-        joins = (member >= 0) & (leader == k)
-        cells = (member * blocks + block_of(turn, count, blocks)[:, None])[joins]
-        added = cells.bincount(minlength=size * blocks)
-        place = torch.zeros_like(member)
-        place[joins] = cells.argsort(stable=True).argsort() - (added.cumsum(0) - added)[cells]
-        places[each, token] = place.gather(1, leader).int()
+    position = torch.arange(num_tokens, device=device)
+    shuffled = position * token_stride(num_tokens) % max(num_tokens, 1)
+    block = block_of(position, num_tokens, blocks)[:, None]
+    k = torch.arange(top_k, device=device)
+    counts = lists.keys.new_zeros(num_lists * blocks)
+    places = lists.keys.new_empty(3, num_tokens, top_k)
+    for level in (EXPERT, GPU, NODE):
+        token = position if level == EXPERT else shuffled
+        joined = list_of_key[level, keys_of(expert_ids[token], lists.keys)]
+        # In a distinct list, a choice shares the place of the token's first choice in that list.
+        first_in_list = (joined[:, :, None] == joined[:, None]).byte().argmax(2)
+        place_owner = torch.where(distinct.bool()[joined], first_in_list, k)
+        adds_row = (joined >= 0) & (place_owner == k)
+        cells = (joined * blocks + block)[adds_row]  # indices into the flat `counts`
+        added = cells.bincount(minlength=num_lists * blocks)
+        place = torch.zeros_like(joined)
+        place[adds_row] = cells.argsort(stable=True).argsort() - (added.cumsum(0) - added)[cells]
+        places[level, token] = place.gather(1, place_owner).int()
         counts += added
-    return counts.view(size, blocks), places
+    return counts.view(num_lists, blocks), places
+
+
+def keys_of(expert_ids: Tensor, keys: Tensor) -> Tensor:
+    """Return the key of each expert id, as `load_keys` does."""
+    in_range = (expert_ids >= 0) & (expert_ids < len(keys))
+    return torch.where(in_range, keys[expert_ids * in_range], len(keys) + (expert_ids == -1))
+
+
+def block_of(position: Tensor, num_tokens: int, blocks: int) -> Tensor:
+    """Return the block that holds each position, as int64."""
+    return ((position.long() + 1) * blocks - 1) // max(num_tokens, 1)

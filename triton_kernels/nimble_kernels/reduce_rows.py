@@ -1,262 +1,239 @@
-"""The transpose of scatter_rows: each item becomes the sum of its slots.
+"""Sums each item's slots into the item: the kernel of a combine, and of a dispatch's backward pass.
 
-One program owns each sum. It adds from left to right in fp32 (fp64 for fp64), and rounds each
-partial sum and the total. There are no atomics and no fused multiply-adds, so the bits never vary.
+It is the transpose of scatter_rows. One program computes one tile of one item's sum. It adds the
+slots from first to last in fp32 (fp64 for fp64 rows), and rounds each partial sum and the total to
+the rows' dtype. There are no atomics and no fused multiply-adds, so the bits never vary.
+
+row_map.py explains items, slots and partial sums.
 """
-
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from nimble_kernels.compiler import cdiv, next_power_of_2, tl, triton
 from nimble_kernels.count_routes import token_stride
-from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, RowMap, Rows, Step
-from nimble_kernels.scatter_rows import Launch, tag_of, tags_of, weights_as_bytes
-from nimble_kernels.tables import as_bytes, as_integers, only_if, rows_in_cache
+from nimble_kernels.device_helpers import only_if
+from nimble_kernels.routing_weights import (
+    MAX_WEIGHT_BYTES,
+    gather_weights,
+    gather_weights_reference,
+)
+from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, Launch, RowMap, Rows, Step
+from nimble_kernels.tags import check_slot_tags, check_stamps, reduce_tags_reference, tag_pointer
+from nimble_kernels.views import as_bytes, as_integers, rows_in_cache
 from nimble_kernels.windows import (
-    check_stamps,
-    interleaved,
-    is_unused,
-    own_row,
-    stamps_differ,
+    is_padding,
+    row_pointer,
+    shuffle_item,
     store_rows,
     window_arguments,
 )
 
-SUM_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-# torch cannot add these. Signed integers have the same sums, bit for bit.
-_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
-_REFERENCE_ONLY = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-_REFERENCE_ONLY |= {torch.complex32, torch.complex64, torch.complex128}
-_REFERENCE_ONLY |= {getattr(torch, name) for name in dir(torch) if name.startswith("float8_")}
+SUM_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)  # the kernel adds these
+# The reference adds these as they are.
+_REFERENCE_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_REFERENCE_DTYPES |= {torch.complex32, torch.complex64, torch.complex128}
+_REFERENCE_DTYPES |= {getattr(torch, name) for name in dir(torch) if name.startswith("float8_")}
+# torch cannot add these, so the reference adds them as signed integers, which gives the same bits.
+_UNSIGNED_DTYPES = (torch.uint16, torch.uint32, torch.uint64)
+_MAX_TILE = 1024  # the columns that one program sums
 
 
 def can_sum(dtype: torch.dtype) -> bool:
-    """False for dtypes that only hold bits, such as packed fp4."""
-    return dtype in SUM_DTYPES or dtype in _UNSIGNED or dtype in _REFERENCE_ONLY
+    """Return whether rows of `dtype` can be combined. Packed dtypes, such as fp4, cannot."""
+    return dtype in SUM_DTYPES or dtype in _UNSIGNED_DTYPES or dtype in _REFERENCE_DTYPES
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which rows are weighted and added. Integers are added as they are."""
+    """Return the dtype in which rows are weighted and added: fp32 for floats under 64 bits."""
     return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
 
 
-@triton.jit
-def _check_tags(
-    tag: tl.tensor,
-    arena: tl.tensor,
-    mine: tl.tensor,
-    K: tl.constexpr,
-    WIDE_K: tl.constexpr,
-    TAG_AT: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
-) -> tl.tensor:
-    """All bits set if any of the item's rows has another tag, and otherwise none."""
-    k = tl.arange(0, WIDE_K)
-    slot = tl.load(mine + k, mask=k < K, other=-1).to(tl.int64)
-    arrived = (slot >= 0) & ((slot & 1) == 0)
-    found = tl.load(tag_of(arena + (slot >> 2) * ROW_BYTES, TAG_AT), mask=arrived, other=tag)
-    return tl.min(tl.where(found == tag, 0, -1))
-
-
-@triton.jit
-def _return_weights(
-    weights: tl.tensor,
-    held: tl.tensor,
-    arena: tl.tensor,
-    expert_weights: tl.tensor,
-    mine: tl.tensor,
-    order: tl.tensor,
-    spoilt: tl.tensor,
-    K: tl.constexpr,
-    WIDE_K: tl.constexpr,
-    CHOICES: tl.constexpr,
-    WEIGHTS_AT: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
-) -> None:
-    k, own = tl.arange(0, WIDE_K), tl.load(mine + K).to(tl.int64)
-    slot = tl.load(mine + k, mask=k < K, other=-1).to(tl.int64)
-    here, at = (slot >= 0) & ((slot & 1) != 0), tl.where(slot >= 0, slot >> 2, -2 - slot)
-    carried = (arena + at * ROW_BYTES + WEIGHTS_AT).to(weights.dtype) + k % CHOICES
-    weight = tl.load(tl.where(here, expert_weights + at, carried), mask=slot != -1, other=0)
-    weight |= spoilt.to(weight.dtype)
-    if own < 0:
-        first = (-1 - own) * K
-        tl.store(weights + first + tl.load(order + first + k, mask=k < K), weight, mask=k < K)
-    else:
-        out = (held + WEIGHTS_AT).to(weights.dtype)
-        tl.store(out + k, weight, mask=k < CHOICES)
-
-
-@triton.jit(do_not_specialize=["first_item", "spread", "tag"])
+@triton.jit(do_not_specialize=["first_item", "item_stride", "tag"])
 def _reduce_rows(
+    # The step. Only these arguments change between the launches of a pass.
     first_item: tl.tensor,
-    spread: tl.tensor,
+    item_stride: tl.tensor,  # for shuffle_item
+    # PassTensors, RowMap and the scales.
     tag: tl.tensor,
-    pointers: tl.tensor,
-    stamps: tl.tensor,
-    STAMPS: tl.constexpr,
-    tokens: tl.tensor,
-    arena: tl.tensor,
-    expert_rows: tl.tensor,
-    weights: tl.tensor,
-    expert_weights: tl.tensor,
-    slots: tl.tensor,
-    order: tl.tensor,
-    scales: tl.tensor,
-    TAG_AT: tl.constexpr,
-    WEIGHTS_AT: tl.constexpr,
+    pointers: tl.tensor,  # [NUM_WINDOWS] int64, or None
+    stamps: tl.tensor,  # [NUM_WINDOWS] int32, or None
+    NUM_WINDOWS: tl.constexpr,
+    tokens: tl.tensor,  # [T, H], one of SUM_DTYPES, written
+    arena: tl.tensor,  # [any, ROW_BYTES] uint8, read and written
+    expert_rows: tl.tensor,  # [R, H], in the dtype of `tokens`
+    weights: tl.tensor,  # [T, K] integers, written, or None
+    expert_weights: tl.tensor,  # [R] integers, or None
+    slots: tl.tensor,  # [items, K + 1] int32
+    order: tl.tensor,  # [T, K] int32
+    scales: tl.tensor,  # [R] fp32 or fp64, or None
+    # WireFormat.
+    TAG_OFFSET: tl.constexpr,
+    WEIGHTS_OFFSET: tl.constexpr,
     ROW_BYTES: tl.constexpr,
     CHOICES: tl.constexpr,
+    # Sizes.
     K: tl.constexpr,
-    WIDE_K: tl.constexpr,
+    PADDED_K: tl.constexpr,  # K, rounded up to a power of two
     H: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    tiles: tl.constexpr = (H + TILE - 1) // TILE
-    narrow: tl.constexpr = tokens.dtype.element_ty
-    wide: tl.constexpr = tl.float64 if narrow == tl.float64 else tl.float32
-    pitch: tl.constexpr = ROW_BYTES * 8 // narrow.primitive_bitwidth
-    turn = tl.program_id(0) // tiles
+    """Sum one tile of columns for one item. The grid is (items of this step * tiles,)."""
+    num_tiles: tl.constexpr = (H + TILE - 1) // TILE
+    row_dtype: tl.constexpr = tokens.dtype.element_ty
+    sum_dtype: tl.constexpr = tl.float64 if row_dtype == tl.float64 else tl.float32
+    arena_stride: tl.constexpr = ROW_BYTES * 8 // row_dtype.primitive_bitwidth
+    index = tl.program_id(0) // num_tiles
     if pointers is not None:
-        turn = interleaved(turn, spread, tl.num_programs(0) // tiles)
-    mine = slots + (first_item + turn).to(tl.int64) * (K + 1)
-    if pointers is not None:  # noqa: SIM102 (this is decided while compiling, and the next is not)
-        if is_unused(mine, K, WIDE_K):
+        index = shuffle_item(index, item_stride, tl.num_programs(0) // num_tiles)
+    item_slots = slots + (first_item + index).to(tl.int64) * (K + 1)
+    if pointers is not None:  # noqa: SIM102 (decided at compile time, unlike the next test)
+        if is_padding(item_slots, K, PADDED_K):
             return
-    tile, numbers = tl.program_id(0) % tiles, arena.to(tokens.dtype)
+
+    tile = tl.program_id(0) % num_tiles
+    arena_values = arena.to(tokens.dtype)
     columns = tile * TILE + tl.arange(0, TILE)
-    total, part = tl.zeros([TILE], wide), tl.zeros([TILE], wide)
-    for k in tl.static_range(K):  # masks, not branches, so that all the loads are in flight at once
-        slot = tl.load(mine + k).to(tl.int64)
-        at, here = slot >> 2, (slot >= 0) & ((slot & 1) != 0)
-        source = tl.where(here, expert_rows + at * H, numbers + at * pitch)
-        term = tl.load(source + columns, mask=only_if(slot >= 0, columns < H), other=0.0).to(wide)
+    total = tl.zeros([TILE], sum_dtype)
+    partial_sum = tl.zeros([TILE], sum_dtype)
+    for k in tl.static_range(K):  # with masks instead of branches, all loads are in flight at once
+        slot = tl.load(item_slots + k).to(tl.int64)
+        row = slot >> 2
+        to_expert = (slot >= 0) & ((slot & 1) != 0)  # TO_EXPERT
+        source = tl.where(to_expert, expert_rows + row * H, arena_values + row * arena_stride)
+        term = tl.load(source + columns, mask=only_if(slot >= 0, columns < H), other=0.0)
+        term = term.to(sum_dtype)
         if scales is not None:
-            term *= tl.load(scales + at, mask=here, other=1.0)
-        new_sum = (slot >= 0) & ((slot & 2) != 0)
-        total += tl.where(new_sum, part.to(narrow).to(wide), 0.0)
-        part = tl.where(new_sum, 0.0, part) + term
-    spoilt = _check_tags(tag, arena, mine, K, WIDE_K, TAG_AT, ROW_BYTES)
+            term *= tl.load(scales + row, mask=to_expert, other=1.0)
+        new_sum = (slot >= 0) & ((slot & 2) != 0)  # NEW_SUM
+        total += tl.where(new_sum, partial_sum.to(row_dtype).to(sum_dtype), 0.0)
+        partial_sum = tl.where(new_sum, 0.0, partial_sum) + term
+
+    nan_mask = check_slot_tags(tag, arena, item_slots, K, PADDED_K, TAG_OFFSET, ROW_BYTES)
     if stamps is not None:
-        spoilt |= check_stamps(stamps, tag, STAMPS)
-    total = tl.where(spoilt == 0, total + part.to(narrow).to(wide), float("nan"))
-    own = tl.load(mine + K).to(tl.int64)
-    held = own_row(arena, pointers, own, ROW_BYTES)
-    target = tl.where(own < 0, tokens + (-1 - own) * H, held.to(tokens.dtype))
-    tl.store(target + columns, total.to(narrow), mask=columns < H)
-    if tile == 0:
-        tl.store(tag_of(held, TAG_AT), tag ^ spoilt, mask=own >= 0)
+        nan_mask |= check_stamps(stamps, tag, NUM_WINDOWS)
+    total = tl.where(nan_mask == 0, total + partial_sum.to(row_dtype).to(sum_dtype), float("nan"))
+    location = tl.load(item_slots + K).to(tl.int64)
+    item_row = row_pointer(arena, pointers, location, ROW_BYTES)
+    target = tl.where(location < 0, tokens + (-1 - location) * H, item_row.to(tokens.dtype))
+    tl.store(target + columns, total.to(row_dtype), mask=columns < H)
+
+    if tile == 0:  # one of the item's programs also writes its tag and weights
+        tl.store(tag_pointer(item_row, TAG_OFFSET), tag ^ nan_mask, mask=location >= 0)
         if weights is not None:
-            _return_weights(
+            gather_weights(
                 weights,
-                held,
+                item_row,
                 arena,
                 expert_weights,
-                mine,
+                item_slots,
                 order,
-                spoilt,
+                nan_mask,
                 K,
-                WIDE_K,
+                PADDED_K,
                 CHOICES,
-                WEIGHTS_AT,
+                WEIGHTS_OFFSET,
                 ROW_BYTES,
             )
 
 
-def reduce_rows(rows: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
-    """Prepare the sums of one pass.
+def reduce_rows(tensors: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
+    """Prepare the launches of one pass from the experts back to the tokens.
 
     Args:
-        rows: the experts' tensors to read, the arena, and the tokens and weights to write. A
-            choice of no expert gets the weight 0.
-        row_map: the slots.
-        scales: [R] in the accumulator's dtype. They multiply the experts' rows as those are read.
+        tensors: The kernel reads `expert_rows` and `expert_weights`, writes `tokens` and `weights`,
+            and both reads and writes the arena. A choice with no expert gets the weight 0.
+        row_map: The slots, as the forward dispatch filled them.
+        scales: [R] in `accumulator(tensors.tokens.dtype)`, or None. Each of the experts' rows
+            is multiplied by its scale as it is read.
 
     Returns:
-        A function that sums the items of one step, of which there is at least one.
+        A function that sums the items of one step. The step must have at least one item.
     """
-    tokens, arena, expert_rows, wire, weights, expert_weights, tag, windows = rows
-    if tokens.dtype not in SUM_DTYPES or (weights is not None and weights.element_size() > 8):
-        return reduce_rows_reference(rows, row_map, scales)
+    tokens, arena, expert_rows, wire, weights, expert_weights, tag, windows = tensors
+    if tokens.dtype not in SUM_DTYPES:
+        return reduce_rows_reference(tensors, row_map, scales)
     if weights is not None and expert_weights is not None:
+        if weights.element_size() > MAX_WEIGHT_BYTES:
+            return reduce_rows_reference(tensors, row_map, scales)
         weights, expert_weights = as_integers(weights), as_integers(expert_weights)
-    top_k, hidden = row_map.order.shape[1], tokens.shape[1]
-    tile = min(next_power_of_2(hidden), 1024)
-    shapes = *wire[1:], top_k, next_power_of_2(top_k), hidden, tile
-    tensors = tokens, arena, expert_rows, weights, expert_weights, *row_map, scales
-    fixed = tag, *window_arguments(windows), *tensors, *shapes
+    top_k = row_map.order.shape[1]
+    hidden = tokens.shape[1]
+    tile = min(next_power_of_2(hidden), _MAX_TILE)
+    num_tiles = cdiv(hidden, tile)
+    pass_arguments = (
+        tag,
+        *window_arguments(windows),
+        tokens,
+        arena,
+        expert_rows,
+        weights,
+        expert_weights,
+        *row_map,
+        scales,
+        wire.routes_at,
+        wire.weights_offset,
+        wire.row_bytes,
+        wire.choices,
+        top_k,
+        next_power_of_2(top_k),
+        hidden,
+        tile,
+    )
 
     def launch(step: Step) -> None:
-        spread = 1 if windows is None else token_stride(step[1])
-        _reduce_rows[step[1] * cdiv(hidden, tile),](step[0], spread, *fixed, enable_fp_fusion=False)
+        first_item, num_items, _, _ = step
+        item_stride = 1 if windows is None else token_stride(num_items)
+        _reduce_rows[num_items * num_tiles,](
+            first_item, item_stride, *pass_arguments, enable_fp_fusion=False
+        )
 
     return launch
 
 
-def reduce_rows_reference(rows: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
-    if rows.tokens.dtype in _UNSIGNED:
-        tokens, expert_rows = as_integers(rows.tokens), as_integers(rows.expert_rows)
-        rows = rows._replace(tokens=tokens, expert_rows=expert_rows)
-    hidden, narrow = rows.tokens.shape[1], rows.tokens.dtype
-    wide, payload = accumulator(narrow), rows.arena[:, : hidden * narrow.itemsize]
-    tokens = as_bytes(rows.tokens).view(-1, payload.shape[1])
-
-    def sums(slots: Tensor) -> Tensor:
-        total, part = rows.tokens.new_zeros(2, len(slots), hidden, dtype=wide)
-        for slot in slots.T:
-            new_sum = (slot >= 0) & (slot & NEW_SUM != 0)
-            total[new_sum] += part[new_sum].to(narrow).to(wide)
-            part[new_sum] = 0
-            here = (slot >= 0) & (slot & TO_EXPERT != 0)
-            onward, at = (slot >= 0) & ~here, slot[here] >> 2
-            terms = rows.expert_rows.index_select(0, at).to(wide)
-            part[here] += terms if scales is None else terms * scales[at, None]
-            part[onward] += (
-                payload[slot[onward] >> 2].view(-1).view(narrow).view(-1, hidden).to(wide)
-            )
-        return as_bytes((total + part.to(narrow).to(wide)).to(narrow)).view(len(slots), -1)
+def reduce_rows_reference(tensors: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
+    """Do what `reduce_rows` does, in plain torch, for every dtype that `can_sum`."""
+    if tensors.tokens.dtype in _UNSIGNED_DTYPES:
+        tensors = tensors._replace(
+            tokens=as_integers(tensors.tokens), expert_rows=as_integers(tensors.expert_rows)
+        )
+    hidden, dtype = tensors.tokens.shape[1], tensors.tokens.dtype
+    tokens = as_bytes(tensors.tokens).view(-1, hidden * dtype.itemsize)
+    batch_rows = rows_in_cache(hidden * accumulator(dtype).itemsize)
 
     def launch(step: Step) -> None:
         items = row_map.slots[step.first_item : step.first_item + step.items].long()
-        for some in items.split(rows_in_cache(hidden * wide.itemsize)):
-            own, total = some[:, -1], sums(some[:, :-1])
-            tokens[-1 - own[own < 0]] = total[own < 0]
-            store_rows(rows.arena, rows.windows, own[own >= 0], 0, total[own >= 0])
-        if rows.weights is not None:
-            _return_weights_reference(rows, row_map.order, items)
-        _check_tags_reference(rows, items)
+        for batch in items.split(batch_rows):
+            slots, location = batch[:, :-1], batch[:, -1]
+            sums = _sum_slots(tensors, slots, scales)
+            is_token = location < 0
+            tokens[-1 - location[is_token]] = sums[is_token]
+            store_rows(tensors.arena, tensors.windows, location[~is_token], 0, sums[~is_token])
+        if tensors.weights is not None:
+            gather_weights_reference(tensors, row_map.order, items)
+        reduce_tags_reference(tensors, items)
 
     return launch
 
 
-def _check_tags_reference(rows: Rows, items: Tensor) -> None:
-    own, slots, tags = items[:, -1], items[:, :-1], tags_of(rows)
-    arrived = (slots >= 0) & (slots & TO_EXPERT == 0)
-    spoilt = (arrived & (tags[(slots >> 2) * arrived] != rows.tag)).any(1)
-    spoilt |= stamps_differ(rows.windows, rows.tag)
-    store, wire = partial(store_rows, rows.arena, rows.windows), rows.wire
-    store(own[own >= 0], wire.routes_at, torch.where(spoilt[own >= 0], ~rows.tag, rows.tag).int())
-    token, forwarded = -1 - own[spoilt & (own < 0)], own[spoilt & (own >= 0)]
-    as_bytes(rows.tokens).view(-1, wire.payload)[token] = 0xFF
-    store(forwarded, 0, rows.arena.new_full((len(forwarded), wire.payload), 0xFF))
-    if rows.weights is not None:
-        weights, carried, _ = weights_as_bytes(rows)
-        weights[token] = 0xFF
-        store(
-            forwarded, wire.weights_at, carried.new_full((len(forwarded), *carried.shape[1:]), 0xFF)
-        )
+def _sum_slots(tensors: Rows, slots: Tensor, scales: Tensor | None) -> Tensor:
+    """Sum the rows in `slots` [N, K] int64, and return the sums as [N, payload bytes] uint8."""
+    hidden, row_dtype = tensors.tokens.shape[1], tensors.tokens.dtype
+    sum_dtype = accumulator(row_dtype)
+    payloads = tensors.arena[:, : hidden * row_dtype.itemsize]
+    total, partial_sum = tensors.tokens.new_zeros(2, len(slots), hidden, dtype=sum_dtype)
+    for slot in slots.T:
+        new_sum = (slot >= 0) & (slot & NEW_SUM != 0)
+        total[new_sum] += partial_sum[new_sum].to(row_dtype).to(sum_dtype)
+        partial_sum[new_sum] = 0
 
+        to_expert = (slot >= 0) & (slot & TO_EXPERT != 0)
+        row = slot[to_expert] >> 2
+        terms = tensors.expert_rows.index_select(0, row).to(sum_dtype)
+        partial_sum[to_expert] += terms if scales is None else terms * scales[row, None]
 
-def _return_weights_reference(rows: Rows, order: Tensor, items: Tensor) -> None:
-    weights, carried, expert_weights = weights_as_bytes(rows)
-    own, slots = items[:, -1], items[:, :-1]
-    at, here = torch.where(slots >= 0, slots >> 2, -2 - slots), (slots >= 0) & (slots & 1 != 0)
-    held, onward = carried.new_zeros(*slots.shape, weights.shape[2]), (slots != -1) & ~here
-    held[here] = expert_weights[at[here]]
-    held[onward] = carried[at[onward], onward.nonzero()[:, 1] % rows.wire.choices]
-    token = -1 - own[own < 0]
-    weights[token[:, None], order[token]] = held[own < 0]
-    returned = held[own >= 0, : rows.wire.choices]
-    store_rows(rows.arena, rows.windows, own[own >= 0], rows.wire.weights_at, returned)
+        to_arena = (slot >= 0) & ~to_expert
+        terms = payloads[slot[to_arena] >> 2].view(-1).view(row_dtype).view(-1, hidden)
+        partial_sum[to_arena] += terms.to(sum_dtype)
+    sums = (total + partial_sum.to(row_dtype).to(sum_dtype)).to(row_dtype)
+    return as_bytes(sums).view(len(slots), -1)

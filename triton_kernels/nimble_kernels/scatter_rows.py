@@ -1,135 +1,75 @@
-"""Pack, forward and deliver rows: each item is read once and written to all of its slots.
+"""Copies each item to its slots: the kernel of a dispatch, and of a combine's backward pass.
 
-One program handles one item. In a forward dispatch it first fills the item's slots, so that a step
-of the exchange costs one launch.
+The same kernel packs tokens into send buffers, forwards rows that have arrived, and delivers rows
+to the experts. One program reads one item once and writes all of its copies. In a forward dispatch
+the program first fills the item's slots, so that a step of the exchange costs one launch.
+
+row_map.py explains items and slots.
 """
-
-from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from nimble_kernels.compiler import next_power_of_2, tl, triton
 from nimble_kernels.count_routes import token_stride
-from nimble_kernels.fp8 import copy_as_fp8, quantise, restore
-from nimble_kernels.link_rows import (
+from nimble_kernels.device_helpers import only_if
+from nimble_kernels.fill_slots import (
     Links,
+    fill_item_slots,
+    fill_slots_reference,
     find_segment,
-    link_item,
-    link_rows_reference,
-    segments_at,
+    segments_offset,
 )
-from nimble_kernels.row_map import TO_EXPERT, RowMap, Rows, Step
-from nimble_kernels.tables import (
-    as_bytes,
-    as_copied,
-    as_integers,
-    bytes_per_row,
-    only_if,
-    rows_in_cache,
+from nimble_kernels.fp8 import quantise, restore, scatter_fp8_payload
+from nimble_kernels.routing_weights import (
+    MAX_WEIGHT_BYTES,
+    scatter_weights,
+    scatter_weights_reference,
 )
+from nimble_kernels.row_map import TO_EXPERT, Launch, RowMap, Rows, Step
+from nimble_kernels.tags import check_stamps, scatter_tag, scatter_tags_reference
+from nimble_kernels.views import as_bytes, as_integers, as_words, rows_in_cache
 from nimble_kernels.windows import (
-    check_stamps,
-    interleaved,
-    is_unused,
+    is_padding,
     load_rows,
-    own_row,
-    stamps_differ,
+    row_pointer,
+    shuffle_item,
     window_arguments,
 )
 
-Launch = Callable[[Step], None]
-_NO_LINKS = (None,) * 6 + (0,) * 7
+_MAX_TILE = 2048  # the words that a program copies at a time
+# The kernel's arguments from `expert_ids` to `SEGMENT_WIDTH`, for a pass that fills no slots.
+_NO_SLOT_INPUTS = (None,) * 6 + (0,) * 7
 
 
 @triton.jit
-def tag_of(row: tl.tensor, AT: tl.constexpr) -> tl.tensor:
-    return (row + AT).to(tl.pointer_type(tl.int32))
-
-
-@triton.jit
-def _copy_tag(
-    tag: tl.tensor,
-    held: tl.tensor,
-    arena: tl.tensor,
-    mine: tl.tensor,
-    spoilt: tl.tensor,
-    K: tl.constexpr,
-    WIDE_K: tl.constexpr,
-    TAG_AT: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
-) -> tl.tensor:
-    """Returns the bits to set in the item's copies: all of them if it has another tag."""
-    k, own = tl.arange(0, WIDE_K), tl.load(mine + K).to(tl.int64)
-    slot = tl.load(mine + k, mask=k < K, other=-1).to(tl.int64)
-    found = tl.load(tag_of(held, TAG_AT), mask=own >= 0, other=tag)
-    spoilt, onward = tl.where(found == tag, spoilt, -1), (slot >= 0) & ((slot & 1) == 0)
-    tl.store(tag_of(arena + (slot >> 2) * ROW_BYTES, TAG_AT), tag ^ spoilt, mask=onward)
-    return spoilt
-
-
-@triton.jit
-def _copy_words(
-    tokens: tl.tensor,
-    held: tl.tensor,
-    arena: tl.tensor,
-    expert_rows: tl.tensor,
-    mine: tl.tensor,
-    spoilt: tl.tensor,
+def _scatter_payload(
+    tokens: tl.tensor,  # [T, WIDTH] int32 or int8
+    item_row: tl.tensor,  # [ROW_BYTES] uint8, read unless the item is a token
+    arena: tl.tensor,  # [any, ROW_BYTES] uint8, written
+    expert_rows: tl.tensor,  # [R, WIDTH], in the dtype of `tokens`, written
+    item_slots: tl.tensor,  # [K + 1] int32
+    nan_mask: tl.tensor,  # see tags.py
     K: tl.constexpr,
     WIDTH: tl.constexpr,
     ROW_BYTES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Copy one item's payload to its slots, bit for bit."""
     arena = arena.to(tokens.dtype)
-    pitch: tl.constexpr = ROW_BYTES * 8 // tokens.dtype.element_ty.primitive_bitwidth
-    own = tl.load(mine + K).to(tl.int64)
-    source = tl.where(own < 0, tokens + (-1 - own) * WIDTH, held.to(tokens.dtype))
+    arena_stride: tl.constexpr = ROW_BYTES * 8 // tokens.dtype.element_ty.primitive_bitwidth
+    location = tl.load(item_slots + K).to(tl.int64)
+    source = tl.where(location < 0, tokens + (-1 - location) * WIDTH, item_row.to(tokens.dtype))
     for first in range(0, WIDTH, TILE):
         columns = first + tl.arange(0, TILE)
-        row = tl.load(source + columns, mask=columns < WIDTH)
-        row |= spoilt.to(row.dtype)
+        words = tl.load(source + columns, mask=columns < WIDTH)
+        words |= nan_mask.to(words.dtype)
         for k in range(K):
-            slot = tl.load(mine + k).to(tl.int64)
-            at = slot >> 2
-            target = tl.where((slot & 1) != 0, expert_rows + at * WIDTH, arena + at * pitch)
-            tl.store(target + columns, row, mask=only_if(slot >= 0, columns < WIDTH))
-
-
-@triton.jit
-def _copy_weights(
-    weights: tl.tensor,
-    held: tl.tensor,
-    arena: tl.tensor,
-    expert_weights: tl.tensor,
-    mine: tl.tensor,
-    order: tl.tensor,
-    spoilt: tl.tensor,
-    K: tl.constexpr,
-    WIDE_K: tl.constexpr,
-    CHOICES: tl.constexpr,
-    WEIGHTS_AT: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
-) -> None:
-    k, own = tl.arange(0, WIDE_K), tl.load(mine + K).to(tl.int64)
-    slot = tl.load(mine + k, mask=k < K, other=-1).to(tl.int64)
-    if own < 0:
-        first = (-1 - own) * K
-        chosen = tl.load(order + first + k, mask=k < K, other=0)
-        weight = tl.load(weights + first + chosen)
-    else:
-        carried = (held + WEIGHTS_AT).to(weights.dtype)
-        weight = tl.load(carried + k, mask=k < CHOICES, other=0)
-    weight |= spoilt.to(weight.dtype)
-    onward = (slot >= 0) & ((slot & 1) == 0)
-    tl.store(expert_weights + (slot >> 2), weight, mask=(slot >= 0) & ~onward)
-    copies = (arena + (slot >> 2) * ROW_BYTES + WEIGHTS_AT).to(weights.dtype)
-    if CHOICES == K:
-        wanted = onward[:, None] & (k < K)[None, :]
-        tl.store(copies[:, None] + k[None, :], weight[None, :], mask=wanted)
-    else:
-        tl.store(copies, weight, mask=onward)
+            slot = tl.load(item_slots + k).to(tl.int64)
+            row = slot >> 2
+            to_expert = (slot & 1) != 0  # TO_EXPERT
+            target = tl.where(to_expert, expert_rows + row * WIDTH, arena + row * arena_stride)
+            tl.store(target + columns, words, mask=only_if(slot >= 0, columns < WIDTH))
 
 
 @triton.jit(
@@ -137,137 +77,149 @@ def _copy_weights(
         "first_item",
         "first_segment",
         "end_segment",
-        "spread",
+        "item_stride",
         "tag",
-        "count",
+        "num_tokens",
         "stride",
     ]
 )
 def _scatter_rows(
+    # The step. Only these arguments change between the launches of a pass.
     first_item: tl.tensor,
     first_segment: tl.tensor,
     end_segment: tl.tensor,
-    spread: tl.tensor,
+    item_stride: tl.tensor,  # for shuffle_item
+    # PassTensors and RowMap.
     tag: tl.tensor,
-    pointers: tl.tensor,
-    stamps: tl.tensor,
-    STAMPS: tl.constexpr,
-    tokens: tl.tensor,
-    arena: tl.tensor,
-    expert_rows: tl.tensor,
-    weights: tl.tensor,
-    expert_weights: tl.tensor,
-    slots: tl.tensor,
-    order: tl.tensor,
-    expert_ids: tl.tensor,
-    keys: tl.tensor,
-    places: tl.tensor,
-    before: tl.tensor,
-    gpus: tl.tensor,
-    table: tl.tensor,
-    count: tl.tensor,
+    pointers: tl.tensor,  # [NUM_WINDOWS] int64, or None
+    stamps: tl.tensor,  # [NUM_WINDOWS] int32, or None
+    NUM_WINDOWS: tl.constexpr,
+    tokens: tl.tensor,  # [T, WIDTH] int32 or int8; with fp8, in their real dtype
+    arena: tl.tensor,  # [any, ROW_BYTES] uint8, read and written
+    expert_rows: tl.tensor,  # [R, WIDTH], in the dtype of `tokens`, written
+    weights: tl.tensor,  # [T, K] integers, or None
+    expert_weights: tl.tensor,  # [R] integers, written, or None
+    slots: tl.tensor,  # [items, K + 1] int32, written in a forward dispatch
+    order: tl.tensor,  # [T, K] int32, written in a forward dispatch
+    # SlotInputs. Outside a forward dispatch, the tensors are None.
+    expert_ids: tl.tensor,  # [T, K] int64
+    keys: tl.tensor,  # [E] int32
+    places: tl.tensor,  # [3, T, K] int32
+    rows_before: tl.tensor,  # [lists, NUM_BLOCKS] int32
+    gpus: tl.tensor,  # [NUM_RANKS, 3] int32
+    table: tl.tensor,  # [any] int32
+    num_tokens: tl.tensor,
     stride: tl.tensor,
-    EXPERTS: tl.constexpr,
-    RANKS: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    SEGMENTS_AT: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    NUM_RANKS: tl.constexpr,
+    NUM_BLOCKS: tl.constexpr,
+    SEGMENTS_OFFSET: tl.constexpr,
     SEGMENT_WIDTH: tl.constexpr,
-    ROUTES_AT: tl.constexpr,
-    WEIGHTS_AT: tl.constexpr,
+    # WireFormat.
+    ROUTES_OFFSET: tl.constexpr,  # also the offset of the tag
+    WEIGHTS_OFFSET: tl.constexpr,
     ROW_BYTES: tl.constexpr,
     CHOICES: tl.constexpr,
+    # Sizes.
     K: tl.constexpr,
-    WIDE_K: tl.constexpr,
+    PADDED_K: tl.constexpr,  # K, rounded up to a power of two
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
-    FP8_LARGEST: tl.constexpr,
+    FP8_MAX_VALUE: tl.constexpr,  # the largest value of the tokens' dtype, or 0 without fp8
 ) -> None:
+    """Copy one item to its slots. The grid is (items of this step,)."""
     item = first_item + tl.program_id(0)
     if pointers is not None:
-        item = first_item + interleaved(tl.program_id(0), spread, tl.num_programs(0))
+        item = first_item + shuffle_item(tl.program_id(0), item_stride, tl.num_programs(0))
     if table is not None:
-        link_item(
+        fill_item_slots(
             item,
-            find_segment(table + SEGMENTS_AT, first_segment, end_segment, item, SEGMENT_WIDTH),
+            find_segment(table + SEGMENTS_OFFSET, first_segment, end_segment, item, SEGMENT_WIDTH),
             expert_ids,
             keys,
             places,
-            before,
+            rows_before,
             gpus,
             table,
-            count,
+            num_tokens,
             stride,
             arena,
             pointers,
             slots,
             order,
             K,
-            WIDE_K,
+            PADDED_K,
             CHOICES,
-            ROUTES_AT,
+            ROUTES_OFFSET,
             ROW_BYTES,
-            EXPERTS,
-            RANKS,
-            BLOCKS,
+            NUM_EXPERTS,
+            NUM_RANKS,
+            NUM_BLOCKS,
         )
-        tl.debug_barrier()  # every thread reads the slots that some have written
-    mine = slots + item.to(tl.int64) * (K + 1)
-    if pointers is not None:  # noqa: SIM102 (this is decided while compiling, and the next is not)
-        if is_unused(mine, K, WIDE_K):
+        tl.debug_barrier()  # a few threads have written the slots, and all threads read them
+    item_slots = slots + item.to(tl.int64) * (K + 1)
+    if pointers is not None:  # noqa: SIM102 (decided at compile time, unlike the next test)
+        if is_padding(item_slots, K, PADDED_K):
             return
-    held, spoilt = own_row(arena, pointers, tl.load(mine + K).to(tl.int64), ROW_BYTES), tag * 0
+
+    item_row = row_pointer(arena, pointers, tl.load(item_slots + K).to(tl.int64), ROW_BYTES)
+    nan_mask = tag * 0
     if stamps is not None:
-        spoilt = check_stamps(stamps, tag, STAMPS)
+        nan_mask = check_stamps(stamps, tag, NUM_WINDOWS)
     if table is None:
-        spoilt = _copy_tag(tag, held, arena, mine, spoilt, K, WIDE_K, ROUTES_AT, ROW_BYTES)
+        nan_mask = scatter_tag(
+            tag, item_row, arena, item_slots, nan_mask, K, PADDED_K, ROUTES_OFFSET, ROW_BYTES
+        )
     if weights is not None:
-        _copy_weights(
+        scatter_weights(
             weights,
-            held,
+            item_row,
             arena,
             expert_weights,
-            mine,
+            item_slots,
             order,
-            spoilt,
+            nan_mask,
             K,
-            WIDE_K,
+            PADDED_K,
             CHOICES,
-            WEIGHTS_AT,
+            WEIGHTS_OFFSET,
             ROW_BYTES,
         )
-    if FP8_LARGEST > 0:
-        copy_as_fp8(tokens, held, arena, expert_rows, mine, K, WIDTH, ROW_BYTES, FP8_LARGEST)
+    if FP8_MAX_VALUE > 0:
+        scatter_fp8_payload(
+            tokens, item_row, arena, expert_rows, item_slots, K, WIDTH, ROW_BYTES, FP8_MAX_VALUE
+        )
     else:
-        _copy_words(tokens, held, arena, expert_rows, mine, spoilt, K, WIDTH, ROW_BYTES, TILE)
+        _scatter_payload(
+            tokens, item_row, arena, expert_rows, item_slots, nan_mask, K, WIDTH, ROW_BYTES, TILE
+        )
 
 
-def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) -> Launch:
-    """Prepare the copies of one pass.
+def scatter_rows(tensors: Rows, row_map: RowMap, slot_inputs: Links | None, fp8: bool) -> Launch:
+    """Prepare the launches of one pass from the tokens to the experts.
+
+    The arguments that all steps share are built once here, to keep each launch cheap for the host.
 
     Args:
-        rows: the tokens and weights to read, the arena, and the experts' tensors to write.
-        row_map: the slots. With `links`, each step fills those of its items first.
-        links: given in a forward dispatch, whose wire format must have room for routes.
-        fp8: whether the arena holds fp8.
+        tensors: The kernel reads `tokens` and `weights`, writes `expert_rows` and `expert_weights`,
+            and both reads and writes the arena.
+        row_map: The slots. With `slot_inputs`, each launch first fills the slots of its items.
+        slot_inputs: Given only in a forward dispatch, whose wire format must have room for routes.
+        fp8: Whether the arena holds payloads in fp8.
 
     Returns:
-        A function that copies the items of one step, of which there is at least one.
+        A function that copies the items of one step. The step must have at least one item.
     """
-    tokens, arena, expert_rows, wire, weights, expert_weights, tag, windows = rows
+    tokens, arena, expert_rows, wire, weights, expert_weights, tag, windows = tensors
     if weights is not None and expert_weights is not None:
-        if weights.element_size() > 8:
-            return scatter_rows_reference(rows, row_map, links, fp8)
+        if weights.element_size() > MAX_WEIGHT_BYTES:
+            return scatter_rows_reference(tensors, row_map, slot_inputs, fp8)
         weights, expert_weights = as_integers(weights), as_integers(expert_weights)
-    largest = torch.finfo(tokens.dtype).max if fp8 else 0
     if not fp8:
-        tokens, expert_rows = as_copied(tokens), as_copied(expert_rows)
-    (count, top_k), width = row_map.order.shape, tokens.shape[1]
-    linking: tuple = _NO_LINKS
-    if links is not None:
-        sizes = links.keys.shape[0], links.gpus.shape[0], links.before.shape[1]
-        linking = *links[:6], count, links.stride, *sizes, segments_at(links), links.segment_width
-    shapes = top_k, next_power_of_2(top_k), width, min(next_power_of_2(width), 2048), largest
-    fixed = (
+        tokens, expert_rows = as_words(tokens), as_words(expert_rows)
+    num_tokens, top_k = row_map.order.shape
+    width = tokens.shape[1]
+    pass_arguments = (
         tag,
         *window_arguments(windows),
         tokens,
@@ -276,85 +228,87 @@ def scatter_rows(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) ->
         weights,
         expert_weights,
         *row_map,
-        *linking,
-        *wire[1:],
-        *shapes,
+        *(_NO_SLOT_INPUTS if slot_inputs is None else _slot_arguments(slot_inputs, num_tokens)),
+        wire.routes_at,
+        wire.weights_offset,
+        wire.row_bytes,
+        wire.choices,
+        top_k,
+        next_power_of_2(top_k),
+        width,
+        min(next_power_of_2(width), _MAX_TILE),
+        torch.finfo(tokens.dtype).max if fp8 else 0,
     )
 
     def launch(step: Step) -> None:
-        spread = 1 if windows is None else token_stride(step[1])
-        _scatter_rows[step[1],](step[0], step[2], step[3], spread, *fixed)
+        first_item, num_items, first_segment, end_segment = step
+        item_stride = 1 if windows is None else token_stride(num_items)
+        _scatter_rows[num_items,](
+            first_item, first_segment, end_segment, item_stride, *pass_arguments
+        )
 
     return launch
 
 
-def scatter_rows_reference(rows: Rows, row_map: RowMap, links: Links | None, fp8: bool) -> Launch:
-    def launch(step: Step) -> None:
-        if links is not None:
-            link_rows_reference(rows, row_map, links, step)
-        copy_rows_reference(rows, row_map, step, fp8)
-        if links is None:
-            _copy_tags_reference(rows, row_map, step)
-
-    return launch
-
-
-def _copy_tags_reference(rows: Rows, row_map: RowMap, step: Step) -> None:
-    items = row_map.slots[step.first_item : step.first_item + step.items].long()
-    own, slots, tags, at = items[:, -1:], items[:, :-1], tags_of(rows), rows.wire.routes_at
-    found = load_rows(rows.arena, rows.windows, own[:, 0].clamp(min=0), slice(at, at + 4))
-    foreign = (own >= 0) & (found.view(torch.int32) != rows.tag)
-    spoilt = (slots >= 0) & (foreign | stamps_differ(rows.windows, rows.tag))
-    here, onward = (slots >= 0) & (slots & TO_EXPERT != 0), (slots >= 0) & (slots & TO_EXPERT == 0)
-    tags[slots[onward] >> 2] = torch.where(spoilt[onward], ~rows.tag, rows.tag).int()
-    landed, forwarded = slots[spoilt & here] >> 2, slots[spoilt & onward] >> 2
-    as_bytes(rows.expert_rows).view(-1, bytes_per_row(rows.expert_rows))[landed] = 0xFF
-    rows.arena[forwarded, : rows.wire.payload] = 0xFF
-    if rows.weights is not None:
-        _, carried, expert_weights = weights_as_bytes(rows)
-        expert_weights[landed], carried[forwarded] = 0xFF, 0xFF
-
-
-def tags_of(rows: Rows) -> Tensor:
-    """A view of each arena row's tag."""
-    return rows.arena.view(torch.int32)[:, rows.wire.routes_at // 4]
-
-
-def copy_rows_reference(rows: Rows, row_map: RowMap, step: Step, fp8: bool) -> None:
-    (_, hidden), dtype = rows.tokens.shape, rows.tokens.dtype
-    tokens, expert_rows = (
-        as_bytes(each).view(-1, hidden * dtype.itemsize) for each in (rows.tokens, rows.expert_rows)
-    )
-    items = row_map.slots[step.first_item : step.first_item + step.items].long()
-    for some in items.split(rows_in_cache(tokens.shape[1])):
-        own, slots = some[:, -1], some[:, :-1]
-        is_token, token = own < 0, -1 - own[own < 0]
-        packed = quantise(rows.tokens[token]) if fp8 else tokens[token]
-        arrived = partial(load_rows, rows.arena, rows.windows, own.clamp(min=0))
-        payload = arrived(slice(0, packed.shape[1]))
-        payload[is_token] = packed
-        landing = restore(payload, hidden, dtype).view(torch.uint8) if fp8 else payload
-        onward = ((slots >= 0) & (slots & TO_EXPERT == 0)).nonzero(as_tuple=True)
-        here = ((slots >= 0) & (slots & TO_EXPERT != 0)).nonzero(as_tuple=True)
-        rows.arena[slots[onward] >> 2, : payload.shape[1]] = payload[onward[0]]
-        expert_rows[slots[here] >> 2] = landing[here[0]]
-        if rows.weights is not None:
-            weights, carried, expert_weights = weights_as_bytes(rows)
-            at, shape = rows.wire.weights_at, carried.shape[1:]
-            held = arrived(slice(at, at + shape.numel())).unflatten(1, shape)
-            held = held.expand(-1, slots.shape[1], -1).clone()
-            held[is_token] = weights[token[:, None], row_map.order[token]]
-            expert_weights[slots[here] >> 2] = held[here]
-            all_choices = rows.wire.choices > 1
-            carried[slots[onward] >> 2] = held[onward[0]] if all_choices else held[onward][:, None]
-
-
-def weights_as_bytes(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
-    """Views of the tokens' weights [T, K, bytes], the arena's and the experts' [R, bytes]."""
-    assert rows.weights is not None and rows.expert_weights is not None
-    size, (*_, at, _, choices) = rows.weights.element_size(), rows.wire
+def _slot_arguments(inputs: Links, num_tokens: int) -> tuple:
+    """Return the kernel's arguments from `expert_ids` to `SEGMENT_WIDTH`."""
     return (
-        as_bytes(rows.weights).view(*rows.weights.shape, size),
-        rows.arena[:, at : at + choices * size].unflatten(1, (choices, size)),
-        as_bytes(rows.expert_weights).view(-1, size),
+        inputs.expert_ids,
+        inputs.keys,
+        inputs.places,
+        inputs.rows_before,
+        inputs.gpus,
+        inputs.table,
+        num_tokens,
+        inputs.stride,
+        inputs.keys.shape[0],
+        inputs.gpus.shape[0],
+        inputs.rows_before.shape[1],
+        segments_offset(inputs),
+        inputs.segment_width,
     )
+
+
+def scatter_rows_reference(
+    tensors: Rows, row_map: RowMap, slot_inputs: Links | None, fp8: bool
+) -> Launch:
+    """Do what `scatter_rows` does, in plain torch."""
+
+    def launch(step: Step) -> None:
+        if slot_inputs is not None:
+            fill_slots_reference(tensors, row_map, slot_inputs, step)
+        copy_items_reference(tensors, row_map, step, fp8)
+        if slot_inputs is None:
+            items = row_map.slots[step.first_item : step.first_item + step.items].long()
+            scatter_tags_reference(tensors, items)
+
+    return launch
+
+
+def copy_items_reference(tensors: Rows, row_map: RowMap, step: Step, fp8: bool) -> None:
+    """Copy the payloads and weights of one step's items to their slots, which are filled."""
+    items = row_map.slots[step.first_item : step.first_item + step.items].long()
+    token_bytes = tensors.tokens.shape[1] * tensors.tokens.element_size()
+    for batch in items.split(rows_in_cache(token_bytes)):
+        _scatter_payloads_reference(tensors, batch, fp8)
+        if tensors.weights is not None:
+            scatter_weights_reference(tensors, row_map.order, batch)
+
+
+def _scatter_payloads_reference(tensors: Rows, items: Tensor, fp8: bool) -> None:
+    """Copy the payloads of `items`, which are [N, K + 1] int64 from `RowMap.slots`."""
+    hidden, dtype = tensors.tokens.shape[1], tensors.tokens.dtype
+    tokens = as_bytes(tensors.tokens).view(-1, hidden * dtype.itemsize)
+    expert_rows = as_bytes(tensors.expert_rows).view(-1, hidden * dtype.itemsize)
+    slots, location = items[:, :-1], items[:, -1]
+    token = -1 - location[location < 0]
+    token_payloads = quantise(tensors.tokens[token]) if fp8 else tokens[token]
+    columns = slice(0, token_payloads.shape[1])
+    payloads = load_rows(tensors.arena, tensors.windows, location.clamp(min=0), columns)
+    payloads[location < 0] = token_payloads
+    restored = restore(payloads, hidden, dtype).view(torch.uint8) if fp8 else payloads
+
+    item, k = ((slots >= 0) & (slots & TO_EXPERT == 0)).nonzero(as_tuple=True)
+    tensors.arena[slots[item, k] >> 2, columns] = payloads[item]
+    item, k = ((slots >= 0) & (slots & TO_EXPERT != 0)).nonzero(as_tuple=True)
+    expert_rows[slots[item, k] >> 2] = restored[item]

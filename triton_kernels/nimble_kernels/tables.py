@@ -1,4 +1,8 @@
-"""Helpers for the kernels: how tables reach the device, and views of tensors as plain words."""
+"""Builds small index tables with NumPy, and moves them between the host and the device.
+
+A dispatch may make the host wait for the device only once. So everything here is asynchronous,
+except `download`.
+"""
 
 from collections.abc import Sequence
 
@@ -6,37 +10,69 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nimble_kernels.compiler import tl, triton
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from nimble_kernels.views import aligned, as_bytes, bytes_per_row, rows_in_cache  # noqa: F401
 
 
 def stack_records(dtype: np.dtype, parts: Sequence[tuple]) -> np.ndarray:
-    """A table of `dtype` from parts that each give its columns, as arrays or as constants."""
+    """Build a structured array from several runs of records.
+
+    Args:
+        dtype: A structured dtype whose fields all have the same type.
+        parts: One tuple for each run, with an array or a constant for each field. The entries of
+            a tuple are broadcast against each other and flattened.
+
+    Returns:
+        [records] of `dtype`, the runs end to end.
+    """
     shapes = [np.broadcast(*columns) for columns in parts]
-    table, at = np.empty((len(parts[0]), sum(shape.size for shape in shapes)), dtype[0]), 0
+    table = np.empty((len(parts[0]), sum(shape.size for shape in shapes)), dtype[0])
+    start = 0
     for columns, shape in zip(parts, shapes, strict=True):
-        part = table[:, at : at + shape.size].reshape(len(table), *shape.shape)
+        part = table[:, start : start + shape.size].reshape(len(table), *shape.shape)
         for i, column in enumerate(columns):
             part[i] = column
-        at += shape.size
+        start += shape.size
     return table.T.copy().view(dtype)[:, 0]
 
 
 def as_matrix(records: np.ndarray) -> np.ndarray:
-    """[records, columns]: a view of records whose columns have one dtype."""
+    """View a structured array as a plain matrix.
+
+    Args:
+        records: [N], contiguous, of a structured dtype whose fields all have the same type.
+
+    Returns:
+        [N, fields] of that type, in the same memory.
+    """
     column = records.dtype[0]
     return records.view(column).reshape(-1, records.itemsize // column.itemsize)
 
 
 def upload(table: np.ndarray, device: torch.device) -> Tensor:
-    """A host table on the device, without a sync. torch keeps pinned memory until it is read."""
+    """Copy an array to a device without making the host wait.
+
+    The copy goes through pinned memory, which torch keeps until the device has read it.
+
+    Args:
+        table: Any shape and dtype.
+        device: Where the result is needed.
+
+    Returns:
+        A contiguous tensor of the same shape and dtype. On a CPU it may share `table`'s memory.
+    """
     host = torch.from_numpy(np.ascontiguousarray(table))
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 def download(tensor: Tensor) -> np.ndarray:
-    """A tensor on the host, for which the host waits. Pinned memory makes the copy quicker."""
+    """Copy a tensor to the host and wait for it. Pinned memory makes the copy quicker.
+
+    Args:
+        tensor: Any shape, of a dtype that NumPy has.
+
+    Returns:
+        An array of the same shape and dtype. It shares the memory of a CPU tensor.
+    """
     if not tensor.is_cuda:
         return tensor.cpu().numpy()
     host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
@@ -44,81 +80,31 @@ def download(tensor: Tensor) -> np.ndarray:
 
 
 def stretches(starts: np.ndarray, lengths: np.ndarray, device: torch.device) -> Tensor:
-    """`arange(start, start + length)` for each pair, end to end, on the device without a sync."""
-    starts, lengths, total = starts.ravel(), lengths.ravel(), int(lengths.sum())
+    """Concatenate `arange(start, start + length)` for each pair, without making the host wait.
+
+    Args:
+        starts: Integers of any shape, read in row-major order.
+        lengths: Integers of the same shape.
+        device: Where the result is needed.
+
+    Returns:
+        [lengths.sum()] int64. Starts (0, 10) with lengths (2, 3) give (0, 1, 10, 11, 12).
+    """
+    starts, lengths = starts.ravel(), lengths.ravel()
+    total = int(lengths.sum())
     shifts, repeats = upload(np.stack([starts - lengths.cumsum() + lengths, lengths]), device)
     return torch.arange(total, device=device) + shifts.repeat_interleave(repeats, output_size=total)
 
 
 def pad_rows(rows: Tensor, places: Tensor, count: int) -> Tensor:
-    """`count` rows: the given ones at their places, and zeros between."""
+    """Spread rows over a larger tensor of zeros. This is differentiable.
+
+    Args:
+        rows: [N, ...], any dtype.
+        places: [N] int64, the distinct index in the result of each row.
+        count: The number of rows in the result.
+
+    Returns:
+        [count, ...] in the dtype of `rows`.
+    """
     return rows.new_zeros(count, *rows.shape[1:]).index_put_((places,), rows)
-
-
-def aligned(tensor: Tensor) -> Tensor:
-    """Contiguous and on a 16-byte boundary. Another alignment would compile another kernel."""
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """The memory of a contiguous tensor, flat. Its strides may be anything where a size is 1."""
-    flat = tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8)
-
-
-def bytes_per_row(tensor: Tensor) -> int:
-    return tensor.shape[1:].numel() * tensor.element_size()
-
-
-def as_words(tensor: Tensor, words: tuple[torch.dtype, ...]) -> Tensor:
-    """Rows of any dtype, as rows of the first of `words` that divides them."""
-    if tensor.dtype is words[0]:
-        return tensor
-    row_bytes = tensor.shape[1] * tensor.element_size()
-    word = next(word for word in words if row_bytes % word.itemsize == 0)
-    shape = tensor.shape
-    rows = tensor if tensor.stride() == (shape[1], 1) else tensor.as_strided(shape, (shape[1], 1))
-    return rows.view(word)
-
-
-def as_copied(tensor: Tensor) -> Tensor:
-    """Rows as scatter_rows moves them."""
-    return as_words(tensor, (torch.int32, torch.int8))
-
-
-def as_integers(tensor: Tensor) -> Tensor:
-    """The bits of a tensor whose elements have at most 8 bytes."""
-    return tensor.view(_INTEGERS[tensor.element_size()])
-
-
-def rows_in_cache(row_bytes: int) -> int:
-    """How many rows a reference takes at a time, to keep its temporaries small."""
-    return max((1 << 20) // row_bytes, 1)
-
-
-def first_tiles(lengths: np.ndarray, tile: int) -> np.ndarray:
-    """For stretches cut into tiles, the number of each one's first tile, and then their count."""
-    firsts = np.zeros(len(lengths) + 1, np.int64)
-    ((lengths + (tile - 1)) // tile).cumsum(out=firsts[1:])
-    return firsts
-
-
-@triton.jit
-def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """`mask & condition` for a scalar condition, which Triton's interpreter cannot broadcast."""
-    return tl.where(condition, mask, False)
-
-
-@triton.jit
-def find_stretch(
-    table: tl.tensor, low: tl.tensor, high: tl.tensor, tile: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The last of the table's rows low..high whose first column is at most `tile`."""
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = tl.load(table + middle * WIDTH) <= tile
-        low = tl.where(reached, middle, low)
-        high = tl.where(reached, high, middle)
-    return low

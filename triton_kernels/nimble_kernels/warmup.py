@@ -1,4 +1,7 @@
-"""Compile ahead of time. A rank that compiled in mid-exchange would stall all of the others."""
+"""Compiles the kernels ahead of time, by running them on a token that has no expert.
+
+A rank that compiled in the middle of an exchange would stall all other ranks.
+"""
 
 import numpy as np
 import torch
@@ -6,8 +9,8 @@ import torch
 from nimble_kernels.backend import HOST, Kernels
 from nimble_kernels.copy_segments import SEGMENT, Segments
 from nimble_kernels.count_routes import Lists
+from nimble_kernels.fill_slots import SEGMENT_HEAD, Links, segments_offset
 from nimble_kernels.fp8 import fp8_row_bytes
-from nimble_kernels.link_rows import SEGMENT_HEAD, Links, segments_at
 from nimble_kernels.pack_counts import SUMMARY, Records
 from nimble_kernels.reduce_rows import accumulator
 from nimble_kernels.row_map import RowMap, Rows, Step, wire_format
@@ -16,60 +19,82 @@ from nimble_kernels.windows import Windows
 
 def warm_row_kernels(
     kernels: Kernels,
-    links: Links,
+    slot_inputs: Links,
     tokens: torch.Tensor,
     weights: torch.Tensor,
     dedup: bool,
     fp8: bool,
     windows: int = 0,
 ) -> None:
-    """Run all four passes of a layer on one token that goes nowhere.
+    """Compile the row kernels for all four passes of a layer.
 
     Args:
-        kernels: the kernels to compile.
-        links: those of one token whose ids are all -1. Their table is not read.
-        tokens: [1, H], like the layer's.
-        weights: [1, K], like the layer's.
-        dedup: whether a row carries all of its token's choices.
-        fp8: whether the forward dispatch quantises.
-        windows: the GPUs of this node, to compile for the window route, or else 0.
+        kernels: The implementation to compile.
+        slot_inputs: The inputs for one token whose expert ids are all -1. `table` is not read.
+        tokens: [1, H], with the layer's dtype and device.
+        weights: [1, K], with the dtype of the layer's routing weights.
+        dedup: Whether a row carries all of its token's choices.
+        fp8: Whether the forward dispatch quantises.
+        windows: The number of GPUs in this node, to compile for the window route, or else 0.
     """
-    (_, hidden), top_k, step = tokens.shape, weights.shape[1], Step(0, 1, 0, 1)
-    links = links._replace(table=links.keys.new_zeros(segments_at(links) + links.segment_width))
-    row_map = RowMap(links.keys.new_zeros(1, top_k + 1), links.keys.new_zeros(1, top_k))
+    hidden = tokens.shape[1]
+    top_k = weights.shape[1]
+    int32_zeros = slot_inputs.keys.new_zeros
+    # A table of zeros ends in one TOKENS segment, which begins at item 0.
+    table = int32_zeros(segments_offset(slot_inputs) + slot_inputs.segment_width)
+    slot_inputs = slot_inputs._replace(table=table)
+    row_map = RowMap(int32_zeros(1, top_k + 1), int32_zeros(1, top_k))
+    step = Step(first_item=0, items=1, first_segment=0, end_segment=1)
 
-    def rows(payload: int, with_weights: bool, routes: bool = False) -> Rows:
-        size = weights.element_size() * with_weights
-        wire = wire_format(payload, top_k if dedup else 1, size, routes)
+    def make_tensors(*, with_weights: bool, with_routes: bool = False) -> Rows:
+        payload = fp8_row_bytes(hidden) if fp8 and with_routes else tokens.nbytes
+        weight_bytes = weights.element_size() if with_weights else 0
+        wire = wire_format(payload, top_k if dedup else 1, weight_bytes, with_routes)
         arena = tokens.new_zeros(1, wire.row_bytes, dtype=torch.uint8)
-        ours, theirs = (weights, weights.new_zeros(1)) if with_weights else (None, None)
-        pointers = links.keys.new_full((windows,), arena.data_ptr(), dtype=torch.int64)
-        stamps = None if routes else links.keys.new_zeros(windows)
-        mapped = Windows([arena[0]] * windows, pointers, stamps) if windows else None
-        return Rows(tokens, arena, torch.zeros_like(tokens), wire, ours, theirs, 0, mapped)
+        tensors = Rows(tokens, arena, torch.zeros_like(tokens), wire)
+        if with_weights:
+            tensors = tensors._replace(weights=weights, expert_weights=weights.new_zeros(1))
+        if windows:  # the arena stands in for every window
+            pointers = arena.new_full((windows,), arena.data_ptr(), dtype=torch.int64)
+            stamps = None if with_routes else int32_zeros(windows)
+            mapped = Windows([arena[0]] * windows, pointers, stamps)
+            tensors = tensors._replace(windows=mapped)
+        return tensors
 
-    payload = tokens.nbytes
-    dispatched = rows(fp8_row_bytes(hidden) if fp8 else payload, True, True)
-    kernels.scatter_rows(dispatched, row_map, links, fp8)(step)
-    kernels.reduce_rows(rows(payload, False), row_map, None)(step)
+    # Dispatch and combine.
+    dispatched = make_tensors(with_weights=True, with_routes=True)
+    kernels.scatter_rows(dispatched, row_map, slot_inputs, fp8)(step)
+    kernels.reduce_rows(make_tensors(with_weights=False), row_map, None)(step)
     if tokens.is_floating_point():
+        # Combine's backward, a weighted combine, dispatch's backward, and the weights' gradient.
         scales = tokens.new_zeros(1, dtype=accumulator(tokens.dtype))
-        kernels.scatter_rows(rows(payload, False), row_map, None, False)(step)
-        kernels.reduce_rows(rows(payload, False), row_map, scales)(step)
-        kernels.reduce_rows(rows(payload, True), row_map, None)(step)
+        kernels.scatter_rows(make_tensors(with_weights=False), row_map, None, False)(step)
+        kernels.reduce_rows(make_tensors(with_weights=False), row_map, scales)(step)
+        kernels.reduce_rows(make_tensors(with_weights=True), row_map, None)(step)
         kernels.weight_grads(tokens, torch.zeros_like(tokens), scales)
 
 
 def warm_host_kernels() -> None:
-    """Fill numba's cache once, before starting ranks that would each compile the same."""
-    zero, ids = torch.zeros(1, dtype=torch.int32), torch.full((1, 2), -1)
-    counts, places = HOST.count_routes(ids, Lists(zero, zero.new_zeros(3, 4)), 1)
-    records = Records(zero.new_zeros(2, 3), zero, zero.new_zeros(3), 0, 1 + SUMMARY)
-    _, before = HOST.pack_counts(counts, zero, records)
-    links = Links(ids, zero, places, before, zero.new_zeros(1, 3), zero, 1, SEGMENT_HEAD + 1)
+    """Fill numba's disk cache. Call it before starting CPU ranks, or each compiles the same."""
+    zero = torch.zeros(1, dtype=torch.int32)
+    zeros = zero.new_zeros
+    expert_ids = torch.full((1, 2), -1)
+    counts, places = HOST.count_routes(expert_ids, Lists(keys=zero, ranges=zeros(3, 4)), 1)
+    records = Records(starts=zeros(2, 3), lists=zero, sets=zeros(3), experts=0, length=1 + SUMMARY)
+    _, rows_before = HOST.pack_counts(counts, zero, records)
+    slot_inputs = Links(
+        expert_ids=expert_ids,
+        keys=zero,
+        places=places,
+        rows_before=rows_before,
+        gpus=zeros(1, 3),
+        table=zero,
+        stride=1,
+        segment_width=SEGMENT_HEAD + 1,
+    )
     for dtype in (torch.float32, torch.bfloat16):
-        warm_row_kernels(
-            HOST, links, torch.zeros(1, 2, dtype=dtype), torch.zeros(1, 2), True, False
-        )
-    data, segment = torch.zeros(2, dtype=torch.uint8), np.array([(0, 0, 0, 0, 1, 1)], SEGMENT)
-    HOST.copy_segments(data, data, data, Segments(segment, 1, data.device), 0)
+        tokens = torch.zeros(1, 2, dtype=dtype)
+        warm_row_kernels(HOST, slot_inputs, tokens, torch.zeros(1, 2), dedup=True, fp8=False)
+    data = torch.zeros(2, dtype=torch.uint8)
+    one_byte = np.array([(0, 0, 0, 0, 1, 1)], SEGMENT)
+    HOST.copy_segments(data, data, data, Segments(one_byte, 1, data.device), 0)

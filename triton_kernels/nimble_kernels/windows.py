@@ -1,13 +1,10 @@
-"""Items that lie in another GPU's memory.
+"""Lets the row kernels reach items that lie in a local peer's memory.
 
-On the window route a rank's arena is its *window*, which the other GPUs of its node have mapped. An
-item's own row may then lie in one of theirs: scatter_rows loads it from there, and reduce_rows
-stores its sum there. Slots always point into this rank's memory.
+On the window route a rank's arena is its *window*: a buffer that the other GPUs of its node have
+mapped. An item may then lie in a local peer's window. scatter_rows loads the item from there, and
+reduce_rows stores its sum there. Slots always point into this rank's memory.
 
-Such a row's address is `window << ROW_BITS | row`, and window 0 is this rank's own.
-
-Ranks that are in different passes would write over each other's rows, perhaps sparing the tags. So
-each *stamps* its window with its pass's tag, and if any stamp differs, every item counts as spoilt.
+The location of such an item is `window << ROW_BITS | row`, where window 0 is this rank's.
 """
 
 from typing import NamedTuple
@@ -16,107 +13,135 @@ import torch
 from torch import Tensor
 
 from nimble_kernels.compiler import tl, triton
-from nimble_kernels.tables import as_bytes
+from nimble_kernels.views import as_bytes
 
 ROW_BITS = 23
-WINDOW_ROWS, MOST_WINDOWS = 1 << ROW_BITS, 1 << 31 - ROW_BITS
-_ROW_BITS, _ROW_MASK = map(tl.constexpr or int, (ROW_BITS, WINDOW_ROWS - 1))  # Triton may be absent
+WINDOW_ROWS = 1 << ROW_BITS  # the rows of one window that a location can address
+MAX_WINDOWS = 1 << (31 - ROW_BITS)
+# A kernel can read a global only if it is a constexpr. Without Triton, `tl.constexpr` is None.
+_ROW_BITS, _ROW_MASK = map(tl.constexpr or int, (ROW_BITS, WINDOW_ROWS - 1))
 
 
 class Windows(NamedTuple):
-    """A node's windows as one rank sees them, with its own first."""
+    """The windows of one node, as one rank has mapped them.
 
-    buffers: list[Tensor]  # flat uint8, each on a 16-byte boundary
-    pointers: Tensor  # [windows] int64: their addresses
-    stamps: Tensor | None = None  # [windows] int32, in any pass but a forward dispatch
+    Attributes:
+        buffers: One flat uint8 tensor for each window, on a 16-byte boundary. This rank's is first.
+        pointers: [windows] int64, the addresses of `buffers`.
+        stamps: [windows] int32, the tag of the pass that each window's owner is in (see tags.py).
+            It is None in a forward dispatch.
+    """
+
+    buffers: list[Tensor]
+    pointers: Tensor
+    stamps: Tensor | None = None
 
 
 @triton.jit
-def own_row(
-    arena: tl.tensor, pointers: tl.tensor, own: tl.tensor, ROW_BYTES: tl.constexpr
+def row_pointer(
+    arena: tl.tensor,  # [any, ROW_BYTES] uint8
+    pointers: tl.tensor,  # [windows] int64, or None without windows
+    location: tl.tensor,  # int64
+    ROW_BYTES: tl.constexpr,
 ) -> tl.tensor:
-    """A pointer to the bytes of the row at an int64 address, which may be negative if unused."""
+    """Return a uint8 pointer to the row at `location`. It is invalid if `location` is negative."""
     if pointers is None:
-        row = arena + own * ROW_BYTES
+        row = arena + location * ROW_BYTES
     else:
-        window = tl.load(pointers + (tl.maximum(own, 0) >> _ROW_BITS))
+        window = tl.load(pointers + (tl.maximum(location, 0) >> _ROW_BITS))
         # Without this hint, loads and stores through a loaded pointer are not vectorised.
         start = tl.multiple_of(window.to(tl.pointer_type(tl.uint8)), 16)
-        row = start + (own & _ROW_MASK) * ROW_BYTES
+        row = start + (location & _ROW_MASK) * ROW_BYTES
     return row
 
 
 @triton.jit
-def interleaved(turn: tl.tensor, spread: tl.tensor, items: tl.tensor) -> tl.tensor:
-    """The item that a launch takes in that turn.
+def shuffle_item(index: tl.tensor, item_stride: tl.tensor, num_items: tl.tensor) -> tl.tensor:
+    """Return which of a launch's items is handled `index`-th.
 
-    Items are listed mate by mate. Taken in that order, all GPUs would queue at the same mate.
+    Items are sorted by local peer. In that order, all GPUs would access the same peer at once.
     """
-    return (turn.to(tl.int64) * spread % items).to(tl.int32)
+    return (index.to(tl.int64) * item_stride % num_items).to(tl.int32)
 
 
 @triton.jit
-def is_unused(mine: tl.tensor, K: tl.constexpr, WIDE_K: tl.constexpr) -> tl.tensor:
-    """Whether the item is a row without slots, as the padding of a fixed capacity is."""
-    k = tl.arange(0, WIDE_K)
-    slots = tl.load(mine + k, mask=k < K, other=-1)
-    return (tl.max(slots) < 0) & (tl.load(mine + K) >= 0)
-
-
-@triton.jit
-def check_stamps(stamps: tl.tensor, tag: tl.tensor, STAMPS: tl.constexpr) -> tl.tensor:
-    """All bits set if any window has another stamp, and otherwise none."""
-    i = tl.arange(0, 32 if STAMPS <= 32 else 256)
-    return tl.min(tl.where(tl.load(stamps + i, mask=i < STAMPS, other=tag) == tag, 0, -1))
+def is_padding(item_slots: tl.tensor, K: tl.constexpr, PADDED_K: tl.constexpr) -> tl.tensor:
+    """Return whether the item is an arena row that goes nowhere, such as unused fixed capacity."""
+    k = tl.arange(0, PADDED_K)
+    slots = tl.load(item_slots + k, mask=k < K, other=-1)
+    return (tl.max(slots) < 0) & (tl.load(item_slots + K) >= 0)
 
 
 def window_arguments(windows: Windows | None) -> tuple[Tensor | None, Tensor | None, int]:
-    """A kernel's `pointers`, `stamps` and `STAMPS`."""
+    """Return the row kernels' arguments `pointers`, `stamps` and `NUM_WINDOWS`."""
     if windows is None:
         return None, None, 0
     return windows.pointers, windows.stamps, len(windows.buffers)
 
 
-def stamps_differ(windows: Windows | None, tag: int) -> bool:
-    return (
-        windows is not None and windows.stamps is not None and bool((windows.stamps != tag).any())
-    )
+def as_arena(buffer: Tensor, row_bytes: int) -> Tensor:
+    """View a window as rows.
+
+    Args:
+        buffer: [any] uint8, one of `Windows.buffers`.
+        row_bytes: The length of a row in this pass.
+
+    Returns:
+        [rows, row_bytes] uint8, with as many whole rows as fit.
+    """
+    num_rows = len(buffer) // row_bytes
+    return buffer[: num_rows * row_bytes].view(num_rows, row_bytes)
 
 
-def load_rows(arena: Tensor, windows: Windows | None, addresses: Tensor, columns: slice) -> Tensor:
-    """For the references: a copy of those bytes of the rows at `addresses`."""
+def load_rows(arena: Tensor, windows: Windows | None, locations: Tensor, columns: slice) -> Tensor:
+    """Copy some bytes out of the rows at `locations`, for the torch references.
+
+    Args:
+        arena: [any, row bytes] uint8.
+        windows: The node's windows, on the window route.
+        locations: [N] int64, none of them negative.
+        columns: The bytes to take from each row.
+
+    Returns:
+        [N, bytes] uint8.
+    """
     if windows is None:
-        return arena[addresses, columns]
-    rows = arena.new_empty(len(addresses), columns.stop - columns.start)
-    for window, chosen in _by_window(arena, windows, addresses):
-        rows[chosen] = window[addresses[chosen] % WINDOW_ROWS, columns]
+        return arena[locations, columns]
+    rows = arena.new_empty(len(locations), columns.stop - columns.start)
+    for window, is_inside in _group_by_window(arena, windows, locations):
+        rows[is_inside] = window[locations[is_inside] % WINDOW_ROWS, columns]
     return rows
 
 
 def store_rows(
-    arena: Tensor, windows: Windows | None, addresses: Tensor, first: int, rows: Tensor
+    arena: Tensor, windows: Windows | None, locations: Tensor, offset: int, values: Tensor
 ) -> None:
-    """For the references: write `rows`, of any dtype, from each row's byte `first` on."""
-    if not len(rows):
+    """Write values into the rows at `locations`, for the torch references.
+
+    Args:
+        arena: [any, row bytes] uint8.
+        windows: The node's windows, on the window route.
+        locations: [N] int64, none of them negative.
+        offset: The byte of each row at which to begin.
+        values: [N, ...], any dtype.
+    """
+    if not len(values):
         return
-    rows = as_bytes(rows.contiguous()).view(len(rows), -1)
-    columns = slice(first, first + rows.shape[1])
+    values = as_bytes(values.contiguous()).view(len(values), -1)
+    columns = slice(offset, offset + values.shape[1])
     if windows is None:
-        arena[addresses, columns] = rows
+        arena[locations, columns] = values
         return
-    for window, chosen in _by_window(arena, windows, addresses):
-        window[addresses[chosen] % WINDOW_ROWS, columns] = rows[chosen]
+    for window, is_inside in _group_by_window(arena, windows, locations):
+        window[locations[is_inside] % WINDOW_ROWS, columns] = values[is_inside]
 
 
-def as_arena(buffer: Tensor, row_bytes: int) -> Tensor:
-    """A window as [rows, row_bytes]."""
-    rows = len(buffer) // row_bytes
-    return buffer[: rows * row_bytes].view(rows, row_bytes)
-
-
-def _by_window(arena: Tensor, windows: Windows, addresses: Tensor) -> list[tuple[Tensor, Tensor]]:
-    numbers = addresses >> ROW_BITS
+def _group_by_window(
+    arena: Tensor, windows: Windows, locations: Tensor
+) -> list[tuple[Tensor, Tensor]]:
+    """Return each window that `locations` refer to, as rows, with a mask of its locations."""
+    window_ids = locations >> ROW_BITS
     return [
-        (as_arena(windows.buffers[each], arena.shape[1]), numbers == each)
-        for each in torch.unique(numbers).tolist()
+        (as_arena(windows.buffers[window], arena.shape[1]), window_ids == window)
+        for window in torch.unique(window_ids).tolist()
     ]

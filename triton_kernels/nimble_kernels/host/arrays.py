@@ -1,19 +1,41 @@
-"""A caller's tensor as an array, for the length of one launch."""
+"""Views a caller's tensors as NumPy arrays, which is what numba takes, and copies between them."""
 
 from types import SimpleNamespace
 
 import numpy as np
 from torch import Tensor
 
+from nimble_kernels.host.jit import compiled
 
-def borrow(tensor: Tensor, dtype: type) -> np.ndarray:
-    """The memory of a contiguous tensor, with its last dimension counted in `dtype`.
 
-    Tensor.numpy() would forbid resizing the storage for good, and that is how Megatron frees it.
+def as_array(tensor: Tensor, dtype: type) -> np.ndarray:
+    """View the memory of a tensor as an array. Keep the array no longer than the current pass.
+
+    `Tensor.numpy()` would forbid resizing the tensor's storage for good, and Megatron frees
+    activations by resizing their storage.
+
+    Args:
+        tensor: A contiguous CPU tensor with at least one dimension, of any dtype.
+        dtype: The NumPy type as which to read its bytes.
+
+    Returns:
+        An array of the tensor's shape, except that the last dimension is counted in `dtype`.
     """
-    kind = np.dtype(dtype)
-    shape = (*tensor.shape[:-1], tensor.shape[-1] * tensor.element_size() // kind.itemsize)
+    element = np.dtype(dtype)
+    shape = (*tensor.shape[:-1], tensor.shape[-1] * tensor.element_size() // element.itemsize)
     if not tensor.numel():
-        return np.empty(shape, kind)
-    memory = {"data": (tensor.data_ptr(), False), "shape": shape, "typestr": kind.str, "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=memory, owner=tensor))
+        return np.empty(shape, element)
+    interface = {
+        "data": (tensor.data_ptr(), False),
+        "shape": shape,
+        "typestr": element.str,
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor))
+
+
+@compiled
+def copy_array(target: np.ndarray, source: np.ndarray) -> None:
+    """Copy a 1-D array to the start of another, several times quicker than numba's `[:] =`."""
+    for i in range(len(source)):
+        target[i] = source[i]

@@ -1,80 +1,114 @@
-"""From expert ids to counts: count_routes and pack_counts."""
+"""count_routes and pack_counts for CPU tensors."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nimble_kernels.count_routes import EXPERT, Lists, token_stride
-from nimble_kernels.host.arrays import borrow
+from nimble_kernels.host.arrays import as_array
 from nimble_kernels.host.jit import compiled
 from nimble_kernels.pack_counts import SETS, SUMMARY, Records
+
+_FIRST_KEY, _END_KEY, _LEVEL, _DISTINCT = range(4)  # the columns of `Lists.ranges`
+_FIRST_ENTRY, _FIRST_EXPERT = 1, 2  # columns of `Records.starts`
 
 
 @compiled
 def key_of(expert: int, keys: np.ndarray) -> int:
+    """Return the key of an expert id, as described at `Lists.keys`."""
     return keys[expert] if 0 <= expert < len(keys) else len(keys) + (expert == -1)
 
 
 @compiled
-def _count(
-    ids: np.ndarray, keys: np.ndarray, ranges: np.ndarray, blocks: int, stride: int
+def _count_routes(
+    expert_ids: np.ndarray,  # [T, K] int64
+    keys: np.ndarray,  # [E] int32
+    ranges: np.ndarray,  # [lists, 4] int32
+    num_blocks: int,
+    stride: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    count, top_k = ids.shape
-    counts, places = np.zeros((len(ranges), blocks), np.int32), np.empty((3, *ids.shape), np.int32)
-    list_of, last_turn = np.full((3, len(keys) + 2), -1), np.full(len(ranges), -1)
+    num_tokens, top_k = expert_ids.shape
+    counts = np.zeros((len(ranges), num_blocks), np.int32)
+    places = np.empty((3, num_tokens, top_k), np.int32)
+    list_of_key = np.full((3, len(keys) + 2), -1)
     for i in range(len(ranges)):
-        for key in range(ranges[i, 0], ranges[i, 1]):
-            list_of[ranges[i, 2], key] = i
-    for turn in range(count):
-        block = ((turn + 1) * blocks - 1) // count
+        for key in range(ranges[i, _FIRST_KEY], ranges[i, _END_KEY]):
+            list_of_key[ranges[i, _LEVEL], key] = i
+
+    last_position = np.full(len(ranges), -1)  # of the latest token that joined each list
+    for position in range(num_tokens):
+        block = ((position + 1) * num_blocks - 1) // num_tokens
         for level in range(3):
-            token = turn if level == EXPERT else turn * stride % count
+            token = position if level == EXPERT else position * stride % num_tokens
             for k in range(top_k):
-                i = list_of[level, key_of(ids[token, k], keys)]
+                i = list_of_key[level, key_of(expert_ids[token, k], keys)]
                 if i >= 0:
-                    counts[i, block] += not (ranges[i, 3] and last_turn[i] == turn)
-                    places[level, token, k], last_turn[i] = counts[i, block] - 1, turn
+                    is_duplicate = ranges[i, _DISTINCT] and last_position[i] == position
+                    counts[i, block] += not is_duplicate
+                    places[level, token, k] = counts[i, block] - 1
+                    last_position[i] = position
     return counts, places
 
 
 def count_routes(expert_ids: Tensor, lists: Lists, blocks: int) -> tuple[Tensor, Tensor]:
-    ids, stride = borrow(expert_ids, np.int64), token_stride(len(expert_ids))
-    counts, places = _count(ids, *map(Tensor.numpy, lists), blocks, stride)
+    """Count the rows of each list, and return `counts` and `places`."""
+    counts, places = _count_routes(
+        as_array(expert_ids, np.int64),
+        lists.keys.numpy(),
+        lists.ranges.numpy(),
+        blocks,
+        token_stride(len(expert_ids)),
+    )
     return torch.from_numpy(counts), torch.from_numpy(places)
 
 
 @compiled
-def _pack(
-    counts: np.ndarray,
-    header: np.ndarray,
-    starts: np.ndarray,
-    lists: np.ndarray,
-    sets: np.ndarray,
-    experts: int,
+def _pack_counts(
+    counts: np.ndarray,  # [all lists, blocks] int32
+    header: np.ndarray,  # [any] int32
+    starts: np.ndarray,  # [records + 1, 3] int32
+    lists: np.ndarray,  # [any] int32
+    sets: np.ndarray,  # [all lists] int32
+    record_experts: int,
     length: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    packed, before = np.empty(length, np.int32), np.empty(counts.shape, np.int32)
-    totals, summary = np.zeros(len(counts), np.int32), np.zeros(SUMMARY, np.int32)
+    rows_before = np.empty(counts.shape, np.int32)
+    totals = np.zeros(len(counts), np.int32)
+    summary = np.zeros(SUMMARY, np.int32)
     for i in range(len(counts)):
         for block in range(counts.shape[1]):
-            before[i, block] = totals[i]
+            rows_before[i, block] = totals[i]
             totals[i] += counts[i, block]
-        for bit in range(SETS):
-            rows = totals[i] * (sets[i] >> bit & 1)
-            summary[bit] += rows
-            summary[SETS + bit] = max(summary[SETS + bit], rows)
-            summary[2 * SETS + bit] += rows > 0
-    at = 0
+        for set_id in range(SETS):
+            rows = totals[i] * (sets[i] >> set_id & 1)
+            summary[set_id] += rows
+            summary[SETS + set_id] = max(summary[SETS + set_id], rows)
+            summary[2 * SETS + set_id] += rows > 0
+
+    packed = np.empty(length, np.int32)
+    written = 0
     for record in range(len(starts) - 1):
-        for part in (header, summary, totals[starts[record, 2] : starts[record, 2] + experts]):
+        first_expert = starts[record, _FIRST_EXPERT]
+        for part in (header, summary, totals[first_expert : first_expert + record_experts]):
             for number in part:
-                packed[at], at = number, at + 1
-        for i in lists[starts[record, 1] : starts[record + 1, 1]]:
+                packed[written] = number
+                written += 1
+        for i in lists[starts[record, _FIRST_ENTRY] : starts[record + 1, _FIRST_ENTRY]]:
             for block in range(counts.shape[1]):
-                packed[at], at = before[i, block] + counts[i, block], at + 1
-    return packed, before
+                packed[written] = rows_before[i, block] + counts[i, block]
+                written += 1
+    return packed, rows_before
 
 
 def pack_counts(counts: Tensor, header: Tensor, records: Records) -> tuple[Tensor, Tensor]:
-    packed, before = _pack(*map(Tensor.numpy, (counts, header, *records[:3])), *records[3:])
-    return torch.from_numpy(packed), torch.from_numpy(before)
+    """Write the records of the count gather, and return `packed` and `rows_before`."""
+    packed, rows_before = _pack_counts(
+        counts.numpy(),
+        header.numpy(),
+        records.starts.numpy(),
+        records.lists.numpy(),
+        records.sets.numpy(),
+        records.experts,
+        records.length,
+    )
+    return torch.from_numpy(packed), torch.from_numpy(rows_before)

@@ -1,4 +1,4 @@
-"""An item's own row, which may lie in another rank's window."""
+"""Finds an item's row on a CPU, where it may lie in a local peer's window."""
 
 from typing import Any
 
@@ -13,12 +13,15 @@ from nimble_kernels.windows import ROW_BITS, WINDOW_ROWS
 _NO_WINDOWS = np.empty(0, np.int64)
 
 
-def pointers_of(rows: Rows) -> np.ndarray:
-    return _NO_WINDOWS if rows.windows is None else rows.windows.pointers.numpy()
+def window_pointers(tensors: Rows) -> np.ndarray:
+    """Return the windows' addresses, [windows] int64. It is empty if the pass uses no windows."""
+    return _NO_WINDOWS if tensors.windows is None else tensors.windows.pointers.numpy()
 
 
 @intrinsic
 def _as_pointer(typing_context: Any, address: Any) -> tuple:
+    """Cast an integer to a pointer in compiled code, for which numba has no function."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(numba.types.voidptr))
 
@@ -26,8 +29,10 @@ def _as_pointer(typing_context: Any, address: Any) -> tuple:
 
 
 @compiled
-def own_row(arena: np.ndarray, pointers: np.ndarray, own: int) -> np.ndarray:
-    if own < WINDOW_ROWS or not len(pointers):
-        return arena[own]
-    address = pointers[own >> ROW_BITS] + own % WINDOW_ROWS * arena.shape[1] * arena.itemsize
+def row_at(arena: np.ndarray, pointers: np.ndarray, location: int) -> np.ndarray:
+    """Return a view of the row at `location`, with the length and dtype of a row of `arena`."""
+    if location < WINDOW_ROWS or not len(pointers):
+        return arena[location]
+    row_bytes = arena.shape[1] * arena.itemsize
+    address = pointers[location >> ROW_BITS] + location % WINDOW_ROWS * row_bytes
     return numba.carray(_as_pointer(address), arena.shape[1], arena.dtype)
