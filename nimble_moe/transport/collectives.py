@@ -199,6 +199,7 @@ class Transport(WeakGroup):
             return None
         group = self.group
         pending = self._register(sent, receive_splits, send_splits, part)
+        work: dist.Work | None
         try:
             if stock:
                 # This is torch's all_to_all_single without its argument checks. The caller has
