@@ -1,8 +1,9 @@
-"""Prints the predictions in docs/simulate.md and docs/windows.md. Only HybridEP's are measured.
+"""Prints the tables of predicted times in docs/simulate.md and docs/windows.md.
 
     python -m benchmarks.predictions
 
-Each row is `nimble-moe simulate MODEL --topology h100:NODES --steps 1`.
+Each row is `nimble-moe simulate MODEL --topology h100:NODES --steps 1`. All times are
+simulated, except for HybridEP's, which are published measurements.
 """
 
 import argparse
@@ -40,10 +41,12 @@ WINDOW_HEADER = """\
 
 
 def milliseconds(seconds: float) -> str:
+    """Format a time for a column whose header names the unit."""
     return format_seconds(seconds).removesuffix(" ms")
 
 
 def simulate(model: str, ranks: int, tokens: int, nvlink: str) -> dict:
+    """Return the figures of `nimble-moe simulate --json`, with `Config.nvlink` set as given."""
     topology = Topology.load("h100", ranks)
     (case,) = make_cases([model], topology, Size(tokens=tokens)).values()
     with patch.dict(os.environ, NIMBLE_NVLINK=nvlink):
@@ -51,48 +54,60 @@ def simulate(model: str, ranks: int, tokens: int, nvlink: str) -> dict:
 
 
 def table_row(model: str, ranks: int, tokens: int) -> str:
+    """Return one row of the table in docs/simulate.md, where NVLink hops are collectives."""
     figures = simulate(model, ranks, tokens, "collective")
-    both = stock, ours = figures["entrants"][DIRECT], figures["entrants"][NIMBLE]
-    slow, rival = ours["scenarios"].get(SLOW_NVLINK), figures["published"]
-    overheads = (each["median_seconds"] - each["waits_for"]["links"] for each in both)
+    stock, nimble = figures["entrants"][DIRECT], figures["entrants"][NIMBLE]
+    slow_nvlink = nimble["scenarios"].get(SLOW_NVLINK)
+    published = figures["published"]
+    overheads = (each["median_seconds"] - each["waits_for"]["links"] for each in (stock, nimble))
     cells = (
         MODELS[model].title,
         ranks,
         format_range(stock["seconds_range"], milliseconds),
-        format_range(ours["seconds_range"], milliseconds),
-        format_range(ours["over_direct_range"], format_ratio),
-        format_ratio(slow["over_direct"]) if slow else "",
-        ours["chunks"],
+        format_range(nimble["seconds_range"], milliseconds),
+        format_range(nimble["over_direct_range"], format_ratio),
+        format_ratio(slow_nvlink["over_direct"]) if slow_nvlink else "",
+        nimble["chunks"],
         ", ".join(f"{1e3 * each:.1f}" for each in overheads),
-        milliseconds(rival["seconds"]) if rival else "",
+        milliseconds(published["seconds"]) if published else "",
     )
-    return as_row(cells)
+    return markdown_row(cells)
 
 
 def window_row(model: str, ranks: int, tokens: int) -> str:
+    """Return one row of the table in docs/windows.md."""
     figures = simulate(model, ranks, tokens, "window")
-    ours, rival = figures["entrants"][NIMBLE], figures["published"]
-    slow, seconds = ours["scenarios"].get(SLOW_NVLINK), ours["median_seconds"]
-    on_the_gpu = seconds - ours["waits_for"]["host"] - GPU_COSTS.gather_seconds
+    nimble = figures["entrants"][NIMBLE]
+    published = figures["published"]
+    slow_nvlink = nimble["scenarios"].get(SLOW_NVLINK)
+    seconds = nimble["median_seconds"]
+    on_the_gpu = seconds - nimble["waits_for"]["host"] - GPU_COSTS.gather_seconds
     cells = (
         MODELS[model].title,
         ranks,
-        format_range(ours["seconds_range"], milliseconds),
-        format_range(ours["over_direct_range"], format_ratio),
-        format_ratio(slow["over_direct"]) if slow else "",
-        ours["chunks"],
-        *(format_ratio(each / rival["seconds"]) if rival else "" for each in (seconds, on_the_gpu)),
+        format_range(nimble["seconds_range"], milliseconds),
+        format_range(nimble["over_direct_range"], format_ratio),
+        format_ratio(slow_nvlink["over_direct"]) if slow_nvlink else "",
+        nimble["chunks"],
+        *(
+            format_ratio(each / published["seconds"]) if published else ""
+            for each in (seconds, on_the_gpu)
+        ),
     )
-    return as_row(cells)
+    return markdown_row(cells)
 
 
-def as_row(cells: tuple) -> str:
+def markdown_row(cells: tuple) -> str:
+    """Join cells into one row of a Markdown table."""
     return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
 
 
 def main() -> None:
+    """Print both tables."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--tokens", type=int, default=4096, help="on each rank (default: 4096)")
+    parser.add_argument(
+        "--tokens", type=int, default=4096, help="the number of tokens on each rank (default: 4096)"
+    )
     tokens = parser.parse_args().tokens
     tables = (HEADER, GROUP_SIZES, table_row), (WINDOW_HEADER, WINDOW_SIZES, window_row)
     for header, groups, row in tables:

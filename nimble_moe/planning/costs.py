@@ -1,76 +1,104 @@
-"""What an exchange costs besides its time on the links: launches, copies and the host's work."""
+"""What an exchange costs besides its time on the links: latencies, copies and the host's work.
+
+docs/simulate.md says which of these numbers are fitted and which are assumed.
+"""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# The host's own time, as benchmarks/host_cost.py finds it: for a round, and for each flow in it.
-_ROUND_SECONDS = 60e-6
-_CUT_SECONDS = 10e-9
-LAUNCH_SECONDS = 10e-6  # of a kernel, on the host. Published figures for Triton are 5 to 11 µs.
+# The host's time to schedule one round of plain bytes, as benchmarks/host_cost.py measures it.
+_HOST_SECONDS_PER_ROUND = 60e-6
+_HOST_SECONDS_PER_ROUND_AND_FLOW = 10e-9
+# The host's time to launch a kernel. Published figures for Triton are 5 to 11 µs.
+LAUNCH_SECONDS = 10e-6
 
 
 class HostCosts(NamedTuple):
-    """The host's seconds in a dispatch or a combine."""
+    """A linear model of the host's time in a dispatch or a combine. All fields are seconds.
 
-    ahead_fixed: float
-    ahead_per_rank: float
-    ahead_per_rank_and_chunk: float  # for each chunk after the first
+    Attributes:
+        setup_fixed: the constant part of the time before a dispatch's first rows leave.
+        setup_per_rank: what each rank of the group adds to that time.
+        setup_per_rank_and_chunk: what each rank adds for each chunk after the first.
+        per_collective: the time to issue one collective.
+        per_slice: the time to take one slice of a tensor.
+    """
+
+    setup_fixed: float
+    setup_per_rank: float
+    setup_per_rank_and_chunk: float
     per_collective: float
     per_slice: float
 
     def ahead(self, ranks: int, chunks: int) -> float:
-        """Before a dispatch's first rows leave."""
-        per_rank = self.ahead_per_rank + self.ahead_per_rank_and_chunk * (chunks - 1)
-        return self.ahead_fixed + per_rank * ranks
+        """Return the host's time before a dispatch's first rows leave, while the GPU idles."""
+        per_rank = self.setup_per_rank + self.setup_per_rank_and_chunk * (chunks - 1)
+        return self.setup_fixed + per_rank * ranks
 
-    def issuing(self, launches: int, collectives: int, slices: int) -> float:
-        """For the rest of a dispatch, or for a combine."""
+    def issue_seconds(self, launches: int, collectives: int, slices: int) -> float:
+        """Return the host's time to issue the rest of a dispatch, or a whole combine."""
         return (
             launches * LAUNCH_SECONDS + collectives * self.per_collective + slices * self.per_slice
         )
 
 
-# benchmarks/calibrate.py fits these to CPU times of our dispatcher, and of Megatron's.
-_OUR_HOST = HostCosts(390e-6, 1.6e-6, 0.17e-6, 30e-6, 0.31e-6)
+# benchmarks/calibrate.py fits these to CPU times of nimble-moe's dispatcher and of Megatron's.
+_NIMBLE_HOST = HostCosts(390e-6, 1.6e-6, 0.17e-6, 30e-6, 0.31e-6)
 _STOCK_HOST = HostCosts(160e-6, 0.63e-6, 0.0, 10e-6, 1.2e-6)
 
 
 @dataclass(frozen=True)
 class Costs:
-    """What an exchange costs besides the time on its links at their full rate.
+    """What an exchange costs on one kind of machine, besides its bytes over the links' rates.
 
-    A running job ranks its routes by the first three and the last, and then measures. The
-    simulator uses all.
+    A running job ranks its routes by `round_seconds`, `copy_rate`, `gather_seconds` and
+    `fence_seconds`, and then measures. The simulator uses every field. Rates are bytes a second.
+
+    Attributes:
+        round_seconds: the latency of one collective.
+        copy_rate: the rate of copies into or out of the arena.
+        gather_seconds: the time of the count gather and its host sync.
+        nvlink_round_seconds: the latency of a collective inside one NVLink domain, if it is lower.
+        nic_share: the fraction of a network link's rate that NCCL delivers.
+        nvlink_share: the fraction of NVLink's rate that NCCL delivers.
+        peer_rate: a cap on the rate between one GPU and all GPUs of one other node together.
+        intra_node_rate: a cap on the rate between one GPU and its local peers together. Both caps
+            apply only in a group that spans nodes.
+        host: the host's times in nimble-moe's dispatcher.
+        stock_host: the host's times in the stock dispatcher.
+        fence_seconds: the time of a fence on the window route. It is assumed, not measured.
     """
 
-    round_seconds: float  # one collective
-    copy_rate: float  # bytes a second into or out of the round buffers
-    gather_seconds: float  # the count gather and its host sync
-    nvlink_round_seconds: float | None = None  # `round_seconds` inside one NVLink domain, if less
-    nic_share: float = 1.0  # of a network link's rate, that NCCL delivers
+    round_seconds: float
+    copy_rate: float
+    gather_seconds: float
+    nvlink_round_seconds: float | None = None
+    nic_share: float = 1.0
     nvlink_share: float = 1.0
-    # In a group that spans nodes, the most bytes a second between a GPU and:
-    peer_rate: float = math.inf  # one peer in another node, or all of that node's GPUs together
-    intra_node_rate: float = math.inf  # the other GPUs of its own node together
-    host: HostCosts = _OUR_HOST
+    peer_rate: float = math.inf
+    intra_node_rate: float = math.inf
+    host: HostCosts = _NIMBLE_HOST
     stock_host: HostCosts = _STOCK_HOST
-    fence_seconds: float = 10e-6  # between two steps of the window route. It is assumed.
+    fence_seconds: float = 10e-6
 
     def plan_seconds(self, flows: int) -> float:
-        """The host's time to plan so many flows."""
+        """Return the host's time to run the planner on this number of flows."""
         return 200e-6 + 0.07e-6 * flows
 
-    def added_by_a_round(self, flows: int) -> float:
-        return self.round_seconds + _ROUND_SECONDS + _CUT_SECONDS * flows
+    def round_overhead(self, flows: int) -> float:
+        """Return the seconds that each round of plain bytes adds: its latency and scheduling."""
+        return (
+            self.round_seconds + _HOST_SECONDS_PER_ROUND + _HOST_SECONDS_PER_ROUND_AND_FLOW * flows
+        )
 
     def split_seconds(self, ranks: int) -> float:
-        """What a dispatch of tokens takes the host before its first round."""
+        """Return a running job's estimate of the host's time before a dispatch's first round."""
         return 400e-6 + 0.5e-6 * ranks
 
 
-# benchmarks/calibrate.py fits the rounds and the shares to published times. The gather is assumed,
-# and so is a copy at 80% of an H100's memory bandwidth.
+# benchmarks/calibrate.py fits the latencies and the shares to published times. The gather's time
+# is assumed, and so is a copy at 80% of an H100's memory bandwidth.
 GPU_COSTS = Costs(
     round_seconds=64e-6,
     copy_rate=1.3e12,
@@ -79,6 +107,7 @@ GPU_COSTS = Costs(
     nic_share=0.9,
     nvlink_share=0.73,
 )
-SLOWEST_INTRA_NODE_RATE = 37e9  # that the published all-to-alls allow
-# Eight gloo ranks that share two cores.
+# The lowest `intra_node_rate` that is consistent with the published all-to-alls.
+SLOWEST_INTRA_NODE_RATE = 37e9
+# The testbed: eight gloo ranks that share two cores.
 CPU_COSTS = Costs(round_seconds=2e-3, copy_rate=1e9, gather_seconds=2e-3, fence_seconds=1e-3)

@@ -1,8 +1,13 @@
-"""A lower bound on any plan's time, from sets of links that some traffic cannot avoid.
+"""A lower bound on the time of any plan, from cuts of the network graph.
 
-All that a node sends to others leaves through its NICs, and all that a GPU sends leaves through its
-own links. The same holds for what they receive. On most fabrics one of these cuts is the limit, so
-a plan that reaches the bound is known to be the best.
+A *cut* is a set of links that some traffic cannot avoid, so that traffic needs at least its bytes
+over the cut's total rate. There are three kinds, each for sending and for receiving:
+
+- All that a node sends to other nodes leaves through its NICs.
+- All that a GPU sends leaves through the GPU's links.
+- All that a GPU sends to its local peers leaves through its links inside the node.
+
+On most fabrics one of these cuts is the limit, so a plan that reaches the bound is optimal.
 """
 
 from typing import NamedTuple
@@ -12,70 +17,96 @@ import numpy as np
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.jit import inner
 
+_NODE, _RANK, _RANK_WITHIN_NODE = range(3)  # the kinds of cut
+_OUT, _IN = range(2)  # their directions
+
 
 class Cuts(NamedTuple):
-    """Cut (kind * 2 + direction) * ranks + i is of node or rank i, outwards and then inwards."""
+    """The links of every cut, as int32 arrays.
 
-    first: np.ndarray  # [cuts + 1]
-    links: np.ndarray
-    node_of: np.ndarray
+    The cut of node or rank i has the number (kind * 2 + direction) * ranks + i.
+    """
 
-
-_NODE, _RANK, _RANK_WITHIN_NODE = range(3)
+    first: np.ndarray  # [cuts + 1]: where each cut starts in `links`
+    links: np.ndarray  # indices into `Fabric.links`
+    node_of: np.ndarray  # [ranks]
 
 
 def find_cuts(fabric: Fabric) -> Cuts:
-    size, crossed, node_of = fabric.size, fabric.crossed, fabric.node_of
-    padded = np.pad(crossed, ((0, 0), (0, 0), (0, 1)), constant_values=-1)
-    last = np.take_along_axis(padded, (crossed >= 0).sum(2, keepdims=True) - 1, 2)[:, :, 0]
-    ends = padded[:, :, 0], last.T  # a rank's first links, and its last
-    same_node = node_of[:, None] == node_of
-
-    # Between nodes, the first and last links that are no single GPU's, if there are any.
-    shared = np.array([link.network or ".trunk" in link.name for link in fabric.links] + [False])
-    marked = shared[padded]
-    doors = [
-        np.take_along_axis(each, np.argmax(mark, 2, keepdims=True), 2)[:, :, 0]
-        for each, mark in ((padded, marked), (padded[:, :, ::-1], marked[:, :, ::-1]))
-    ]
-    cuts: list[np.ndarray] = []
-    for door in (doors[0], doors[1].T):
-        cuts += [door[ranks][~same_node[ranks]] for ranks in fabric.members]
-        cuts += [np.empty(0, np.int32)] * (size - len(fabric.members))
-    cuts += [end[rank] for end in ends for rank in range(size)]
-    cuts += [end[rank][same_node[rank]] for end in ends for rank in range(size)]
-    cuts = [np.unique(cut[cut >= 0]) for cut in cuts]
+    """List the links of a group's cuts."""
+    padded = np.pad(fabric.crossed, ((0, 0), (0, 0), (0, 1)), constant_values=-1)
+    same_node = fabric.node_of[:, None] == fabric.node_of
+    cuts = _node_cuts(fabric, padded, same_node) + _rank_cuts(padded, same_node)
+    cuts = [np.unique(links[links >= 0]) for links in cuts]
     first = np.cumsum([0, *map(len, cuts)])
-    return Cuts(*(each.astype(np.int32) for each in (first, np.concatenate(cuts), node_of)))
+    return Cuts(*(each.astype(np.int32) for each in (first, np.concatenate(cuts), fabric.node_of)))
+
+
+def _node_cuts(fabric: Fabric, crossed: np.ndarray, same_node: np.ndarray) -> list[np.ndarray]:
+    """A send leaves a node on its first link that is no single GPU's, and enters on its last."""
+    is_shared = [link.network or ".trunk" in link.name for link in fabric.links]
+    shared = np.array([*is_shared, False])[crossed]
+    outgoing = _link_at(crossed, shared.argmax(2))
+    incoming = _link_at(crossed[:, :, ::-1], shared[:, :, ::-1].argmax(2)).T
+    cuts = []
+    for links in (outgoing, incoming):
+        cuts += [links[ranks][~same_node[ranks]] for ranks in fabric.members]
+        cuts += [np.empty(0, np.int32)] * (fabric.size - len(fabric.members))  # unused numbers
+    return cuts
+
+
+def _rank_cuts(crossed: np.ndarray, same_node: np.ndarray) -> list[np.ndarray]:
+    """A send leaves its sender on its first link, and reaches its receiver on its last."""
+    outgoing = crossed[:, :, 0]
+    incoming = _link_at(crossed, (crossed >= 0).sum(2) - 1).T
+    ranks, directions = range(len(crossed)), (outgoing, incoming)
+    with_any_rank = [links[rank] for links in directions for rank in ranks]
+    within_node = [links[rank][same_node[rank]] for links in directions for rank in ranks]
+    return with_any_rank + within_node
+
+
+def _link_at(crossed: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Return [senders, receivers]: the link at the given position of each send."""
+    return np.take_along_axis(crossed, positions[:, :, None], 2)[:, :, 0]
 
 
 @inner
-def cut_bound(cuts: Cuts, demand: np.ndarray, rates: np.ndarray, through: np.ndarray) -> float:
-    """Seconds. `through` is zeros [3, 2, ranks], for the bytes that must cross each cut."""
-    size, node_of = len(demand), cuts.node_of
-    sent_once = demand.shape[1] > size
-    for source in range(size):
-        home, near, far = node_of[source], 0.0, 0.0
-        for destination in range(size):
-            amount = demand[source, destination] * (source != destination)
-            through[_RANK, 1, destination] += amount
-            if node_of[destination] == home:
-                near += amount
-                through[_RANK_WITHIN_NODE, 1, destination] += amount
-            elif not sent_once:
-                far += amount
-                through[_NODE, 1, node_of[destination]] += amount
-        for node in range(demand.shape[1] - size):
-            amount = demand[source, size + node] * (node != home)
-            far += amount
-            through[_NODE, 1, node] += amount
-        through[_NODE, 0, home] += far
-        through[_RANK, 0, source], through[_RANK_WITHIN_NODE, 0, source] = near + far, near
+def cut_bound(cuts: Cuts, demand: np.ndarray, rates: np.ndarray, crossing: np.ndarray) -> float:
+    """Return the tightest cut's seconds. `crossing` is scratch: zeros [3, 2, ranks]."""
+    size = len(demand)
+    _add_crossing_bytes(cuts.node_of, demand, crossing)
     bound = 0.0
-    for cut in range(len(cuts.first) - 1):
+    for index in range(len(cuts.first) - 1):
         rate = 0.0
-        for i in range(cuts.first[cut], cuts.first[cut + 1]):
+        for i in range(cuts.first[index], cuts.first[index + 1]):
             rate += rates[cuts.links[i]]
         if rate > 0:
-            bound = max(bound, through[cut // (2 * size), cut // size % 2, cut % size] / rate)
+            kind, direction = index // (2 * size), index // size % 2
+            bound = max(bound, crossing[kind, direction, index % size] / rate)
     return bound
+
+
+@inner
+def _add_crossing_bytes(node_of: np.ndarray, demand: np.ndarray, crossing: np.ndarray) -> None:
+    """Fill `crossing[kind, direction, node or rank]` with the bytes that must cross each cut."""
+    size = len(demand)
+    once_per_node = demand.shape[1] > size
+    for source in range(size):
+        home = node_of[source]
+        local = remote = 0.0
+        for destination in range(size):
+            amount = demand[source, destination] * (source != destination)
+            crossing[_RANK, _IN, destination] += amount
+            if node_of[destination] == home:
+                local += amount
+                crossing[_RANK_WITHIN_NODE, _IN, destination] += amount
+            elif not once_per_node:
+                remote += amount
+                crossing[_NODE, _IN, node_of[destination]] += amount
+        for node in range(demand.shape[1] - size):
+            amount = demand[source, size + node] * (node != home)
+            remote += amount
+            crossing[_NODE, _IN, node] += amount
+        crossing[_NODE, _OUT, home] += remote
+        crossing[_RANK, _OUT, source] = local + remote
+        crossing[_RANK_WITHIN_NODE, _OUT, source] = local

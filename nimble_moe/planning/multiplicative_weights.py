@@ -1,148 +1,174 @@
-"""Multiplicative weights: the method for any fabric.
+"""Multiplicative weights: the solver's general method, which works on any fabric.
 
-Each link has a price that grows exponentially as it fills. Every bundle in turn moves traffic from
-dear ways to its cheapest, and prices follow at once. They get steeper as the split settles, until
-only the busiest links cost anything. Prices also prove a lower bound on the optimum, so it stops
-when it is provably close.
+Each link has a *price* per byte, which rises steeply with its load. Every bundle in turn moves
+traffic from its most expensive path to its cheapest, and the prices follow at once. Prices get
+steeper as the split settles, until only the busiest links cost anything. By LP duality, any prices
+also give a lower bound on the optimum, so the method stops when it is provably close.
+
+At *steepness* s, a link's price is its utilisation to the power 2 ** s, over its rate. Utilisation
+is 1 on the busiest link. The power is taken by squaring, which gives the same bits on any CPU.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
+from nimble_moe.planning.bundles import list_link_usage, path_range
 from nimble_moe.planning.jit import inner
-from nimble_moe.planning.moves import Move, consider, finish, peak_of
-from nimble_moe.planning.routes import END_WAY, FIRST_WAY, Routes, list_uses
+from nimble_moe.planning.solver_state import SolverState, apply_move, peak_seconds, prepare_move
 
-TOLERANCE = 1.01
-_STEEPEST = 7  # prices end at the power 2 ** 7 of a link's load
-_SWEEPS, _WORK = 8, 60_000  # at one steepness: the most passes, and the ways that they may visit
-_EVEN = 1.1  # ways whose costs are this close are left alone
-_TOLL = 1e-3  # on every link, against a price of 1 on the busiest: relay only for a real gain
+TOLERANCE = 1.01  # a split within this factor of the lower bound is good enough
+_MIN_STEEPNESS, _MAX_STEEPNESS = 3, 7
+# The limits at one steepness: on passes over all bundles, and on the paths that they visit.
+_MAX_SWEEPS, _MAX_PATH_VISITS = 8, 60_000
+_BALANCED = 1.1  # paths whose costs are within this factor are left alone
+# A fixed cost on every link, against a price of 1 on the busiest, so that relays need a real gain.
+_TOLL = 1e-3
+
+
+class _Prices(NamedTuple):
+    """The links' prices, and the parameters from which they were computed."""
+
+    per_byte: np.ndarray  # [links] float64
+    peak: float  # the seconds that count as a utilisation of 1
+    steepness: int
 
 
 @inner
-def balance(
-    routes: Routes, demand: np.ndarray, rates: np.ndarray, bound: float, shares: np.ndarray,
-    loads: np.ndarray, move: Move, prices: np.ndarray,
-) -> float:  # fmt: skip
-    """Improve `shares` and their `loads`. Returns a lower bound, at least the one given."""
-    for steepness in range(3, _STEEPEST + 1):
-        bound = max(bound, price_bound(routes, demand, rates, loads, move, prices, steepness + 2))
-        for _ in range(min(max(_WORK // shares.size, 1), _SWEEPS)):
-            if peak_of(loads, rates) <= bound * TOLERANCE:
+def balance(state: SolverState, bound: float, scratch: np.ndarray) -> float:
+    """Improve the split. Return a lower bound in seconds, which is at least `bound`.
+
+    `scratch` is [links] float64, for the prices.
+    """
+    loads, rates = state.loads, state.rates
+    for steepness in range(_MIN_STEEPNESS, _MAX_STEEPNESS + 1):
+        bound = max(bound, _dual_bound(state, _set_prices(loads, rates, scratch, steepness + 2)))
+        for _ in range(min(max(_MAX_PATH_VISITS // state.shares.size, 1), _MAX_SWEEPS)):
+            if peak_seconds(loads, rates) <= bound * TOLERANCE:
                 return bound
-            peak, moved = _set_prices(loads, rates, prices, steepness), False
-            for bundle in range(len(shares)):
-                moved |= _settle(
-                    routes, demand, rates, shares, loads, move, prices, bundle, peak, steepness
-                )
+            prices = _set_prices(loads, rates, scratch, steepness)
+            moved = False
+            for bundle in range(len(state.shares)):
+                moved |= _balance_bundle(state, prices, bundle)
             if not moved:
                 break
     return bound
 
 
 @inner
-def price_bound(
-    routes: Routes, demand: np.ndarray, rates: np.ndarray, loads: np.ndarray, move: Move,
-    prices: np.ndarray, steepness: int,
-) -> float:  # fmt: skip
-    """No split costs less than the cheapest ways, nor more than its peak on every link."""
-    _set_prices(loads, rates, prices, steepness)
-    cheapest = total = 0.0
-    for bundle in range(len(routes.bundles)):
-        least = np.inf
-        for way in range(routes.bundles[bundle, FIRST_WAY], routes.bundles[bundle, END_WAY]):
-            least = min(least, _costs(routes, demand, rates, move, prices, bundle, way)[0])
-        cheapest += least
-    for link in range(len(rates)):
-        total += prices[link] * rates[link]
-    return cheapest / total
+def _dual_bound(state: SolverState, prices: _Prices) -> float:
+    """Return a lower bound on the seconds of any split.
+
+    A split costs at least as much as putting every bundle on its cheapest path. It costs at most
+    as much as keeping every link busy for the split's whole time.
+    """
+    min_cost = 0.0
+    for bundle in range(len(state.table.bundles)):
+        cheapest = np.inf
+        first, end = path_range(state.table, bundle)
+        for path in range(first, end):
+            cheapest = min(cheapest, _path_cost(state, prices.per_byte, bundle, path)[0])
+        min_cost += cheapest
+    cost_per_second = 0.0
+    for link in range(len(state.rates)):
+        cost_per_second += prices.per_byte[link] * state.rates[link]
+    return min_cost / cost_per_second
 
 
 @inner
-def _price(busy: float, steepness: int) -> float:
-    """busy ** 2 ** steepness, where the busiest link is about 1."""
+def _power(utilisation: float, steepness: int) -> float:
+    """Return utilisation ** (2 ** steepness). Tiny values become 0, as subnormals are slow."""
     for _ in range(steepness):
-        busy = busy * busy if busy > 1e-30 else 0.0  # tinier numbers are slow to work with
-    return busy
+        utilisation = utilisation * utilisation if utilisation > 1e-30 else 0.0
+    return utilisation
 
 
 @inner
-def _set_prices(loads: np.ndarray, rates: np.ndarray, prices: np.ndarray, steepness: int) -> float:
-    """For a byte. Returns the peak that they are measured against."""
-    peak = peak_of(loads, rates)
+def _set_prices(
+    loads: np.ndarray, rates: np.ndarray, per_byte: np.ndarray, steepness: int
+) -> _Prices:
+    """Compute every link's price into `per_byte`."""
+    peak = peak_seconds(loads, rates)
     for link in range(len(rates)):
-        prices[link] = _price(loads[link] / rates[link] / peak, steepness) / rates[link]
-    return peak
+        per_byte[link] = _power(loads[link] / rates[link] / peak, steepness) / rates[link]
+    return _Prices(per_byte, peak, steepness)
 
 
 @inner
-def _costs(
-    routes: Routes, demand: np.ndarray, rates: np.ndarray, move: Move, prices: np.ndarray,
-    bundle: int, way: int,
-) -> tuple[float, float]:  # fmt: skip
-    """What the whole bundle would pay on this way: in prices, and in tolls."""
-    uses, cost, seconds = move.uses, 0.0, 0.0
-    for use in range(list_uses(routes, demand, bundle, way, uses)):
-        cost += uses.amount[use] * prices[uses.link[use]]
-        seconds += uses.amount[use] / rates[uses.link[use]]
-    return cost, _TOLL * seconds
+def _path_cost(
+    state: SolverState, per_byte: np.ndarray, bundle: int, path: int
+) -> tuple[float, float]:
+    """Return what the whole bundle would pay on this path, in prices and in tolls."""
+    usage = state.move.usage
+    price = seconds = 0.0
+    for i in range(list_link_usage(state.table, state.demand, bundle, path, usage)):
+        price += usage.amount[i] * per_byte[usage.link[i]]
+        seconds += usage.amount[i] / state.rates[usage.link[i]]
+    return price, _TOLL * seconds
 
 
 @inner
-def _settle(
-    routes: Routes, demand: np.ndarray, rates: np.ndarray, shares: np.ndarray, loads: np.ndarray,
-    move: Move, prices: np.ndarray, bundle: int, peak: float, steepness: int,
-) -> bool:  # fmt: skip
-    """Even out the costs of one bundle's ways. Says whether anything moved."""
-    first, end = routes.bundles[bundle, FIRST_WAY], routes.bundles[bundle, END_WAY]
-    for moves in range(2 * (end - first - 1)):
-        dear, most, dear_toll = first, 0.0, 0.0
-        for way in range(first, end):
-            if shares[bundle, way] > 0:
-                cost, toll = _costs(routes, demand, rates, move, prices, bundle, way)
-                if cost + toll > most:
-                    dear, most, dear_toll = way, cost + toll, toll
-        if most <= 2 * dear_toll:  # it is on no busy link
-            return moves > 0
-        cheap, least, cheap_toll = dear, most, dear_toll
-        for way in range(first, end):
-            cost, toll = _costs(routes, demand, rates, move, prices, bundle, way)
-            if cost + toll < least:
-                cheap, least, cheap_toll = way, cost + toll, toll
-        if most <= least * _EVEN:
-            return moves > 0
-        count = consider(routes, demand, bundle, dear, cheap, move)
-        toll, held = cheap_toll - dear_toll, shares[bundle, dear]
-        step = _step(rates, loads, move, count, prices, toll, held, peak, steepness)
-        shares[bundle, dear] -= step
-        shares[bundle, cheap] += step
-        finish(move, count, step, loads)
-        for link in move.touched[:count]:
-            prices[link] = _price(loads[link] / rates[link] / peak, steepness) / rates[link]
+def _balance_bundle(state: SolverState, prices: _Prices, bundle: int) -> bool:
+    """Even out the costs of one bundle's paths. Return whether it made any move."""
+    shares, loads, rates, move = state.shares, state.loads, state.rates, state.move
+    first, end = path_range(state.table, bundle)
+    for num_moves in range(2 * (end - first - 1)):
+        # Move from the most expensive path in use...
+        old_path, old_cost, old_toll = first, 0.0, 0.0
+        for path in range(first, end):
+            if shares[bundle, path] > 0:
+                price, toll = _path_cost(state, prices.per_byte, bundle, path)
+                if price + toll > old_cost:
+                    old_path, old_cost, old_toll = path, price + toll, toll
+        if old_cost <= 2 * old_toll:  # the bundle is on no busy link
+            return num_moves > 0
+
+        # ...to the cheapest of all.
+        new_path, new_cost, new_toll = old_path, old_cost, old_toll
+        for path in range(first, end):
+            price, toll = _path_cost(state, prices.per_byte, bundle, path)
+            if price + toll < new_cost:
+                new_path, new_cost, new_toll = path, price + toll, toll
+        if old_cost <= new_cost * _BALANCED:
+            return num_moves > 0
+
+        num_touched = prepare_move(state, bundle, old_path, new_path)
+        step = _step_size(state, prices, num_touched, new_toll - old_toll, shares[bundle, old_path])
+        shares[bundle, old_path] -= step
+        shares[bundle, new_path] += step
+        apply_move(move, num_touched, step, loads)
+        for i in range(num_touched):
+            link = move.touched[i]
+            utilisation = loads[link] / rates[link] / prices.peak
+            prices.per_byte[link] = _power(utilisation, prices.steepness) / rates[link]
     return end - first > 1
 
 
 @inner
-def _step(
-    rates: np.ndarray, loads: np.ndarray, move: Move, count: int, prices: np.ndarray, toll: float,
-    held: float, peak: float, steepness: int,
-) -> float:  # fmt: skip
-    """The share to move, after which the two ways cost about the same."""
-    saving, curvature = -toll, 0.0
-    for link in move.touched[:count]:
-        saving -= move.change[link] * prices[link]
+def _step_size(
+    state: SolverState, prices: _Prices, num_touched: int, extra_toll: float, max_step: float
+) -> float:
+    """Return the share for the pending move after which both paths cost about the same."""
+    loads, rates, move = state.loads, state.rates, state.move
+    saving, curvature = -extra_toll, 0.0
+    for i in range(num_touched):
+        link = move.touched[i]
+        change, price = move.change[link], prices.per_byte[link]
+        saving -= change * price
         if loads[link] > 0:
-            curvature += move.change[link] ** 2 * prices[link] * (1 << steepness) / loads[link]
+            curvature += change * change * price * (1 << prices.steepness) / loads[link]
     if saving <= 0:
         return 0.0
+
     # Newton's step overshoots onto a link that is idle now, so halve it until it does not.
-    step = saving / curvature if saving < curvature * held else held
+    step = saving / curvature if saving < curvature * max_step else max_step
     for _ in range(60):
-        left = -toll
-        for link in move.touched[:count]:
-            then = (loads[link] + step * move.change[link]) / rates[link] / peak
-            left -= move.change[link] * _price(then, steepness) / rates[link]
-        if left > -0.5 * saving:
+        saving_after = -extra_toll
+        for i in range(num_touched):
+            link = move.touched[i]
+            utilisation = (loads[link] + step * move.change[link]) / rates[link] / prices.peak
+            saving_after -= move.change[link] * _power(utilisation, prices.steepness) / rates[link]
+        if saving_after > -0.5 * saving:
             break
         step *= 0.5
     return step

@@ -1,72 +1,95 @@
-"""The exact optimum, by linear programming. Too slow for a step, it judges the planner."""
+"""The exact optimum, by linear programming. It is too slow for a step, and judges the planner."""
 
 from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_array
 
+from nimble_moe.planning.bundles import (
+    BundleTable,
+    allocate_link_usage,
+    build_bundles,
+    has_relay,
+    list_link_usage,
+    path_range,
+)
 from nimble_moe.planning.jit import compiled
 from nimble_moe.planning.planner import Plan
-from nimble_moe.planning.routes import (
-    END_WAY,
-    FIRST_WAY,
-    Routes,
-    build_routes,
-    list_uses,
-    make_uses,
-)
 
-MOST_RANKS = 64  # beyond which it takes minutes
+MOST_RANKS = 64  # a larger group takes minutes to solve
 
 
 class Program:
-    """The LP for a plan's traffic, with each flow split on its own over all of its paths."""
+    """The LP for a plan's traffic, in which each flow is split by itself over all of its paths.
+
+    The variables are the paths' shares and, last, the peak time as a multiple of `plan.seconds`.
+    The objective is the peak. No link may need longer than the peak, and each flow's shares add up
+    to 1. Building is apart from `solve` so that the solver can be timed alone.
+
+    Args:
+        plan: gives the fabric, the traffic and the rates. It must load at least one link.
+    """
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, per_node = plan, plan.demand.shape[1] > plan.fabric.size
-        self.routes = build_routes(plan.fabric, per_node)
-        bundle, way, link, amount = _all_uses(self.routes, plan.demand).T
-        link, links = link.astype(np.int64), len(plan.rates)
-        pairs = (bundle * self.routes.ways.shape[2] + way).astype(np.int64)
-        self.columns, column = np.unique(pairs, return_inverse=True)
-        bundles, row = np.unique(self.columns // self.routes.ways.shape[2], return_inverse=True)
-        # The unknowns are the shares, then the peak. No link is above it, and each flow is whole.
-        count, seconds = len(self.columns), amount / plan.rates[link] / plan.seconds
-        places = np.append(link, np.arange(links)), np.append(column, np.full(links, count))
-        self.arguments: dict[str, Any] = {
-            "c": np.append(np.zeros(count), 1),
-            "A_ub": coo_array((np.append(seconds, -np.ones(links)), places)).tocsr(),
-            "b_ub": np.zeros(links),
-            "A_eq": coo_array((np.ones(count), (row, np.arange(count))), (len(bundles), count + 1)),
+        self.plan = plan
+        self._table = build_bundles(plan.fabric, per_node=plan.demand.shape[1] > plan.fabric.size)
+        max_paths, num_links = self._table.waypoints.shape[2], len(plan.rates)
+        bundle, path, link, amount = _list_all_usage(self._table, plan.demand).T
+        link = link.astype(np.int64)
+        # Only bundles with traffic get variables. Each has an index into the flattened shares.
+        flat_index = (bundle * max_paths + path).astype(np.int64)
+        self._share_index, column = np.unique(flat_index, return_inverse=True)
+        num_shares = len(self._share_index)
+
+        values = np.append(amount / plan.rates[link] / plan.seconds, -np.ones(num_links))
+        rows = np.append(link, np.arange(num_links))
+        columns = np.append(column, np.full(num_links, num_shares))
+        time_over_peak = coo_array((values, (rows, columns))).tocsr()
+
+        bundles, rows = np.unique(self._share_index // max_paths, return_inverse=True)
+        share_sums = coo_array(
+            (np.ones(num_shares), (rows, np.arange(num_shares))), (len(bundles), num_shares + 1)
+        )
+        self._arguments: dict[str, Any] = {
+            "c": np.append(np.zeros(num_shares), 1),
+            "A_ub": time_over_peak,
+            "b_ub": np.zeros(num_links),
+            "A_eq": share_sums,
             "b_eq": np.ones(len(bundles)),
         }
 
     def solve(self) -> Plan:
-        from scipy.optimize import linprog  # it is slow to import, and few processes solve
+        """Return the optimal plan, as found by HiGHS.
 
-        result = linprog(**self.arguments, method="highs")
+        Raises:
+            ArithmeticError: if HiGHS finds no solution.
+        """
+        from scipy.optimize import linprog  # it is slow to import, and few processes need it
+
+        result = linprog(**self._arguments, method="highs")
         if not result.success:
-            raise ArithmeticError(f"The LP did not solve: {result.message}")
-        shares = np.zeros((len(self.routes.bundles), self.routes.ways.shape[2]))
-        shares.flat[self.columns] = result.x[:-1].clip(0)
-        plan = self.plan
-        return Plan(plan.fabric, self.routes, plan.demand, shares, False, plan.live_rates)
+            raise ArithmeticError(f"The linear program could not be solved: {result.message}")
+        plan, table = self.plan, self._table
+        shares = np.zeros((len(table.bundles), table.waypoints.shape[2]))
+        shares.flat[self._share_index] = result.x[:-1].clip(0)
+        return Plan(plan.fabric, table, plan.demand, shares, False, plan.live_rates)
 
 
 def optimum(plan: Plan) -> Plan:
-    """The best split of the same traffic. Its `seconds` is the LP bound."""
+    """Return the best split of a plan's traffic. Its `seconds` is the LP bound."""
     return Program(plan).solve() if plan.seconds else plan
 
 
 @compiled
-def _all_uses(routes: Routes, demand: np.ndarray) -> np.ndarray:
-    """Rows of bundle, way, link and bytes. A way that only repeats the direct one is left out."""
-    uses, rows = make_uses(routes), []
-    for bundle in range(len(routes.bundles)):
-        first = routes.bundles[bundle, FIRST_WAY]
-        for way in range(first, routes.bundles[bundle, END_WAY]):
-            count = list_uses(routes, demand, bundle, way, uses)
-            if way == first or first > 0 or (uses.stage[:count] != 1).any():
-                for use in range(count):
-                    rows.append((1.0 * bundle, 1.0 * way, 1.0 * uses.link[use], uses.amount[use]))
+def _list_all_usage(table: BundleTable, demand: np.ndarray) -> np.ndarray:
+    """Return rows of (bundle, path, link, bytes), without paths that repeat the direct one."""
+    usage = allocate_link_usage(table)
+    rows = []
+    for bundle in range(len(table.bundles)):
+        first, end = path_range(table, bundle)
+        for path in range(first, end):
+            count = list_link_usage(table, demand, bundle, path, usage)
+            if path == first or first > 0 or has_relay(usage, count):
+                for i in range(count):
+                    rows.append((float(bundle), float(path), float(usage.link[i]), usage.amount[i]))
     return np.array(rows)

@@ -1,4 +1,8 @@
-"""From a step's traffic to the share of each flow on each path."""
+"""The public planner: from one step's traffic to the share of each flow on each path.
+
+`Planner` checks the input, applies a fixed policy or calls the solver, and returns a `Plan`. It
+needs no torch and no process group.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,35 +15,57 @@ from numpy.typing import ArrayLike
 
 from nimble_moe.config import SPREADING, Config, default_config
 from nimble_moe.errors import NimbleError
-from nimble_moe.planning import routes as tables
+from nimble_moe.planning.bundles import (
+    BundleTable,
+    allocate_link_usage,
+    build_bundles,
+    get_waypoints,
+    has_relay,
+    link_loads,
+    list_link_usage,
+    path_range,
+    should_split_each_flow,
+)
 from nimble_moe.planning.cuts import Cuts, find_cuts
-from nimble_moe.planning.fabric import Fabric, Path
+from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.jit import compiled
-from nimble_moe.planning.routes import Routes, build_routes, link_loads, needs_fine_routes, stops
-from nimble_moe.planning.solver import solve
+from nimble_moe.planning.solver import DIRECT_SPLIT, solve
 from nimble_moe.topology import Link, Topology
+
+Path = tuple[int, ...]  # the ranks that traffic passes, from its source on
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A split of one step's traffic over paths."""
+    """A split of one step's traffic over paths. Ranks are numbered within the group.
+
+    Attributes:
+        fabric: the group's links.
+        routes: the bundles of flows and their paths, by which `shares` is indexed.
+        demand: [sources, targets] float64 bytes. The targets are the ranks, followed by the nodes
+            if tokens are sent once per node.
+        shares: [bundles, paths] float64, each path's share of its bundle.
+        direct: whether nothing is spread, so that all traffic takes its first path.
+        live_rates: [links] float64, the rates that the caller gave, or None for the topology's.
+        bound: seconds that no split can beat, or 0 if the solver did not run.
+    """
 
     fabric: Fabric
-    routes: Routes
-    demand: np.ndarray  # [sources, targets] bytes, as float64
-    shares: np.ndarray  # [bundles, ways]
-    direct: bool  # all traffic is on its first way
+    routes: BundleTable
+    demand: np.ndarray
+    shares: np.ndarray
+    direct: bool
     live_rates: np.ndarray | None = None
-    bound: float = 0.0  # seconds that no split can beat, if the solver ran
+    bound: float = 0.0
 
     @property
     def rates(self) -> np.ndarray:
-        """Those of `fabric.links` for which it was planned."""
+        """[links] float64: the bytes a second that the plan assumes for each of `fabric.links`."""
         return self.fabric.rates if self.live_rates is None else self.live_rates
 
     @cached_property
     def loads(self) -> np.ndarray:
-        """Bytes on each of `fabric.links`."""
+        """[links] float64: the bytes on each of `fabric.links`."""
         return link_loads(self.routes, self.shares, self.demand, len(self.fabric.links))
 
     @cached_property
@@ -49,75 +75,115 @@ class Plan:
 
     @property
     def busiest_link(self) -> Link | None:
+        """The link that needs the longest, or None if no link carries anything."""
         return self.fabric.links[np.argmax(self.loads / self.rates)] if self.seconds else None
 
     def flows(self) -> list[tuple[Path, int]]:
-        """(path, bytes) pairs, which add up to the traffic. What a rank keeps is left out.
+        """List the bytes on each path.
 
-        The path of traffic for a whole node ends on the GPU that fans it out. On pure rails, paths
-        include the GPU through which NCCL moves a send to another rail.
+        The path of traffic for a whole node ends on the GPU that copies it to its local peers. On
+        pure rails, a path includes the GPU through which NCCL moves a send to another rail.
+
+        Returns:
+            (path, bytes) pairs, where a path is a tuple of ranks. They add up to the traffic,
+            except for what a rank sends to itself.
         """
-        found, size = Counter[Path](), self.fabric.size
-        for source, target in np.argwhere(
-            (self.routes.bundle_of >= 0) & (self.demand > 0)
-        ).tolist():
+        flows = Counter[Path]()
+        has_traffic = (self.routes.bundle_of >= 0) & (self.demand > 0)
+        for source, target in np.argwhere(has_traffic).tolist():
             bundle = self.routes.bundle_of[source, target]
             ends = self.shares[bundle].cumsum()
-            parts = np.diff(np.rint(ends / ends[-1] * self.demand[source, target]), prepend=0)
-            last = [target] * (target < size)
-            for way in np.flatnonzero(parts):
-                ranks = stops.py_func(self.routes, bundle, way, *last or [-1])  # type: ignore[attr-defined]
-                found[self._wired(tuple(dict.fromkeys((source, *ranks, *last))))] += int(parts[way])
-        return list(found.items())
+            amounts = np.diff(np.rint(ends / ends[-1] * self.demand[source, target]), prepend=0)
+            for path in np.flatnonzero(amounts):
+                flows[self._ranks_on_path(source, target, path)] += int(amounts[path])
+        return list(flows.items())
 
-    def _wired(self, path: Path) -> Path:
-        fabric, wired = self.fabric, [path[0]]
+    def _ranks_on_path(self, source: int, target: int, path: int) -> Path:
+        bundle = self.routes.bundle_of[source, target]
+        destination = target if target < self.fabric.size else -1
+        # The compiled function can be called only from compiled code.
+        waypoints = get_waypoints.py_func(self.routes, bundle, path, destination)  # type: ignore[attr-defined]
+        ranks = [source, *map(int, waypoints)]
+        if destination >= 0:
+            ranks.append(destination)
+        return self._insert_proxies(tuple(dict.fromkeys(ranks)))
+
+    def _insert_proxies(self, path: Path) -> Path:
+        """On pure rails, add the GPU whose NIC carries each hop between nodes."""
+        fabric = self.fabric
         if fabric.topology.network.kind != "rail":
             return path
-        for a, b in pairwise(path):
-            wired += [fabric.proxy(a, b), b] if fabric.node_of[a] != fabric.node_of[b] else [b]
-        return tuple(dict.fromkeys(wired))
+        ranks = [path[0]]
+        for sender, receiver in pairwise(path):
+            if fabric.node_of[sender] != fabric.node_of[receiver]:
+                ranks.append(fabric.proxy(sender, receiver))
+            ranks.append(receiver)
+        return tuple(dict.fromkeys(ranks))
 
 
-class _Choices:
-    """The routes for one kind of traffic, and the splits of them that need no solving."""
+class _SimpleSplits:
+    """The bundles for one kind of traffic, and the splits of them that need no solver.
+
+    Attributes:
+        direct: the shares that put all traffic on its first path.
+        fixed: the shares of the configured fixed policy, or else of the source's rail.
+        previous: the shares of the last step that was solved.
+    """
 
     def __init__(self, fabric: Fabric, per_node: bool, policy: str) -> None:
-        fine = needs_fine_routes(fabric) or policy == "destination_rail"
-        self.routes = build_routes(fabric, per_node, fine)
-        self.direct = self._on_rail(fabric, "direct")
-        self.fixed = self._on_rail(fabric, "source_rail" if policy in SPREADING else policy)
-        self.simple = (self.direct, self.fixed, self.direct)
+        split_each_flow = should_split_each_flow(fabric) or policy == "destination_rail"
+        self.table = build_bundles(fabric, per_node, split_each_flow)
+        self.direct = self._policy_shares(fabric, "direct")
+        self.fixed = self._policy_shares(fabric, "source_rail" if policy in SPREADING else policy)
+        self.previous = self.direct
 
-    def _on_rail(self, fabric: Fabric, policy: str) -> np.ndarray:
-        """Each bundle wholly on the first lane that is on that rail, if there is one."""
-        source, node, member, _, first, end = self.routes.bundles.T
-        chosen, rail_of = first, fabric.rail_of
+    def _policy_shares(self, fabric: Fabric, policy: str) -> np.ndarray:
+        """Put each bundle on the first rail pair of the policy's rail, or else its first path."""
+        source, node, first_member, _, first_path, end_path = self.table.bundles.T
+        chosen = first_path
         if policy not in ("direct", "one_hop"):
-            owner = source if policy == "source_rail" else self.routes.members[member]
-            ways = self.routes.ways[source, node]
-            fits = (rail_of[ways] == rail_of[owner][:, None, None]).all(2)
-            fits &= (ways[:, :, 0] == ways[:, :, 1]) & (ways[:, :, 1] != ways[:, :, 2])  # a lane
-            fits &= np.arange(ways.shape[1]) < end[:, None]
-            chosen = np.where(fits.any(1) & (first == 0), fits.argmax(1), first)
-        shares = np.zeros((len(source), self.routes.ways.shape[2]))
+            rail_owner = source if policy == "source_rail" else self.table.members[first_member]
+            waypoints = self.table.waypoints[source, node]
+            egress, transit, ingress = waypoints.transpose(2, 0, 1)
+            fits = (fabric.rail_of[waypoints] == fabric.rail_of[rail_owner][:, None, None]).all(2)
+            fits &= (egress == transit) & (transit != ingress)  # a rail pair, with no detour
+            fits &= np.arange(waypoints.shape[1]) < end_path[:, None]
+            chosen = np.where(fits.any(1) & (first_path == 0), fits.argmax(1), first_path)
+        shares = np.zeros((len(source), self.table.waypoints.shape[2]))
         shares[np.arange(len(source)), chosen] = 1
         return shares
 
 
 class Planner:
-    """Plans for one group: `ranks` are its global ranks, and all else counts within the group.
+    """Splits one group's traffic over paths, so that the busiest link finishes early.
 
-    A planner remembers its last split, so ranks that are to agree must plan the same sequence.
+    No call is collective. A planner remembers its last split, so ranks that must agree on a plan
+    must plan the same sequence of steps.
+
+    Args:
+        topology: the whole job's topology.
+        ranks: the group's global ranks, or None for all. Every other rank number, in traffic
+            matrices and in plans, counts within the group.
+        config: gives `routes`, `min_bytes` and `hysteresis`. None means `Config()`.
+
+    Attributes:
+        fabric: the group's links.
+
+    Raises:
+        NimbleError: if the group is too large, its ranks repeat or lie outside the topology, or
+            two of them cannot reach each other.
     """
 
     def __init__(
         self, topology: Topology, ranks: Sequence[int] | None = None, config: Config | None = None
     ) -> None:
-        self.fabric, self._cuts = _surveyed(topology, None if ranks is None else tuple(ranks))
+        self.fabric, self._cuts = _fabric_and_cuts(
+            topology, None if ranks is None else tuple(ranks)
+        )
         self.config = config or default_config()
-        self._choices: dict[bool, _Choices] = {}
-        self.plan(np.zeros((self.fabric.size,) * 2, np.int64))  # so that no step builds or compiles
+        self._splits: dict[bool, _SimpleSplits] = {}  # by whether tokens are sent once per node
+        # Build the tables and compile now, so that no step waits for it.
+        self.plan(np.zeros((self.fabric.size,) * 2, np.int64))
 
     def plan(
         self,
@@ -125,27 +191,50 @@ class Planner:
         node_traffic: ArrayLike | None = None,
         rates: np.ndarray | None = None,
     ) -> Plan:
-        """The split of `traffic[s, d]` bytes that least loads the busiest link.
+        """Find the split that minimises the busiest link's time, or apply the fixed policy.
 
-        For tokens that are sent once per node, `node_traffic[s, n]` gives the bytes of the
-        distinct tokens that s has for the group's n-th node. `rates` are what `fabric.links`
-        deliver now, in bytes a second.
+        Args:
+            traffic: [ranks, ranks] integers, the bytes from each source to each destination.
+            node_traffic: [ranks, nodes] integers, for tokens that are sent once per node: the
+                bytes of the distinct tokens that each source has for each of the group's nodes.
+            rates: [links], the bytes a second that `fabric.links` deliver now. None means the
+                topology's rates.
+
+        Returns:
+            The plan.
+
+        Raises:
+            NimbleError: if an argument has the wrong shape, a byte count is negative or not an
+                integer, or a rate is not positive.
         """
         return self.improve(self.direct(traffic, node_traffic, rates))
 
     def improve(self, plain: Plan) -> Plan:
-        """`plan`, for the traffic and the rates of what `direct` returned."""
-        fabric, config, demand, rates = self.fabric, self.config, plain.demand, plain.live_rates
-        choices, routes = self._choices[demand.shape[1] > fabric.size], plain.routes
+        """Do the same as `plan`, for a caller that has already looked at the direct plan.
+
+        Args:
+            plain: a plan from this planner's `direct`.
+
+        Returns:
+            A plan for the same traffic and rates.
+        """
+        config, table, demand, live_rates = (
+            self.config,
+            plain.routes,
+            plain.demand,
+            plain.live_rates,
+        )
+        splits = self._splits[demand.shape[1] > self.fabric.size]
         if config.routes not in SPREADING:
-            direct = not _diverts(routes, choices.fixed, demand)
-            return Plan(fabric, routes, demand, choices.fixed, direct, rates)
+            is_direct = not _relays_any_traffic(table, splits.fixed, demand)
+            return Plan(self.fabric, table, demand, splits.fixed, is_direct, live_rates)
+        simple = splits.direct, splits.fixed, splits.previous
+        hysteresis = float(config.hysteresis)
         winner, shares, bound = solve(
-            routes, self._cuts, choices.simple, demand, plain.rates,
-            config.min_bytes, float(config.hysteresis),
-        )  # fmt: skip
-        choices.simple = (choices.direct, choices.fixed, shares)
-        return Plan(fabric, routes, demand, shares, winner == 0, rates, bound)
+            table, self._cuts, simple, demand, plain.rates, config.min_bytes, hysteresis
+        )
+        splits.previous = shares
+        return Plan(self.fabric, table, demand, shares, winner == DIRECT_SPLIT, live_rates, bound)
 
     def direct(
         self,
@@ -153,30 +242,43 @@ class Planner:
         node_traffic: ArrayLike | None = None,
         rates: np.ndarray | None = None,
     ) -> Plan:
-        """The same traffic with no spreading: each pair, or each source's own rail, on its own."""
+        """Describe the traffic with no spreading, as a baseline.
+
+        Args:
+            traffic: as for `plan`. Each flow goes straight to its destination.
+            node_traffic: as for `plan`. Each flow takes its source's rail.
+            rates: as for `plan`.
+
+        Returns:
+            The direct plan. The planner's memory of its last split does not change.
+
+        Raises:
+            NimbleError: as `plan` does.
+        """
         size, per_node = self.fabric.size, node_traffic is not None
-        demand = _bytes(traffic, "traffic", (size, size))
+        demand = _as_demand(traffic, "traffic", (size, size))
         if node_traffic is not None:
-            shape = (size, len(self.fabric.members))
-            demand = np.concatenate([demand, _bytes(node_traffic, "node_traffic", shape)], axis=1)
+            to_nodes = _as_demand(node_traffic, "node_traffic", (size, len(self.fabric.members)))
+            demand = np.concatenate([demand, to_nodes], axis=1)
         if rates is not None:
             rates = np.array(rates, np.float64)
             if rates.shape != self.fabric.rates.shape or not (rates > 0).all():
                 raise NimbleError("rates needs a positive number for each of fabric.links.")
-        if per_node not in self._choices:
-            self._choices[per_node] = _Choices(self.fabric, per_node, self.config.routes)
-        choices = self._choices[per_node]
-        return Plan(self.fabric, choices.routes, demand, choices.direct, True, rates)
+        if per_node not in self._splits:
+            self._splits[per_node] = _SimpleSplits(self.fabric, per_node, self.config.routes)
+        splits = self._splits[per_node]
+        return Plan(self.fabric, splits.table, demand, splits.direct, True, rates)
 
 
 @lru_cache(maxsize=4)
-def _surveyed(topology: Topology, ranks: tuple[int, ...] | None) -> tuple[Fabric, Cuts]:
-    """These take seconds for a thousand ranks, and planners never change them."""
+def _fabric_and_cuts(topology: Topology, ranks: tuple[int, ...] | None) -> tuple[Fabric, Cuts]:
+    """Planners share these, since they never change and take seconds for a thousand ranks."""
     fabric = Fabric(topology, ranks)
     return fabric, find_cuts(fabric)
 
 
-def _bytes(matrix: ArrayLike, name: str, shape: tuple[int, int]) -> np.ndarray:
+def _as_demand(matrix: ArrayLike, name: str, shape: tuple[int, int]) -> np.ndarray:
+    """Check a matrix of byte counts, and convert it for the compiled code."""
     matrix = np.asarray(matrix)
     if matrix.shape != shape:
         raise NimbleError(
@@ -189,13 +291,14 @@ def _bytes(matrix: ArrayLike, name: str, shape: tuple[int, int]) -> np.ndarray:
 
 
 @compiled
-def _diverts(routes: Routes, shares: np.ndarray, demand: np.ndarray) -> bool:
-    """Whether a fixed policy relays anything. A lane between two ranks of one rail does not."""
-    uses = tables.make_uses(routes)
+def _relays_any_traffic(table: BundleTable, shares: np.ndarray, demand: np.ndarray) -> bool:
+    """Check a fixed policy. A rail pair from the source to the destination itself is no relay."""
+    usage = allocate_link_usage(table)
     for bundle in range(len(shares)):
-        for way in range(routes.bundles[bundle, tables.FIRST_WAY] + 1, shares.shape[1]):
-            if shares[bundle, way] > 0:
-                for use in range(tables.list_uses(routes, demand, bundle, way, uses)):
-                    if uses.stage[use] != 1:
-                        return True
+        first, end = path_range(table, bundle)
+        for path in range(first + 1, end):
+            if shares[bundle, path] > 0:
+                count = list_link_usage(table, demand, bundle, path, usage)
+                if has_relay(usage, count):
+                    return True
     return False

@@ -1,34 +1,65 @@
-"""The counts that a group would gather for a Routing, worked out with no ranks and no torch."""
+"""Computes the counts that a group would gather for a `Routing`, with no ranks and no torch.
+
+The simulator and the warm-up use these in place of the counting kernels and the count gather.
+"""
 
 import numpy as np
 
+from nimble_moe.planning.token_blocks import NUM_SETS, BlockCounts
 from nimble_moe.planning.token_memory import volume_of
 from nimble_moe.planning.token_planner import TokenPlanner, TokenTraffic
-from nimble_moe.planning.token_split import BlockCounts
 from nimble_moe.workloads.routing import Routing
 
-_CHOICE_BYTES = 16  # in a dispatched row, for each choice: its routes and an fp32 weight
+_CHOICE_BYTES = 16  # what a dispatched row carries for each choice: its routing and an fp32 weight
 
 
 def token_traffic(planner: TokenPlanner, routing: Routing, row_bytes: int) -> TokenTraffic:
-    """A dispatch of that routing, as a call that gathers all counts would see it."""
+    """Describe a dispatch as a call that gathers all counts would see it.
+
+    Args:
+        planner: the group's token planner.
+        routing: every rank's expert ids.
+        row_bytes: the bytes of one token.
+
+    Returns:
+        The dispatch's traffic, in the planner's `Config.mode`.
+    """
     dedup = planner.config.mode == "dedup"
-    counts, choices = count_routing(planner, routing, dedup), routing.expert_ids[0].shape[1]
-    wire = row_bytes + _CHOICE_BYTES * (choices if dedup else 1), row_bytes
-    return TokenTraffic(planner, counts, volume_of(counts.summary, planner.rails.node_of), wire)
+    counts = count_routing(planner, routing, dedup)
+    choices_per_row = routing.expert_ids[0].shape[1] if dedup else 1
+    wire_bytes = row_bytes + _CHOICE_BYTES * choices_per_row, row_bytes
+    volume = volume_of(counts.summary, planner.rails.node_of)
+    return TokenTraffic(planner, counts, volume, wire_bytes)
 
 
 def count_routing(planner: TokenPlanner, routing: Routing, dedup: bool) -> BlockCounts:
-    """The counts that the ranks would gather, with each source's tokens taken in their order."""
-    fabric, size, blocks = planner.fabric, planner.fabric.size, planner.blocks
-    groupings = [np.arange(size), fabric.node_of][: 1 + planner.by_node]
+    """Count a routing's lists. Unlike in the kernels, a block is a run of consecutive tokens.
+
+    Args:
+        planner: the group's token planner.
+        routing: every rank's expert ids.
+        dedup: whether a token is one row of a list, however many of its experts the target has.
+
+    Returns:
+        The counts of all lists of all sources.
+    """
+    size, blocks = planner.fabric.size, planner.blocks
+    groupings = [np.arange(size)]
+    if planner.by_node:
+        groupings.append(planner.fabric.node_of)
     ends = np.hstack([routing.ends(groups, blocks, dedup) for groups in groupings])[:, :, 1:]
-    copies = routing.copies().sum(axis=1, keepdims=True)
-    totals = np.hstack([copies, 0 * copies, ends[:, :, -1]])  # as if there were one expert
-    sets = np.stack([planner.sets_of(rank, 1) for rank in range(size)])
-    lengths = totals[:, None] * (sets[:, None] >> np.arange(5)[:, None] & 1)
-    summary = np.stack([lengths.sum(2), lengths.max(2), (lengths > 0).sum(2)], axis=1)
-    at = np.arange(size * planner.targets).reshape(size, -1) * blocks
-    return BlockCounts._make(
-        [*(each.astype(np.int32) for each in (ends.ravel(), at, summary)), blocks]
+    summary = _summarize(planner, routing, ends[:, :, -1])
+    offsets = np.arange(size * planner.targets).reshape(size, -1) * blocks
+    return BlockCounts(
+        ends.ravel().astype(np.int32), offsets.astype(np.int32), summary.astype(np.int32), blocks
     )
+
+
+def _summarize(planner: TokenPlanner, routing: Routing, list_rows: np.ndarray) -> np.ndarray:
+    """Return the sources' summaries, as if there were a single expert and no invalid ids."""
+    copies = routing.copies().sum(axis=1, keepdims=True)
+    rows = np.hstack([copies, np.zeros_like(copies), list_rows])
+    masks = np.stack([planner.sets_of(rank, 1) for rank in range(planner.fabric.size)])
+    is_in_set = (masks[:, None] >> np.arange(NUM_SETS)[:, None]) & 1  # [sources, sets, lists]
+    rows_by_set = rows[:, None] * is_in_set
+    return np.stack([rows_by_set.sum(2), rows_by_set.max(2), (rows_by_set > 0).sum(2)], axis=1)

@@ -1,173 +1,251 @@
-"""A plan for plain bytes, cut into hops: who sends which rows to whom in each round.
+"""Turns a plan for plain bytes into hops: who sends which rows to whom in each round.
 
-All ranks compute the same. Every flow is a list of rows on its source, and a hop carries a stretch
-of one. Its rows come from the source's input or from an earlier hop, its parent, which arrived one
-round before.
+Every flow is a list of rows on its source, and a hop carries a contiguous range of one flow. The
+rows come from the source's input, or from the hop's *parent*, which arrived one round earlier.
+All ranks compute the same schedule, so no sizes have to be exchanged.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+from numba import int64
 
-from nimble_moe.planning.jit import compiled, inner
+from nimble_moe.planning.bundles import BundleTable, get_waypoints
+from nimble_moe.planning.costs import Costs
+from nimble_moe.planning.jit import compiled, inlined, inner
 from nimble_moe.planning.pipeline import Pipeline
 from nimble_moe.planning.planner import Plan
-from nimble_moe.planning.routes import Routes, stops
 
-HOP = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("round", "sender", "receiver", "source", "target", "start", "rows", "parent")
-    ]
-)
-FROM_INPUT = EVERYONE = -1
+# In `round`, `sender` sends `receiver` the `rows` rows from `start` on of the flow from `source` to
+# `target`. `parent` is the index of the hop that brought them to the sender, or FROM_INPUT.
+_HOP_FIELDS = ("round", "sender", "receiver", "source", "target", "start", "rows", "parent")
+HOP = np.dtype([(name, np.int64) for name in _HOP_FIELDS])
+# Compiled code sees the hops as an int64 matrix with these columns.
+ROUND, SENDER, RECEIVER, SOURCE, TARGET, START, NUM_ROWS, PARENT = range(len(_HOP_FIELDS))
+FROM_INPUT = -1
+ALL_RANKS = -1  # in place of a rank: keep the hops of every rank
+SEND, RECEIVE = range(2)  # the first axis of arrays that cover both directions
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
+    """The hops that carry out a plan.
+
+    Attributes:
+        plan: the split of each flow over paths.
+        pipeline: the split of each flow over rounds.
+        hops: [hops] of dtype HOP. It may be limited to the hops that concern one rank.
+        rows: [2, rounds, ranks] int64, the rows that each rank sends and receives in each round.
+            It always covers all ranks.
+    """
+
     plan: Plan
     pipeline: Pipeline
-    hops: np.ndarray  # of HOP
-    rows: np.ndarray  # [2, rounds, ranks]: sent and received
+    hops: np.ndarray
+    rows: np.ndarray
 
     @property
     def rounds(self) -> int:
+        """The number of rounds."""
         return self.pipeline.rounds
 
     @cached_property
-    def regions(self) -> np.ndarray:
-        """[2, ranks]: the rows of each rank's send and receive buffers, which all rounds reuse."""
+    def buffer_sizes(self) -> np.ndarray:
+        """[2, ranks] int64: the rows of the send and receive buffers, which all rounds reuse."""
         return self.rows.max(axis=1)
 
     @cached_property
     def buffer_rows(self) -> int:
-        """The most that any rank holds."""
-        return int(self.regions.sum(axis=0).max())
+        """The rows of the largest arena of any rank."""
+        return int(self.buffer_sizes.sum(axis=0).max())
 
     def sent(self) -> np.ndarray:
-        """[senders, receivers]: rows over all rounds, of the hops that were kept."""
+        """Return [senders, receivers] int64: the rows in `hops`, summed over all rounds."""
         sent = np.zeros((self.plan.fabric.size,) * 2, np.int64)
         np.add.at(sent, (self.hops["sender"], self.hops["receiver"]), self.hops["rows"])
         return sent
 
+    def copy_seconds(self, row_bytes: int, costs: Costs) -> float:
+        """Return the busiest rank's predicted time to copy rows into and out of its arena."""
+        return self.rows.sum(axis=(0, 1)).max() * row_bytes / costs.copy_rate
 
-def cut(plan: Plan, pipeline: Pipeline, units: np.ndarray, rank: int = EVERYONE) -> Schedule:
-    """The schedule for `units[s, d]` rows.
 
-    With a `rank`, only the hops that concern it are kept, and their parents.
+class _Output(NamedTuple):
+    """The schedule that is being written."""
+
+    hops: np.ndarray  # [capacity, 8] int64. Hops beyond the capacity are only counted.
+    rows: np.ndarray  # as in Schedule
+    rank: int  # whose hops are kept, or ALL_RANKS
+
+
+class _FlowPaths(NamedTuple):
+    """Scratch arrays with an entry for each path that the current flow uses."""
+
+    ranks: np.ndarray  # [paths, 5] int64: source, egress, transit, ingress and target
+    open_rounds: np.ndarray  # [paths, 2] int64: the range of rounds that can have its main hop
+    share: np.ndarray  # [paths] float64
+    deficit: np.ndarray  # [paths] float64: the rows by which rounding has left it short so far
+
+
+def cut(plan: Plan, pipeline: Pipeline, units: np.ndarray, rank: int = ALL_RANKS) -> Schedule:
+    """Assign every row of an all-to-all to a path and a round.
+
+    Args:
+        plan: each flow's shares on its paths.
+        pipeline: the rounds and their weights.
+        units: [sources, destinations] integers, the rows of each flow.
+        rank: keep only the chunks that pass this rank, with all their hops. ALL_RANKS keeps all.
+
+    Returns:
+        The schedule.
     """
-    size, weights = plan.fabric.size, pipeline.weights
+    size, rounds = plan.fabric.size, pipeline.rounds
     units = np.ascontiguousarray(units, np.int64)
-    room = 64 * size * pipeline.rounds  # what is not used is never touched
+    capacity = 64 * size * rounds  # a generous guess is free, as unused pages are never touched
     while True:
-        hops, rows = np.empty((room, 8), np.int64), np.zeros((2, len(weights), size), np.int64)
-        count = _cut(plan.routes, plan.shares, units, weights, rank, (hops, rows))
-        if count <= room:
+        hops = np.empty((capacity, len(_HOP_FIELDS)), np.int64)
+        rows = np.zeros((2, rounds, size), np.int64)
+        count = _write_schedule(plan.routes, plan.shares, units, pipeline.weights, hops, rows, rank)
+        if count <= capacity:
             return Schedule(plan, pipeline, hops[:count].view(HOP)[:, 0], rows)
-        room = count
+        capacity = count
 
 
 @compiled
-def _cut(
-    routes: Routes,
+def _write_schedule(
+    table: BundleTable,
     shares: np.ndarray,
     units: np.ndarray,
     weights: np.ndarray,
+    hops: np.ndarray,
+    rows: np.ndarray,
     rank: int,
-    out: tuple[np.ndarray, np.ndarray],
 ) -> int:
-    """The walk's memory is allocated here, since counting references would double its time."""
-    width = shares.shape[1]
-    ways = np.empty((width, 5), np.int64), np.empty((width, 2), np.int64), np.empty((2, width))
-    return _walk(routes, shares, units, weights, rank, out, ways)
+    """Fill `hops` and `rows`, and return the number of hops.
+
+    This only allocates. In the loops, numba's reference counting would double the time.
+    """
+    max_paths = shares.shape[1]
+    paths = _FlowPaths(
+        np.empty((max_paths, 5), np.int64),
+        np.empty((max_paths, 2), np.int64),
+        np.empty(max_paths),
+        np.empty(max_paths),
+    )
+    return _schedule_flows(table, shares, units, weights, paths, _Output(hops, rows, rank))
 
 
 @inner
-def _walk(
-    routes: Routes,
+def _schedule_flows(
+    table: BundleTable,
     shares: np.ndarray,
     units: np.ndarray,
     weights: np.ndarray,
-    rank: int,
-    out: tuple[np.ndarray, np.ndarray],
-    ways: tuple[np.ndarray, np.ndarray, np.ndarray],
+    paths: _FlowPaths,
+    out: _Output,
 ) -> int:
-    n = 0
+    count = int64(0)  # with a literal 0, numba would compile the functions below twice
     for source in range(len(units)):
         for target in range(len(units)):
-            if units[source, target] and routes.bundle_of[source, target] >= 0:
-                used = _list_ways(routes, shares, source, target, len(weights), ways)
-                n = _deal(units[source, target], weights, ways, used, rank, out, n)
-    return n
+            flow_rows = units[source, target]
+            if flow_rows and table.bundle_of[source, target] >= 0:
+                num_paths = _list_paths(table, shares, source, target, len(weights), paths)
+                count = _schedule_flow(flow_rows, weights, paths, num_paths, out, count)
+    return count
 
 
-@inner
-def _list_ways(
-    routes: Routes, shares: np.ndarray, source: int, target: int, rounds: int, ways: tuple
+@inlined
+def _list_paths(
+    table: BundleTable, shares: np.ndarray, source: int, target: int, rounds: int, paths: _FlowPaths
 ) -> int:
-    """For each way of a flow that is in use: its ranks, its open rounds, its share and its debt."""
-    (paths, spans, amounts), bundle, used = ways, routes.bundle_of[source, target], 0
-    for way in range(shares.shape[1]):
-        if shares[bundle, way] > 0:
-            leave, via, enter = stops(routes, bundle, way, target)
-            paths[used, 0], paths[used, 1], paths[used, 2] = source, leave, via
-            paths[used, 3], paths[used, 4] = enter, target
-            after = (via != leave) + (enter != via) + (target != enter) - 1
-            spans[used, 0], spans[used, 1] = int(leave != source), rounds - after
-            amounts[0, used], amounts[1, used] = shares[bundle, way], 0.0
+    """Fill `paths` for one flow, and return the number of paths that it uses."""
+    bundle = int64(table.bundle_of[source, target])
+    used = 0
+    for path in range(shares.shape[1]):
+        share = shares[bundle, path]
+        if share > 0:
+            egress, transit, ingress = get_waypoints(table, bundle, path, target)
+            ranks = paths.ranks[used]
+            ranks[0], ranks[4] = source, target
+            ranks[1], ranks[2], ranks[3] = egress, transit, ingress
+            hops_after_main = (transit != egress) + (ingress != transit) + (target != ingress) - 1
+            paths.open_rounds[used, 0] = int(egress != source)
+            paths.open_rounds[used, 1] = rounds - hops_after_main
+            paths.share[used] = share
+            paths.deficit[used] = 0.0
             used += 1
-            if shares[bundle, way] == 1:
+            if share == 1:
                 break
     return used
 
 
-@inner
-def _deal(
-    total: int, weights: np.ndarray, ways: tuple, used: int, rank: int, out: tuple, n: int
+@inlined
+def _schedule_flow(
+    flow_rows: int, weights: np.ndarray, paths: _FlowPaths, num_paths: int, out: _Output, count: int
 ) -> int:
-    """Deal a flow's rows to its ways. What rounding gives or denies one is settled next round."""
-    paths, spans, amounts = ways
-    portions, owed = amounts[0], amounts[1]
-    whole, done, lo = 0.0, 0.0, 0
+    """Divide one flow's rows among the rounds, and each round's among the paths open in it.
+
+    A path that rounding leaves short gets more in the next round. Returns the new count of hops.
+    """
+    open_rounds, share, deficit = paths.open_rounds, paths.share, paths.deficit
+    total_weight = 0.0
     for t in range(len(weights)):
-        for way in range(used):
-            if spans[way, 0] <= t < spans[way, 1]:
-                whole += weights[t] * portions[way]
+        for path in range(num_paths):
+            if open_rounds[path, 0] <= t < open_rounds[path, 1]:
+                total_weight += weights[t] * share[path]
+
+    weight_so_far = 0.0
+    start = int64(0)
     for t in range(len(weights)):
-        open_share, last = 0.0, -1
-        for way in range(used):
-            if spans[way, 0] <= t < spans[way, 1]:
-                open_share, last = open_share + portions[way], way
-                done += weights[t] * portions[way]
-        stop = int(done / whole * total + 0.5)
-        chunk = stop - lo
-        for way in range(last + 1):
-            if spans[way, 0] <= t < spans[way, 1]:
-                owed[way] += chunk * portions[way] / open_share
-                hi = stop if way == last else min(stop, lo + max(0, int(owed[way] + 0.5)))
-                if hi > lo:
-                    n = _add_hops(paths[way], t, lo, hi - lo, rank, out, n)
-                owed[way] -= hi - lo
-                lo = hi
-    return n
+        open_share, last_open = 0.0, -1
+        for path in range(num_paths):
+            if open_rounds[path, 0] <= t < open_rounds[path, 1]:
+                weight_so_far += weights[t] * share[path]
+                open_share += share[path]
+                last_open = path
+        round_end = int(weight_so_far / total_weight * flow_rows + 0.5)
+        round_rows = round_end - start
+        for path in range(last_open + 1):
+            if open_rounds[path, 0] <= t < open_rounds[path, 1]:
+                deficit[path] += round_rows * share[path] / open_share
+                rows = round_end - start  # the last open path takes all that is left
+                if path != last_open:
+                    rows = min(rows, max(0, int(deficit[path] + 0.5)))
+                if rows > 0:
+                    count = _append_hops(paths.ranks[path], t, start, rows, out, count)
+                deficit[path] -= rows
+                start += rows
+    return count
 
 
 @inner
-def _add_hops(
-    path: np.ndarray, t: int, start: int, count: int, rank: int, out: tuple, n: int
+def _append_hops(
+    ranks: np.ndarray, main_round: int, start: int, rows: int, out: _Output, count: int
 ) -> int:
-    """Count the hops of one chunk, whose main hop is in round t, and append them if they fit."""
-    (hops, rows), source, target = out, path[0], path[4]
-    first, parent, ours = n, FROM_INPUT, rank in (EVERYONE, source)
-    t -= path[1] != source
+    """Append the hops of one chunk on one path, and return the new count of hops.
+
+    If the chunk does not pass `out.rank`, its rows are counted but its hops are dropped.
+    """
+    hops = out.hops
+    source, egress, target = ranks[0], ranks[1], ranks[4]
+    count_before, parent = count, FROM_INPUT
+    keep = out.rank == ALL_RANKS or out.rank == source
+    t = main_round - (egress != source)
     for i in range(4):
-        a, b = path[i], path[i + 1]
-        if a != b:
-            if n < len(hops):
-                hops[n, 0], hops[n, 1], hops[n, 2], hops[n, 3] = t, a, b, source
-                hops[n, 4], hops[n, 5], hops[n, 6], hops[n, 7] = target, start, count, parent
-            rows[0, t, a] += count
-            rows[1, t, b] += count
-            parent, n, t, ours = n, n + 1, t + 1, ours or b == rank
-    return n if ours else first
+        sender, receiver = ranks[i], ranks[i + 1]
+        if sender != receiver:
+            if count < len(hops):
+                hops[count, ROUND] = t
+                hops[count, SENDER], hops[count, RECEIVER] = sender, receiver
+                hops[count, SOURCE], hops[count, TARGET] = source, target
+                hops[count, START], hops[count, NUM_ROWS] = start, rows
+                hops[count, PARENT] = parent
+            out.rows[SEND, t, sender] += rows
+            out.rows[RECEIVE, t, receiver] += rows
+            keep = keep or receiver == out.rank
+            parent = count
+            count += 1
+            t += 1
+    return count if keep else count_before

@@ -1,4 +1,9 @@
-"""One all-to-all's counts in, its schedule out: plan, price, and keep within the memory cap."""
+"""Takes one all-to-all of plain bytes from its counts to a schedule, or decides to go direct.
+
+The scheduler runs the planner, picks a pipeline whose buffers fit the memory budget, and compares
+the predicted time with that of one direct round. The link conditions and the memory budget that
+are defined here serve dispatches of tokens too.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,46 +18,81 @@ from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.layout import build_layout
 from nimble_moe.planning.pipeline import MOST_ROUNDS, choose_pipeline
 from nimble_moe.planning.planner import Plan, Planner
-from nimble_moe.planning.schedule import EVERYONE, Schedule, cut
+from nimble_moe.planning.round_costs import stock_buffer_rows
+from nimble_moe.planning.schedule import ALL_RANKS, Schedule, cut
 from nimble_moe.topology import Topology
 
-_LARGEST_WINDOW = 244 << 20  # under 256 MB, in the 2 MiB pages that CUDA maps
-_NEGLIGIBLE_BUFFERS = 16 << 20  # bytes that are not worth another round
-_NEXT_TO_NOTHING = 1e-6  # of a link's rate: less than a row's share
+_MAX_WINDOW_BYTES = 244 << 20  # under 256 MB, in the 2 MiB pages that CUDA maps
+_NEGLIGIBLE_BUFFER_BYTES = 16 << 20  # shrinking buffers below this is not worth another round
+_AVOIDED_RATE_FACTOR = 1e-6  # so low that an avoided link's share is less than one row
 
 
 class LinkConditions(NamedTuple):
-    """What a running job knows, and the topology does not."""
+    """What a running job knows about its links, and the topology does not.
 
-    rates: np.ndarray | None = None  # of `fabric.links`
-    direct: bool = False  # spread nothing
-    avoided: np.ndarray | None = None  # a mask of the links to leave empty, whatever their rates
+    Attributes:
+        rates: [links] float64, the bytes a second that `fabric.links` deliver now. None means the
+            topology's rates.
+        direct: whether spreading is switched off.
+        avoided: [links] bool, the links to leave empty whatever their rates, or None.
+    """
 
-    def rates_to_aim_at(self, fabric: Fabric) -> np.ndarray:
-        rates = fabric.rates if self.rates is None else self.rates
-        return (
-            rates if self.avoided is None else np.where(self.avoided, _NEXT_TO_NOTHING, 1) * rates
-        )
+    rates: np.ndarray | None = None
+    direct: bool = False
+    avoided: np.ndarray | None = None
+
+    def current_rates(self, fabric: Fabric) -> np.ndarray:
+        """Return [links] float64: the measured rates if there are any, or else the topology's."""
+        return fabric.rates if self.rates is None else self.rates
+
+    def planning_rates(self, fabric: Fabric) -> np.ndarray:
+        """Return [links] float64: the current rates, but next to nothing on avoided links."""
+        rates = self.current_rates(fabric)
+        if self.avoided is None:
+            return rates
+        return np.where(self.avoided, _AVOIDED_RATE_FACTOR, 1) * rates
 
 
 NOMINAL_LINKS = LinkConditions()
 
 
 class RouteDecision(NamedTuple):
-    schedule: Schedule | None  # None for one direct round
-    direct: Plan  # the same traffic, not spread
-    seconds: float  # predicted
-    ahead: float = 0.0  # the part of them that combine and backward do not take again
+    """How one all-to-all of plain bytes is to travel.
+
+    Attributes:
+        schedule: the relayed schedule, or None for one direct round.
+        direct: the plan of the same traffic with no spreading.
+        seconds: the predicted time of the all-to-all.
+        setup_seconds: the part of `seconds` that goes into gathering, planning and scheduling.
+            A combine or a backward pass reuses the schedule, and does not spend it again.
+    """
+
+    schedule: Schedule | None
+    direct: Plan
+    seconds: float
+    ahead: float = 0.0
 
     @property
     def relays(self) -> bool:
+        """Whether the all-to-all follows a schedule, and is not one direct round."""
         return self.schedule is not None
 
 
 class Scheduler:
-    """Everything between a group's counts and its schedule. All ranks decide alike.
+    """Decides how each of a group's all-to-alls of plain bytes travels.
 
-    With a `rank` of the group, schedules keep only the hops that concern it.
+    No call is collective. A scheduler remembers its last step, so all ranks reach the same
+    decisions only if they make the same sequence of calls.
+
+    Args:
+        topology: the whole job's topology.
+        ranks: the group's global ranks, or None for all.
+        config: the settings.
+        costs: the overheads that the cost model assumes.
+        rank: schedules keep only the hops that concern this rank of the group. ALL_RANKS keeps all.
+
+    Raises:
+        NimbleError: as `Planner` does.
     """
 
     def __init__(
@@ -61,17 +101,20 @@ class Scheduler:
         ranks: Sequence[int] | None,
         config: Config,
         costs: Costs,
-        rank: int = EVERYONE,
+        rank: int = ALL_RANKS,
     ) -> None:
         self.rank = rank
+        self.config = config
+        self.costs = costs
         self.planner = Planner(topology, ranks, config)
-        self.fabric, self.config, self.costs = self.planner.fabric, config, costs
-        # Fixed routes or rounds are an order. Otherwise the cost model has the last word.
-        self._ordered = config.routes != "planned" or config.rounds > 0
-        self._growth = 1e-9
+        self.fabric = self.planner.fabric
+        # Settings that fix the routes or the rounds overrule the cost model.
+        self._is_forced = config.routes != "planned" or config.rounds > 0
+        # The arena's bytes over the largest chunk's, in the last schedule.
+        self._arena_per_chunk_byte = 1e-9
 
     def for_bytes(self, units: np.ndarray, unit_bytes: int) -> Schedule | None:
-        """The schedule for `units[s, d]` of plain data, or None if one direct round is better."""
+        """Return the schedule of `decide_bytes` on healthy links, or None for one direct round."""
         return self.decide_bytes(units, unit_bytes).schedule
 
     def decide_bytes(
@@ -81,78 +124,106 @@ class Scheduler:
         conditions: LinkConditions = NOMINAL_LINKS,
         rounds: int = 0,
     ) -> RouteDecision:
-        """With `rounds`, a relayed schedule has so many, unless the settings fix another number."""
-        traffic = units * unit_bytes
-        direct = self.planner.direct(traffic, rates=conditions.rates)
-        plain = RouteDecision(None, direct, direct.seconds + self.costs.round_seconds)
-        # Planning is hopeless if it takes longer than even halving the transfer would save.
-        hopeless = direct.seconds < 2 * self.overhead(direct) and not self._ordered
-        if self.config.routes in ("direct", "one_hop") or conditions.direct or hopeless:
-            return plain
-        plan = improve(self.planner, direct, conditions)
+        """Choose between one direct round and a relayed schedule.
+
+        Args:
+            units: [sources, destinations] integers, the rows of each flow.
+            unit_bytes: the bytes of a row.
+            conditions: the links' present state.
+            rounds: the number of rounds for a relayed schedule, or 0 to let the cost model choose.
+                `Config.rounds` takes precedence.
+
+        Returns:
+            The decision, with its predicted time.
+        """
+        direct = self.planner.direct(units * unit_bytes, rates=conditions.rates)
+        one_round = RouteDecision(None, direct, direct.seconds + self.costs.round_seconds)
+        # Do not plan if that takes longer than even halving the transfer would save.
+        too_short = direct.seconds < 2 * self._planning_seconds(direct) and not self._is_forced
+        if self.config.routes in ("direct", "one_hop") or conditions.direct or too_short:
+            return one_round
+        plan = improve_plan(self.planner, direct, conditions)
         if plan.direct:
-            return plain
-        relayed = self.in_rounds(plan, direct, units, unit_bytes, self.config.rounds or rounds)
-        return relayed if relayed and (self._ordered or relayed.seconds < plain.seconds) else plain
+            return one_round
+        rounds = self.config.rounds or rounds
+        relayed = self.in_rounds(plan, direct, units, unit_bytes, rounds)
+        if relayed and (self._is_forced or relayed.seconds < one_round.seconds):
+            return relayed
+        return one_round
 
     def in_rounds(
         self, plan: Plan, direct: Plan, units: np.ndarray, unit_bytes: int, rounds: int
     ) -> RouteDecision | None:
-        """A plan in so many rounds, or more if memory needs that. With 0 the cost model chooses.
+        """Schedule a plan within the memory budget, and predict its time.
 
-        It is None if the finest rounds do not fit `relay_memory`.
+        Args:
+            plan: the split to carry out.
+            direct: the plan of the same traffic with no spreading.
+            units: [sources, destinations] integers, the rows of each flow.
+            unit_bytes: the bytes of a row.
+            rounds: the number of rounds, which is raised if the buffers need that. With 0, the
+                cost model chooses.
+
+        Returns:
+            The decision to relay, or None if even the smallest chunks exceed `relay_memory`.
         """
-        stock_bytes = (units.sum(axis=0) + units.sum(axis=1)).max() * unit_bytes
-        schedule = self._fit(
-            plan, units, unit_bytes, buffer_budget(self.config, stock_bytes), rounds
-        )
+        costs = self.costs
+        budget = buffer_budget(self.config, stock_buffer_rows(units) * unit_bytes)
+        schedule = self._fit_to_budget(plan, units, unit_bytes, budget, rounds)
         if schedule.buffer_rows * unit_bytes > self.config.relay_memory:
             return None
-        copied = schedule.rows.sum(axis=(0, 1)).max() * unit_bytes
-        seconds = schedule.pipeline.seconds + copied / self.costs.copy_rate
-        added = self.costs.added_by_a_round
-        cutting = schedule.rounds * (added(plan.demand.size) - added(0))
-        overhead = self.overhead(direct)
-        return RouteDecision(schedule, direct, seconds + overhead, overhead + cutting)
+        transfer = schedule.pipeline.seconds + schedule.copy_seconds(unit_bytes, costs)
+        planning = self._planning_seconds(direct)
+        # The pipeline's time includes scheduling, which is the part that grows with the flows.
+        per_round = costs.round_overhead(plan.demand.size) - costs.round_overhead(0)
+        scheduling = schedule.rounds * per_round
+        return RouteDecision(schedule, direct, transfer + planning, planning + scheduling)
 
-    def overhead(self, plan: Plan) -> float:
-        """The predicted time to gather the counts of such a plan and to make it."""
+    def _planning_seconds(self, plan: Plan) -> float:
+        """Predict the time to gather the counts and run the planner."""
         return self.costs.gather_seconds + self.costs.plan_seconds(plan.demand.size)
 
-    def _fit(
+    def _fit_to_budget(
         self, plan: Plan, units: np.ndarray, unit_bytes: int, budget: int, rounds: int
     ) -> Schedule:
-        """The quickest schedule whose buffers fit the budget, or the finest that there is."""
-        # Buffers grow with the chunks. The last step says how fast, so one try is mostly enough.
-        volume, finest = max(float(plan.demand.sum()), 1.0), 1 / MOST_ROUNDS
-        largest = min(max(0.95 * budget / (self._growth * volume), finest), 1.0)
+        """Return the quickest schedule whose arena fits, or else the one with the most rounds."""
+        # The arena grows with the chunks. The last step's ratio usually makes the first try fit.
+        volume = max(float(plan.demand.sum()), 1.0)
+        min_chunk = 1 / MOST_ROUNDS
+        max_chunk = min(max(0.95 * budget / (self._arena_per_chunk_byte * volume), min_chunk), 1.0)
         while True:
-            pipeline = choose_pipeline(plan, self.costs, rounds, largest)
+            pipeline = choose_pipeline(plan, self.costs, rounds, max_chunk)
             schedule = cut(plan, pipeline, units, self.rank)
             needed = schedule.buffer_rows * unit_bytes
-            self._growth = max(needed, 1) / (pipeline.largest_chunk * volume)
-            if needed <= budget or largest <= finest:
+            self._arena_per_chunk_byte = max(needed, 1) / (pipeline.largest_chunk * volume)
+            if needed <= budget or max_chunk <= min_chunk:
                 return schedule
-            largest = max(min(largest, pipeline.largest_chunk) * 0.97 * budget / needed, finest)
+            max_chunk = min(max_chunk, pipeline.largest_chunk) * 0.97 * budget / needed
+            max_chunk = max(max_chunk, min_chunk)
 
 
 def window_size(config: Config) -> int:
-    """The bytes of `relay_memory` that are set aside for a window, if the settings ask for one."""
+    """Return the bytes of `relay_memory` that are set aside for a window, or 0 for no window."""
     wanted = config.nvlink == "window" or (config.nvlink == "auto" and AUTO_TAKES_WINDOWS)
-    return min(_LARGEST_WINDOW, -(-config.relay_memory // 2)) if wanted else 0
+    return min(_MAX_WINDOW_BYTES, (config.relay_memory + 1) // 2) if wanted else 0
 
 
 def buffer_budget(config: Config, stock_bytes: float) -> int:
-    """Round buffers stay well under half of the stock path's send and receive buffers."""
-    left = max(config.relay_memory - window_size(config), 1)
-    return min(left, max(_NEGLIGIBLE_BUFFERS, int(0.4 * stock_bytes)))
+    """Return the bytes that an arena should stay within.
+
+    Args:
+        config: gives `relay_memory`, of which a window takes its part first.
+        stock_bytes: the stock path's send and receive buffers. The arena stays well under half.
+    """
+    available = max(config.relay_memory - window_size(config), 1)
+    return min(available, max(_NEGLIGIBLE_BUFFER_BYTES, int(0.4 * stock_bytes)))
 
 
-def improve(planner: Planner, direct: Plan, conditions: LinkConditions) -> Plan:
-    """`Planner.improve`, with the shunned links left empty."""
+def improve_plan(planner: Planner, direct: Plan, conditions: LinkConditions) -> Plan:
+    """Call `Planner.improve` so that avoided links stay empty. The result has the true rates."""
     if conditions.avoided is None:
         return planner.improve(direct)
-    plan = planner.improve(replace(direct, live_rates=conditions.rates_to_aim_at(planner.fabric)))
+    plan = planner.improve(replace(direct, live_rates=conditions.planning_rates(planner.fabric)))
     return replace(plan, live_rates=direct.live_rates, bound=0.0)
 
 

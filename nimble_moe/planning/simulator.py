@@ -1,8 +1,8 @@
-"""The predicted time of a workload, from the same scheduler and cost model that a real step uses.
+"""Predicts the time of a workload, with the same scheduler and cost model that a real step uses.
 
-A workload is a matrix of rows, which stands for one all-to-all, or a Routing, which stands for a
-dispatch and its combine. The job's cost model proposes routes, and pricing.py stands in for the
-clock with which the job would choose among them.
+A workload is either a matrix of rows, which stands for one all-to-all, or a `Routing`, which stands
+for a dispatch and its combine. As in a real job, the cost model proposes candidates and the
+quickest one wins. Where the job would time them, machine_model.py gives their times.
 """
 
 from bisect import bisect_left
@@ -14,25 +14,29 @@ import numpy as np
 
 from nimble_moe.config import Config
 from nimble_moe.planning.costs import GPU_COSTS, SLOWEST_INTRA_NODE_RATE, Costs
+from nimble_moe.planning.machine_model import MachineModel, TimeBreakdown
 from nimble_moe.planning.optimum import MOST_RANKS, optimum
 from nimble_moe.planning.pipeline import choose_pipeline
 from nimble_moe.planning.planner import Plan, Planner
-from nimble_moe.planning.pricing import Breakdown, Pricing
 from nimble_moe.planning.published import WORST_PEER_RATE
+from nimble_moe.planning.round_costs import slower_plan, stock_plans
+from nimble_moe.planning.route_names import ONE_HOP, PLANNER
 from nimble_moe.planning.routing_counts import count_routing, token_traffic
 from nimble_moe.planning.schedule import cut
 from nimble_moe.planning.scheduler import RouteDecision, Scheduler, window_size
 from nimble_moe.planning.token_planner import Candidate, TokenPlanner
-from nimble_moe.planning.token_split import ONE_HOP, PLANNER
 from nimble_moe.planning.work import route_work, stock_work
 from nimble_moe.topology import Topology
 from nimble_moe.workloads.routing import Routing
 
+# The [senders, receivers] integer rows of one all-to-all, or the routing of a dispatch.
 Workload = np.ndarray | Routing
-_WIDEST_ROW = 1 << 20
+_MAX_ROW_BYTES = 1 << 20  # where the search for a break-even point ends
+_ONE_ROUND = Candidate(ONE_HOP, 1)
 
 BEST_PEER, WORST_PEER, SLOW_NVLINK = "best_peer_rate", "worst_peer_rate", "slow_nvlink"
-# What NCCL may deliver in a group that spans nodes. At best, one peer gets all that a NIC does.
+# Reports differ on what NCCL delivers in a group that spans nodes, so each reading is a scenario.
+# In the best one, a single peer gets a NIC's whole rate.
 SCENARIOS = {
     BEST_PEER: GPU_COSTS,
     WORST_PEER: replace(GPU_COSTS, peer_rate=WORST_PEER_RATE),
@@ -41,157 +45,219 @@ SCENARIOS = {
 
 
 def rows_of(workload: Workload) -> np.ndarray:
-    """[S, D]: the rows that the stock path sends."""
+    """Return [senders, receivers] integers: the rows that the stock path sends for a workload."""
     return workload.copies() if isinstance(workload, Routing) else workload
 
 
-class Forecast(NamedTuple):
-    seconds: float
-    plan: Plan
-
-
 class Estimate(NamedTuple):
-    breakdown: Breakdown
+    """The simulator's result for one step on one machine.
+
+    Attributes:
+        breakdown: the step's time, by what it waits for.
+        route: the route and the number of chunks that the step takes.
+        plan: its load on the links.
+    """
+
+    breakdown: TimeBreakdown
     route: Candidate
     plan: Plan
 
+    @property
+    def seconds(self) -> float:
+        """The time of the whole step."""
+        return self.breakdown.total
+
 
 class Simulator:
-    """Steps under `config`, or on the stock path if that is None."""
+    """Predicts the steps of a group that spans a whole topology.
+
+    Like a real job, it remembers its last plan from one step to the next.
+
+    Args:
+        topology: the machines and their links.
+        costs: the overheads that the simulated job assumes when it plans.
+        config: the job's settings, or None for the stock path.
+    """
 
     def __init__(self, topology: Topology, costs: Costs, config: Config | None) -> None:
-        self.costs, self.config = costs, config
+        self.costs = costs
+        self.config = config
         self._scheduler = Scheduler(topology, None, config or Config(), costs, rank=0)
-        self._tokens = TokenPlanner(topology, None, config or Config(), costs)
-        if not self._tokens.why_no_windows():
-            self._tokens.window_bytes = window_size(self._tokens.config)
+        self._token_planner = TokenPlanner(topology, None, config or Config(), costs)
+        if not self._token_planner.why_no_windows():
+            self._token_planner.window_bytes = window_size(self._token_planner.config)
 
-    def step(self, workload: Workload, row_bytes: int) -> Forecast:
-        (found,) = self.estimates(workload, row_bytes, [self.costs])
-        return Forecast(found.breakdown.total, found.plan)
+    def step(self, workload: Workload, row_bytes: int) -> Estimate:
+        """Predict one step, on a machine whose costs are those that the job assumes."""
+        return self.estimates(workload, row_bytes, [self.costs])[0]
 
     def estimates(
         self, workload: Workload, row_bytes: int, scenarios: Sequence[Costs]
     ) -> list[Estimate]:
-        """One step, on machines that have each of those costs. The job itself assumes `costs`."""
-        machines = [Pricing(self._scheduler.fabric, each) for each in scenarios]
+        """Predict one step on several machines.
+
+        Args:
+            workload: the step's traffic.
+            row_bytes: the bytes of a row.
+            scenarios: each machine's true costs, which the job does not know.
+
+        Returns:
+            For each scenario, the estimate of the candidate that is quickest in it.
+        """
+        machines = [MachineModel(self._scheduler.fabric, costs) for costs in scenarios]
         if not isinstance(workload, Routing):
-            options = self._transfer(workload, row_bytes, machines)
+            options = self._all_to_all_options(workload, row_bytes, machines)
         elif self.config is None:
-            options = [self._stock_round_trip(workload, row_bytes, machines)]
+            options = [self._stock_dispatch(workload, row_bytes, machines)]
         else:
-            options = self._round_trips(workload, row_bytes, machines)
+            options = self._dispatch_options(workload, row_bytes, machines)
         return [
-            min(each, key=lambda option: option.breakdown.total)
-            for each in zip(*options, strict=True)
+            min(on_machine, key=lambda option: option.seconds)
+            for on_machine in zip(*options, strict=True)
         ]
 
-    def _transfer(
-        self, rows: np.ndarray, row_bytes: int, machines: list[Pricing]
+    def _all_to_all_options(
+        self, rows: np.ndarray, row_bytes: int, machines: list[MachineModel]
     ) -> list[list[Estimate]]:
-        """[routes, machines]. A group that keeps going direct stops gathering counts."""
+        """Return [candidates][machines]. A group that keeps going direct pays for no gather."""
         sent, config = rows * row_bytes, self.config
         plan = self._scheduler.planner.direct(sent)
-        direct = [Estimate(each.all_to_all(sent), Candidate(ONE_HOP, 1), plan) for each in machines]
+        direct = [Estimate(machine.all_to_all(sent), _ONE_ROUND, plan) for machine in machines]
         if config is None or not (decision := self._scheduler.decide_bytes(rows, row_bytes)).relays:
             return [direct]
+        relayed = self._relayed_all_to_all(decision, rows, row_bytes, machines)
         is_tuned = config.guard and config.routes == "planned" and not config.rounds
-        return [self._relayed(decision, rows, row_bytes, machines), *[direct] * is_tuned]
+        return [relayed, direct] if is_tuned else [relayed]
 
-    def _relayed(
-        self, decision: RouteDecision, rows: np.ndarray, row_bytes: int, machines: list[Pricing]
+    def _relayed_all_to_all(
+        self,
+        decision: RouteDecision,
+        rows: np.ndarray,
+        row_bytes: int,
+        machines: list[MachineModel],
     ) -> list[Estimate]:
-        """The job's own prediction, with its rounds slowed as much as their hops together are."""
+        """Break down the job's own prediction, and adjust its links and latency to each machine."""
         schedule, costs = decision.schedule, self.costs
         assert schedule is not None
         plan, rounds = schedule.plan, schedule.rounds
-        links = schedule.pipeline.seconds - rounds * costs.added_by_a_round(plan.demand.size)
-        memory = schedule.rows.sum(axis=(0, 1)).max() * row_bytes / costs.copy_rate
+        links = schedule.pipeline.seconds - rounds * costs.round_overhead(plan.demand.size)
+        memory = schedule.copy_seconds(row_bytes, costs)
         latency = rounds * costs.round_seconds + costs.gather_seconds
         host = decision.seconds - links - memory - latency
+        # A machine slows the rounds by as much as it would slow one exchange of all their hops.
         sent = cut(plan, choose_pipeline(plan, costs, rounds=1), rows).sent()
         at_full_rate = (plan.fabric.loads(sent) / plan.fabric.rates).max()
-        breakdowns = (
-            Breakdown(
-                links * each.all_to_all(sent).links / at_full_rate,
-                rounds * each.latency + each.costs.gather_seconds,
-                memory,
-                host,
+        estimates = []
+        for machine in machines:
+            breakdown = TimeBreakdown(
+                links=links * machine.all_to_all(sent).links / at_full_rate,
+                latency=rounds * machine.latency + machine.costs.gather_seconds,
+                memory=memory,
+                host=host,
             )
-            for each in machines
-        )
-        return [Estimate(each, Candidate(PLANNER, rounds), plan) for each in breakdowns]
+            estimates.append(Estimate(breakdown, Candidate(PLANNER, rounds), plan))
+        return estimates
 
-    def _stock_round_trip(
-        self, routing: Routing, row_bytes: int, machines: list[Pricing]
+    def _stock_dispatch(
+        self, routing: Routing, row_bytes: int, machines: list[MachineModel]
     ) -> list[Estimate]:
-        rows, planner = routing.copies(), self._scheduler.planner
-        trip = stock_work(rows, _tokens(routing), routing.num_experts, row_bytes)
-        plans = (planner.direct(each * row_bytes) for each in (rows, rows.T))
-        route, plan = Candidate(ONE_HOP, 1), max(plans, key=lambda each: each.seconds)
+        rows = routing.copies()
+        trip = stock_work(rows, _tokens_per_rank(routing), routing.num_experts, row_bytes)
+        plan = slower_plan(*stock_plans(self._scheduler.planner, rows, row_bytes))
         return [
-            Estimate(each.round_trip(trip, each.costs.stock_host), route, plan) for each in machines
+            Estimate(machine.round_trip(trip, machine.costs.stock_host), _ONE_ROUND, plan)
+            for machine in machines
         ]
 
-    def _round_trips(
-        self, routing: Routing, row_bytes: int, machines: list[Pricing]
+    def _dispatch_options(
+        self, routing: Routing, row_bytes: int, machines: list[MachineModel]
     ) -> list[list[Estimate]]:
-        """[candidates, machines]. Without `guard`, a job times none and takes the likeliest."""
-        planner, options = self._tokens, []
+        """Return [candidates][machines]."""
+        planner = self._token_planner
         traffic = token_traffic(planner, routing, row_bytes)
-        candidates = traffic.candidates(traffic.routes())[: None if planner.config.guard else 1]
-        ends = _tokens(routing), routing.copies().sum(axis=0)
+        candidates = traffic.candidates(traffic.routes())
+        if not planner.config.guard:  # the job times nothing, and trusts the cost model
+            candidates = candidates[:1]
+        tokens, copies = _tokens_per_rank(routing), routing.copies().sum(axis=0)
+        options = []
         for route in dict.fromkeys(each.route for each in candidates):
-            fewest = traffic.fewest_chunks(route)
-            chunks = [max(each.chunks, fewest) for each in candidates if each.route == route]
+            fewest_chunks = traffic.fewest_chunks(route)
+            chunks = [max(each.chunks, fewest_chunks) for each in candidates if each.route == route]
             plan = planner.planner.direct(traffic.load(route).sent * row_bytes)
-            planning = self.costs.plan_seconds(traffic.counts.at.size) * (route == PLANNER)
-            for trip in route_work(traffic, route, chunks, *ends):
+            planning = traffic.planning_seconds(route)
+            for trip in route_work(traffic, route, chunks, tokens, copies):
+                candidate = Candidate(route, trip.dispatch.chunks)
                 times = (each.round_trip(trip, each.costs.host, planning) for each in machines)
-                candidate = Candidate(route, trip[0].chunks)
-                options.append([Estimate(each, candidate, plan) for each in times])
+                options.append([Estimate(breakdown, candidate, plan) for breakdown in times])
         return options
 
 
-def _tokens(routing: Routing) -> np.ndarray:
+def _tokens_per_rank(routing: Routing) -> np.ndarray:
     return np.array([len(ids) for ids in routing.expert_ids])
 
 
 def predict(
     topology: Topology, costs: Costs, config: Config | None, workload: Workload, row_bytes: int
 ) -> float:
-    """The seconds of one step."""
+    """Return the seconds of one step on a new `Simulator`, which explains the arguments."""
     return Simulator(topology, costs, config).step(workload, row_bytes).seconds
 
 
 def line_rate(topology: Topology, workload: Workload, row_bytes: int) -> float:
-    """The stock path's seconds if nothing but its busiest link took time."""
-    planner, traffic = Planner(topology), rows_of(workload) * row_bytes
-    ways = (traffic, traffic.T) if isinstance(workload, Routing) else (traffic,)
-    return sum(planner.direct(each).seconds for each in ways)
+    """Predict the stock path's time if nothing but its busiest link took any.
+
+    Args:
+        topology: the machines and their links.
+        workload: the step's traffic.
+        row_bytes: the bytes of a row.
+
+    Returns:
+        The seconds of the all-to-all, or of the dispatch and its combine.
+    """
+    planner = Planner(topology)
+    if isinstance(workload, Routing):
+        return sum(plan.seconds for plan in stock_plans(planner, workload.copies(), row_bytes))
+    return planner.direct(workload * row_bytes).seconds
 
 
 def bound(topology: Topology, workload: Workload, row_bytes: int) -> float:
-    """The LP's seconds, with tokens sent once. No route among ours needs less time on the links.
+    """Find the least time on the links that any of nimble-moe's routes can need.
 
-    For more ranks than the LP can take, it is the planner's own lower bound.
+    Args:
+        topology: the machines and their links.
+        workload: the step's traffic. Tokens are taken to be sent once per node and GPU.
+        row_bytes: the bytes of a row.
+
+    Returns:
+        The LP's optimum in seconds. Above MAX_LP_RANKS, it is the planner's lower bound instead.
     """
-    tokens = TokenPlanner(topology, None, Config(routes="planned"), GPU_COSTS)
-    planner, size = tokens.planner, topology.ranks
+    token_planner = TokenPlanner(topology, None, Config(routes="planned"), GPU_COSTS)
+    planner, size = token_planner.planner, topology.ranks
     if isinstance(workload, Routing):
-        totals = count_routing(tokens, workload, dedup=True).totals() * row_bytes
-        ways, traffic = 2, np.hsplit(totals, [size])[: 1 + tokens.by_node]
+        traffic = count_routing(token_planner, workload, dedup=True).totals() * row_bytes
+        plan = planner.plan(traffic[:, :size], traffic[:, size:] if token_planner.by_node else None)
+        directions = 2
     else:
-        ways, traffic = 1, [workload * row_bytes]
-    plan = planner.plan(*traffic)
-    return ways * (optimum(plan).seconds if topology.ranks <= MOST_RANKS else plan.bound)
+        plan = planner.plan(workload * row_bytes)
+        directions = 1
+    return directions * (optimum(plan).seconds if size <= MOST_RANKS else plan.bound)
 
 
 def break_even(topology: Topology, costs: Costs, config: Config, workload: Workload) -> int | None:
-    """The bytes of a row from which `config` beats the stock path, or None if it never does."""
+    """Find the row size from which nimble-moe beats the stock path.
+
+    Args:
+        topology: the machines and their links.
+        costs: their overheads.
+        config: nimble-moe's settings.
+        workload: the step's traffic.
+
+    Returns:
+        The bytes of a row, or None if the stock path wins even with rows of 1 MiB.
+    """
 
     def wins(row_bytes: int) -> bool:
-        ours, stock = (predict(topology, costs, c, workload, row_bytes) for c in (config, None))
-        return ours < stock
+        nimble, stock = (predict(topology, costs, c, workload, row_bytes) for c in (config, None))
+        return nimble < stock
 
-    return bisect_left(range(_WIDEST_ROW), True, 1, key=wins) if wins(_WIDEST_ROW) else None
+    return bisect_left(range(_MAX_ROW_BYTES), True, 1, key=wins) if wins(_MAX_ROW_BYTES) else None

@@ -1,6 +1,7 @@
-"""The predicted time of a dispatch on one route, for any number of chunks.
+"""A running job's cost model: the time of a dispatch on one route, for any number of chunks.
 
-It needs all ranks' pieces, so it runs only in calls that gather every count.
+The model only ranks the candidates, which the job then times, so it takes links at their full
+rate. It needs all ranks' pieces, and therefore runs only in calls that gather every count.
 """
 
 from dataclasses import dataclass
@@ -13,48 +14,71 @@ from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.jit import compiled, inner
 from nimble_moe.planning.planner import Plan, Planner
 from nimble_moe.planning.rails import Rails
-from nimble_moe.planning.token_split import (
-    END_BLOCK,
-    ENTER,
-    FIRST_BLOCK,
-    LEAVE,
-    SOURCE,
-    TARGET,
-    BlockCounts,
-    chunk_shares,
-    rows_in,
+from nimble_moe.planning.round_costs import (
+    DELIVERY_HOP,
+    HOP_TO_RAIL,
+    MAX_HOPS,
+    count_window_syncs,
+    round_durations,
+    slower_plan,
+    stock_buffer_rows,
+    stock_plans,
+    window_duration,
 )
+from nimble_moe.planning.token_blocks import EXPERTS, ROWS, BlockCounts, chunk_shares, rows_in
+from nimble_moe.planning.token_split import END_BLOCK, ENTER, FIRST_BLOCK, LEAVE, SOURCE, TARGET
 
-MOST_HOPS = 4
-# On the window route, hops are numbered by the round in which a chunk takes them. The hop to the
-# rail is kept apart, since it overlaps nothing.
-_FROM_THE_GATEWAY, TO_THE_RAIL = 2, 3
+_DISPATCH, _COMBINE = range(2)
+_OWN_SENT, _RELAY_SENT, _RELAY_RECEIVED = range(3)
 
 
 class Prediction(NamedTuple):
-    """Seconds, without the count exchange and the host's work before the first round."""
+    """A route's predicted times, without the count gather and the host's work before round one.
 
-    there: float  # a dispatch
-    back: float  # its combine
+    Attributes:
+        dispatch_seconds: the time of the dispatch.
+        combine_seconds: the time of its combine.
+    """
+
+    there: float
+    combine_seconds: float
 
     @property
     def total(self) -> float:
-        return self.there + self.back
+        """The seconds of the dispatch and the combine together."""
+        return self.there + self.combine_seconds
+
+
+class _RowTotals(NamedTuple):
+    """The rows of all pieces, added up in three ways."""
+
+    sent: np.ndarray  # [hops kept apart, senders, receivers] int64. The last has all later hops.
+    copied: np.ndarray  # [3, ranks] int64, indexed by _OWN_SENT, _RELAY_SENT and _RELAY_RECEIVED
+    on_links: np.ndarray  # [2 directions, MAX_HOPS, links + 1] float64
 
 
 @dataclass(frozen=True, eq=False)
 class RouteLoad:
-    """What one dispatch puts on the links and through memory."""
+    """What one dispatch puts on the links and through memory, on a route of collectives.
 
-    sent: np.ndarray  # [senders, receivers] rows, over all hops
-    busy: np.ndarray  # [there and back, hops, links] seconds for a row of one byte
-    relayed: int  # rows that are sent by another rank than their source
-    forwarded: float  # rows that the busiest rank copies between two rounds
-    overlapped: float  # rows that it packs and delivers, beside the rounds
+    Attributes:
+        sent: [senders, receivers] int64 rows, over all hops.
+        link_seconds: [dispatch and combine, hops, links + 1] float64, for rows of one byte. The
+            last column is zero, so that a group with no links still has a maximum.
+        relayed: the rows that are sent by a rank other than their source, over all ranks.
+        forwarded: the rows that the busiest rank copies between two rounds.
+        overlapped: the rows that the busiest rank packs and delivers while rounds are in flight.
+    """
+
+    sent: np.ndarray
+    link_seconds: np.ndarray
+    relayed: int
+    forwarded: float
+    overlapped: float
     windows: ClassVar[bool] = False
 
     @classmethod
-    def of(
+    def from_pieces(
         cls,
         pieces: np.ndarray,
         counts: BlockCounts,
@@ -62,87 +86,48 @@ class RouteLoad:
         fabric: Fabric,
         rates: np.ndarray,
     ) -> Self:
-        (sent,), (own, forwarded, _), loads = _totals(pieces, counts, rails, fabric, 1, cls.windows)
-        loads[:, :, :-1] /= rates
-        hops = MOST_HOPS if cls.windows else max(np.count_nonzero(loads.any(axis=(0, 2))), 1)
-        # A kernel reads or writes each row that is sent or received, each token and each copy.
-        overlapped = own + sent.sum(0) + counts.summary[:, 0, 0].mean()
-        return cls(
-            sent, loads[:, :hops], int(forwarded.sum()), forwarded.max(), overlapped.max() / 2
-        )
+        """Add up all ranks' pieces, for links that deliver `rates` bytes a second."""
+        totals = _total_rows(pieces, counts, rails, fabric, 1, cls.windows)
+        sent, forwarded = totals.sent[0], totals.copied[_RELAY_SENT]
+        link_seconds = totals.on_links
+        link_seconds[:, :, :-1] /= rates
+        if not cls.windows:
+            hops = max(np.count_nonzero(link_seconds.any(axis=(0, 2))), 1)
+            link_seconds = link_seconds[:, :hops]
+        # Kernels read or write each row that is sent or received, and each expert's row. One read
+        # and one write make a copy.
+        touched = totals.copied[_OWN_SENT] + sent.sum(0) + counts.summary[:, ROWS, EXPERTS].mean()
+        return cls(sent, link_seconds, int(forwarded.sum()), forwarded.max(), touched.max() / 2)
 
     def predict(self, chunks: int, row_bytes: tuple[int, int], costs: Costs) -> Prediction:
-        """`row_bytes` are those of a dispatch and of a combine."""
+        """Predict both directions. `row_bytes` are those of a dispatch and of a combine."""
         shares = chunk_shares(chunks)
-        longest, seconds = longest_rounds(self.busy, shares), []
-        for links, size in zip(longest.tolist(), row_bytes, strict=True):
-            copying, outer = self.overlapped / costs.copy_rate, float(shares[0])
-            moving = max(sum(links), (1 - outer) * copying) + outer * copying
-            moving += self.forwarded / costs.copy_rate
-            seconds.append(moving * size + len(links) * costs.round_seconds)
+        copying = self.overlapped / costs.copy_rate
+        exposed = float(shares[0])  # nothing overlaps the first packing and the last delivery
+        durations = round_durations(self.link_seconds, shares).tolist()
+        seconds = []
+        for rounds, size in zip(durations, row_bytes, strict=True):
+            per_byte = max(sum(rounds), (1 - exposed) * copying) + exposed * copying
+            per_byte += self.forwarded / costs.copy_rate
+            seconds.append(per_byte * size + len(rounds) * costs.round_seconds)
         return Prediction(*seconds)
 
 
 class WindowLoad(RouteLoad):
-    """The window route's. Kernels deliver rows as they read them, and forward beside a round."""
+    """The window route's load. Kernels deliver as they read, and forward during rounds."""
 
     windows = True
 
     def predict(self, chunks: int, row_bytes: tuple[int, int], costs: Costs) -> Prediction:
-        shares, crosses = chunk_shares(chunks), bool(self.busy[:, 1:].any())
+        """Predict both directions. `row_bytes` are those of a dispatch and of a combine."""
+        shares = chunk_shares(chunks)
         copying = (self.overlapped + self.forwarded) / costs.copy_rate
-        exposed = float(shares[0]) * copying / 2  # the first packing, and the last forwarding
-        moving = np.maximum(window_links(self.busy, shares), copying - exposed) + exposed
-        fixed = window_fences(chunks, crosses) * costs.fence_seconds
-        fixed += chunks * crosses * costs.round_seconds
-        return Prediction(*(moving * row_bytes + fixed).tolist())
-
-
-def window_fences(chunks: int, crosses: bool) -> int:
-    """In one pass. `crosses` says whether the group spans nodes."""
-    return 1 + chunks + _FROM_THE_GATEWAY * crosses
-
-
-def window_links(busy: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """[ways]: the time on the links, for `busy[ways, MOST_HOPS, links]` cut into chunks."""
-    return longest_rounds(busy[:, :TO_THE_RAIL], shares).sum(1) + busy[:, TO_THE_RAIL].max(1)
-
-
-def longest_rounds(busy: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """[ways, rounds]: the busiest link's time, for `busy[ways, hops, links]` cut into chunks."""
-    hops, chunks = busy.shape[1], len(shares)
-    longest = np.zeros((len(busy), chunks + hops - 1))
-    for t in range(chunks + hops - 1):
-        if hops < t < chunks - 1:  # full chunks on every hop, as in the round before
-            longest[:, t] = longest[:, t - 1]
-            continue
-        on_hops = range(max(t - chunks + 1, 0), min(t + 1, hops))
-        longest[:, t] = sum(shares[t - h] * busy[:, h] for h in on_hops).max(axis=1, initial=0)  # type: ignore[union-attr]
-    return longest
-
-
-def rows_by_hop(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, fabric: Fabric, windows: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """[hops, senders, receivers] rows, and [ranks] the rows that each reads or writes to relay."""
-    sent, copied, _ = _totals(pieces, counts, rails, fabric, MOST_HOPS, windows)
-    hops = MOST_HOPS if windows else max(np.count_nonzero(sent.any(axis=(1, 2))), 1)
-    return sent[:hops], copied[1:].sum(axis=0)
-
-
-def _totals(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, fabric: Fabric, hops: int, windows: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Rows `sent`, with so many hops kept apart, rows `copied`, and the links' `loads`.
-
-    `copied` has each rank's own rows that it sends, those that it sends for others, and those that
-    it receives for others.
-    """
-    size = fabric.size
-    sent, copied = np.zeros((hops, size, size), np.int64), np.zeros((3, size), np.int64)
-    totals = sent, copied, np.zeros((2, MOST_HOPS, len(fabric.rates) + 1))
-    _add_up(pieces, counts, rails, fabric.crossed, totals, windows)
-    return totals
+        exposed = float(shares[0]) * copying / 2  # the first packing and the last forwarding
+        on_links = window_duration(self.link_seconds, shares)
+        per_byte = np.maximum(on_links, copying - exposed) + exposed
+        fences, collectives = count_window_syncs(chunks, bool(self.link_seconds[:, 1:].any()))
+        latency = fences * costs.fence_seconds + collectives * costs.round_seconds
+        return Prediction(*(per_byte * row_bytes + latency).tolist())
 
 
 def stock_round_trip(
@@ -152,56 +137,92 @@ def stock_round_trip(
     costs: Costs,
     rates: np.ndarray | None = None,
 ) -> tuple[float, Plan]:
-    """The seconds of a stock dispatch and combine of `rows[s, d]`, and the slower one's plan."""
-    there, back = (planner.direct(each * row_bytes, rates=rates) for each in (rows, rows.T))
-    # Each way sorts its rows before and after, and the weights take a round of their own.
-    sorting = (rows.sum(0) + rows.sum(1)).max() * row_bytes / costs.copy_rate
-    host = costs.gather_seconds + 3 * costs.round_seconds + 2 * sorting
-    return host + there.seconds + back.seconds, max(there, back, key=lambda plan: plan.seconds)
+    """Predict a stock dispatch and its combine, for comparison in the metrics.
+
+    Args:
+        planner: the group's planner.
+        rows: [senders, receivers] integers, with every copy of a token counted.
+        row_bytes: the bytes of a row.
+        costs: the overheads to assume.
+        rates: [links] float64, the links' present rates, or None for the topology's.
+
+    Returns:
+        The seconds of both together, and the plan of the slower direction.
+    """
+    dispatch, combine = stock_plans(planner, rows, row_bytes, rates)
+    # Each direction permutes its rows before and after, and the weights take a third collective.
+    permuting = stock_buffer_rows(rows) * row_bytes / costs.copy_rate
+    overhead = costs.gather_seconds + 3 * costs.round_seconds + 2 * permuting
+    return overhead + dispatch.seconds + combine.seconds, slower_plan(dispatch, combine)
 
 
-@inner
-def _add_hop(crossed: np.ndarray, totals: tuple, hop: int, a: int, b: int, rows: int) -> None:
-    sent, _, loads = totals
-    sent[min(hop, len(sent) - 1), a, b] += rows
-    for k in range(crossed.shape[2]):
-        if crossed[a, b, k] >= 0:
-            loads[0, hop, crossed[a, b, k]] += rows
-        if crossed[b, a, k] >= 0:
-            loads[1, hop, crossed[b, a, k]] += rows
+def rows_by_hop(
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, fabric: Fabric, windows: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return [hops, senders, receivers] rows, and [ranks] the rows that relays read or write."""
+    sent, copied, _ = _total_rows(pieces, counts, rails, fabric, MAX_HOPS, windows)
+    hops = MAX_HOPS if windows else max(np.count_nonzero(sent.any(axis=(1, 2))), 1)
+    return sent[:hops], copied[_RELAY_SENT] + copied[_RELAY_RECEIVED]
+
+
+def _total_rows(
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, fabric: Fabric, hops: int, windows: bool
+) -> _RowTotals:
+    """Add up the pieces' rows, keeping `hops` hops apart in `sent`."""
+    totals = _RowTotals(
+        np.zeros((hops, fabric.size, fabric.size), np.int64),
+        np.zeros((3, fabric.size), np.int64),
+        np.zeros((2, MAX_HOPS, len(fabric.rates) + 1)),
+    )
+    _add_up(pieces, counts, rails.members, fabric.crossed, totals, windows)
+    return totals
 
 
 @compiled
 def _add_up(
     pieces: np.ndarray,
     counts: BlockCounts,
-    rails: Rails,
+    members: np.ndarray,
     crossed: np.ndarray,
-    totals: tuple,
+    totals: _RowTotals,
     windows: bool,
 ) -> None:
-    size, copied = len(crossed), totals[1]
-    for piece in pieces:
-        source, target, first, end = (
-            piece[SOURCE],
-            piece[TARGET],
-            piece[FIRST_BLOCK],
-            piece[END_BLOCK],
-        )
-        rows, holder, hop = rows_in(counts, source, target, first, end), source, 0
+    """Follow each piece from its source to its GPUs, and add every hop to `totals`."""
+    size, copied = len(crossed), totals.copied
+    for i in range(len(pieces)):
+        source, target = pieces[i, SOURCE], pieces[i, TARGET]
+        first, end = pieces[i, FIRST_BLOCK], pieces[i, END_BLOCK]
+        rows = rows_in(counts, source, target, first, end)
+        holder, hop = source, 0
+        # The stops are the three waypoints, and then the target if it is a GPU.
         for column in range(LEAVE, ENTER + 1 + (target < size)):
-            stop = piece[column] if column <= ENTER else target
+            stop = pieces[i, column] if column <= ENTER else target
             if stop != holder:
-                number = TO_THE_RAIL * (column == LEAVE) if windows else hop
-                _add_hop(crossed, totals, number, holder, stop, rows)
-                copied[min(hop, 1), holder] += rows
-                holder, hop = stop, hop + 1
+                window_hop = HOP_TO_RAIL if column == LEAVE else 0
+                _add_hop(crossed, totals, window_hop if windows else hop, holder, stop, rows)
+                copied[_RELAY_SENT if hop else _OWN_SENT, holder] += rows
                 if stop != target:
-                    copied[2, stop] += rows
-        if target >= size:
-            for gpu in rails.members[target - size]:
+                    copied[_RELAY_RECEIVED, stop] += rows
+                holder = stop
+                hop += 1
+        if target >= size:  # the holder is now the gateway, and delivers to its local peers
+            for position in range(members.shape[1]):
+                gpu = members[target - size, position]
                 if gpu >= 0 and gpu != holder:
                     rows = rows_in(counts, source, gpu, first, end)
-                    number = _FROM_THE_GATEWAY if windows else hop
-                    _add_hop(crossed, totals, number, holder, gpu, rows)
-                    copied[1, holder] += rows
+                    _add_hop(crossed, totals, DELIVERY_HOP if windows else hop, holder, gpu, rows)
+                    copied[_RELAY_SENT, holder] += rows
+
+
+@inner
+def _add_hop(
+    crossed: np.ndarray, totals: _RowTotals, hop: int, sender: int, receiver: int, rows: int
+) -> None:
+    """Add one hop of a dispatch, and the opposite hop of its combine."""
+    sent, _, on_links = totals
+    sent[min(hop, len(sent) - 1), sender, receiver] += rows
+    for k in range(crossed.shape[2]):
+        if crossed[sender, receiver, k] >= 0:
+            on_links[_DISPATCH, hop, crossed[sender, receiver, k]] += rows
+        if crossed[receiver, sender, k] >= 0:
+            on_links[_COMBINE, hop, crossed[receiver, sender, k]] += rows

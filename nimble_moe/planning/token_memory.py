@@ -1,6 +1,7 @@
-"""How many chunks a dispatch needs for its buffers to fit, from the sources' summaries alone.
+"""Estimates a dispatch's arena, and finds the number of chunks that keeps it within its budget.
 
-Every rank has all summaries, so all get the same answer without knowing the whole traffic.
+The estimate uses only the sources' summaries. Every rank has all of those, so all ranks reach the
+same number of chunks without knowing the whole traffic.
 """
 
 from functools import lru_cache
@@ -10,37 +11,51 @@ import numpy as np
 
 from nimble_moe.planning.jit import compiled
 from nimble_moe.planning.pipeline import MOST_ROUNDS
-from nimble_moe.planning.token_split import (
-    DESTINATION_RAIL,
+from nimble_moe.planning.route_names import DESTINATION_RAIL, ONE_HOP, SOURCE_RAIL, WINDOWS
+from nimble_moe.planning.token_blocks import (
     EXPERTS,
-    IN_USE,
     LOCAL_PEERS,
     LONGEST,
-    ONE_HOP,
+    NONEMPTY,
     OTHER_GPUS,
     OTHER_NODES,
     OUT_OF_RANGE,
     ROWS,
-    SOURCE_RAIL,
-    WINDOWS,
     chunk_edges,
 )
 
+_HUGE = 1 << 62  # above any count, as the start of a minimum
+
 
 class TokenVolume(NamedTuple):
-    """One dispatch's rows. All but the first three are the most for any GPU or node."""
+    """The size of one dispatch, in rows, as far as the summaries tell.
 
-    copies: int  # that the stock path would send, over all ranks
+    Attributes:
+        copies: the rows that the stock path would send, over all ranks.
+        out_of_range: the invalid expert ids, over all ranks.
+        pairs: how many pairs of a source and another GPU have any rows.
+        max_from_gpu: the most that a GPU sends, with one row for each other GPU.
+        max_to_gpu: an upper bound on what a GPU receives from other GPUs.
+        max_from_gpu_by_node: the most that a GPU sends, with one row for each local peer and one
+            for each other node.
+        max_from_node: the most that a node sends to other nodes.
+        max_to_node: an upper bound on what a node receives from other nodes.
+        max_gpu_to_one_node: the most that one GPU sends to one other node.
+        min_gpu_to_other_nodes: the least that any GPU sends to all other nodes together.
+        fan_out: the mean number of GPUs that want a row which has crossed the network.
+    """
+
+    copies: int
     out_of_range: int
-    pairs: int  # of a source and another GPU, that have any rows
-    from_gpu: int  # with a row for each GPU
-    to_gpu: int  # an upper bound, like `to_node`
-    from_gpu_by_node: int  # with a row for each mate and each other node
+    pairs: int
+    from_gpu: int
+    to_gpu: int
+    max_from_gpu_by_node: int
     from_node: int
     to_node: int
-    most_on_a_line: int  # from one source to one other node
-    least_leaving: int  # the fewest rows that any source has for other nodes
-    fan_out: float  # the GPUs that want a row that has crossed the network, on average
+    max_gpu_to_one_node: int
+    min_gpu_to_other_nodes: int
+    fan_out: float
 
 
 class BufferRows(NamedTuple):
@@ -51,87 +66,135 @@ class BufferRows(NamedTuple):
 
 
 def volume_of(summary: np.ndarray, node_of: np.ndarray) -> TokenVolume:
+    """Reduce the sources' summaries to the size of the whole dispatch.
+
+    Args:
+        summary: [sources, 3, 5] int32, as in `BlockCounts`.
+        node_of: [ranks] int64, each rank's node.
+
+    Returns:
+        The volume, which is the same on every rank.
+    """
     return TokenVolume._make(_volume(summary, node_of))
 
 
 @compiled
 def _volume(summary: np.ndarray, node_of: np.ndarray) -> tuple:
-    leaving, most_for_a_node = np.zeros((2, node_of.max() + 1), np.int64)
-    copies = bad = pairs = from_gpu = to_gpu = by_node = line = delivered = 0
-    least = least_for_a_gpu = 1 << 62
+    """Return the fields of a TokenVolume. Plain loops compile much faster than array methods."""
+    # For each node: its rows for other nodes, and an upper bound on its rows for any one of them.
+    by_node = np.zeros((2, len(node_of)), np.int64)
+    node_rows, node_longest = by_node[0], by_node[1]
+    copies = out_of_range = pairs = remote_copies = sum_longest = num_nodes = 0
+    from_gpu = max_from_gpu_by_node = max_gpu_to_one_node = 0
+    min_gpu_to_other_nodes = min_longest = _HUGE
     for source in range(len(summary)):
-        rows, longest = summary[source, ROWS], summary[source, LONGEST]
-        copies, bad = copies + rows[EXPERTS], bad + rows[OUT_OF_RANGE]
-        pairs += summary[source, IN_USE, OTHER_GPUS]
-        from_gpu, to_gpu = max(from_gpu, rows[OTHER_GPUS]), to_gpu + longest[OTHER_GPUS]
-        by_node, line = (
-            max(by_node, rows[LOCAL_PEERS] + rows[OTHER_NODES]),
-            max(line, longest[OTHER_NODES]),
-        )
-        least = min(least, rows[OTHER_NODES])
-        least_for_a_gpu = min(least_for_a_gpu, longest[OTHER_GPUS])
-        delivered += rows[OTHER_GPUS] - rows[LOCAL_PEERS]
-        leaving[node_of[source]] += rows[OTHER_NODES]
-        most_for_a_node[node_of[source]] += longest[OTHER_NODES]
-    to_gpu -= least_for_a_gpu  # no GPU and no node sends to itself
-    to_node, fan_out = (
-        most_for_a_node.sum() - most_for_a_node.min(),
-        delivered / max(leaving.sum(), 1),
-    )
+        rows, longest, node = summary[source, ROWS], summary[source, LONGEST], node_of[source]
+        copies += rows[EXPERTS]
+        out_of_range += rows[OUT_OF_RANGE]
+        pairs += summary[source, NONEMPTY, OTHER_GPUS]
+        remote_copies += rows[OTHER_GPUS] - rows[LOCAL_PEERS]
+        from_gpu = max(from_gpu, rows[OTHER_GPUS])
+        max_from_gpu_by_node = max(max_from_gpu_by_node, rows[LOCAL_PEERS] + rows[OTHER_NODES])
+        max_gpu_to_one_node = max(max_gpu_to_one_node, longest[OTHER_NODES])
+        min_gpu_to_other_nodes = min(min_gpu_to_other_nodes, rows[OTHER_NODES])
+        sum_longest += longest[OTHER_GPUS]
+        min_longest = min(min_longest, longest[OTHER_GPUS])
+        node_rows[node] += rows[OTHER_NODES]
+        node_longest[node] += longest[OTHER_NODES]
+        num_nodes = max(num_nodes, node + 1)
+
+    network_rows = from_node = sum_node_longest = 0
+    min_node_longest = _HUGE
+    for node in range(num_nodes):
+        network_rows += node_rows[node]
+        from_node = max(from_node, node_rows[node])
+        sum_node_longest += node_longest[node]
+        min_node_longest = min(min_node_longest, node_longest[node])
+
+    # At worst every sender's longest list is for one receiver, which sends nothing to itself.
+    to_gpu = sum_longest - min_longest
+    to_node = sum_node_longest - min_node_longest
     return (
         copies,
-        bad,
+        out_of_range,
         pairs,
         from_gpu,
         to_gpu,
-        by_node,
-        leaving.max(),
+        max_from_gpu_by_node,
+        from_node,
         to_node,
-        line,
-        least,
-        fan_out,
+        max_gpu_to_one_node,
+        min_gpu_to_other_nodes,
+        remote_copies / max(network_rows, 1),
     )
 
 
 def buffer_rows(
-    volume: TokenVolume, route: str, shape: tuple[int, int], widest: float
+    volume: TokenVolume, route: str, shape: tuple[int, int], relay_share: float
 ) -> BufferRows:
-    """For a group of `shape` (nodes, GPUs of a node), whose `widest_share` is `widest`."""
+    """Estimate the busiest rank's rows on a route, including those that it relays.
+
+    Args:
+        volume: the dispatch's size.
+        route: one of ROUTES.
+        shape: the group's nodes, and the GPUs of its largest node.
+        relay_share: from `max_relay_share`. Only the routes that spread use it.
+    """
     nodes, gpus = shape
     if route == ONE_HOP:
         return BufferRows(volume.from_gpu, volume.to_gpu)
     if route == DESTINATION_RAIL:
-        relayed = max(volume.from_gpu, min(volume.to_gpu, volume.from_node * volume.fan_out))
+        for_one_rail = min(volume.to_gpu, volume.from_node * volume.fan_out)
+        relayed = max(volume.from_gpu, for_one_rail)
         return BufferRows(volume.from_gpu + relayed, volume.to_gpu + relayed)
+
+    # A rank sends `relayed` rows for its local peers, and receives `incoming` rows as a gateway.
     if route == SOURCE_RAIL:
-        relayed, through = 0.0, float(min(volume.to_node, (nodes - 1) * volume.most_on_a_line))
+        relayed = 0.0
+        incoming = float(min(volume.to_node, (nodes - 1) * volume.max_gpu_to_one_node))
     else:
-        relayed = max(volume.from_node * widest - volume.least_leaving, 0)
-        through = volume.to_node * widest
-    delivered = through * volume.fan_out * (gpus - 1) / gpus
-    from_local_peers = 0.0 if route == WINDOWS else volume.to_gpu + relayed  # read where they lie
-    return BufferRows(volume.from_gpu_by_node + relayed + delivered, from_local_peers + through)
+        relayed = max(volume.from_node * relay_share - volume.min_gpu_to_other_nodes, 0)
+        incoming = volume.to_node * relay_share
+    delivered = incoming * volume.fan_out * (gpus - 1) / gpus
+    # On the window route, a rank reads its local peers' rows in place, with no receive buffer.
+    from_local_peers = 0.0 if route == WINDOWS else volume.to_gpu + relayed
+    sent = volume.max_from_gpu_by_node + relayed + delivered
+    return BufferRows(sent, from_local_peers + incoming)
 
 
 def arena_rows(rows: BufferRows, ranks: int, blocks: int, chunks: int) -> float:
-    """One chunk is packed and another delivered while a third travels, so buffers come in pairs."""
-    of_one, of_all = _largest_chunk(ranks, blocks, chunks)
-    return rows.sent * min(2 * of_one, 1) + rows.received * min(2 * of_all, 1)
+    """Estimate the arena of a dispatch in chunks.
+
+    One chunk is packed and another delivered while a third travels, so the arena holds two send
+    buffers and two receive buffers.
+
+    Args:
+        rows: the busiest rank's rows over all rounds.
+        ranks: the group's size.
+        blocks: the number of blocks of each source.
+        chunks: the number of chunks.
+
+    Returns:
+        The arena's size in rows.
+    """
+    send_share, receive_share = _largest_chunk(ranks, blocks, chunks)
+    return rows.sent * min(2 * send_share, 1) + rows.received * min(2 * receive_share, 1)
 
 
-def fewest_chunks(rows: BufferRows, ranks: int, blocks: int, room: float) -> int:
-    """The fewest whose arena has at most `room` rows, or else the most that there can be."""
-    if rows.sent + rows.received <= room:
+def fewest_chunks(rows: BufferRows, ranks: int, blocks: int, budget: float) -> int:
+    """Return the fewest chunks whose arena has at most `budget` rows, or else the most possible."""
+    if rows.sent + rows.received <= budget:
         return 1
-    most = min(MOST_ROUNDS, ranks * blocks)
-    chunks = min(int(2 * (rows.sent + rows.received) / max(room, 1)) + 1, most)
-    while chunks < most and arena_rows(rows, ranks, blocks, chunks) > room:
-        chunks = min(chunks + 1 + chunks // 16, most)
+    max_chunks = min(MOST_ROUNDS, ranks * blocks)
+    chunks = min(int(2 * (rows.sent + rows.received) / max(budget, 1)) + 1, max_chunks)
+    while chunks < max_chunks and arena_rows(rows, ranks, blocks, chunks) > budget:
+        chunks = min(chunks + 1 + chunks // 16, max_chunks)
     return chunks
 
 
 @lru_cache(maxsize=1024)
 def _largest_chunk(ranks: int, blocks: int, chunks: int) -> tuple[float, float]:
-    """As a share of one source's blocks, and of all sources' blocks."""
+    """Return the largest chunk as a share of one source's blocks, and of all sources' blocks."""
+    # Bypass the cache of `chunk_edges`, which a search over chunk counts would flush.
     sizes = np.diff(chunk_edges.__wrapped__(ranks, blocks, chunks))
     return int(sizes.max()) / blocks, int(sizes.sum(0).max()) / (ranks * blocks)

@@ -1,4 +1,8 @@
-"""The routes that one group's tokens can take, ranked by the cost model."""
+"""Lists the routes that a group's tokens may take, and ranks them by the cost model.
+
+`TokenPlanner` holds what a group keeps between dispatches. `TokenTraffic` is one dispatch: it
+gives the pieces of any route, and the candidates that the route tuner should time.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -7,54 +11,92 @@ from typing import NamedTuple
 import numpy as np
 
 from nimble_moe.config import Config
+from nimble_moe.planning.bundles import sends_per_node
 from nimble_moe.planning.costs import Costs
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.planner import Plan, Planner
-from nimble_moe.planning.rails import find_rails, lane_shares, widest_share
-from nimble_moe.planning.routes import sends_per_node
-from nimble_moe.planning.schedule import EVERYONE
-from nimble_moe.planning.scheduler import NOMINAL_LINKS, LinkConditions, buffer_budget, improve
-from nimble_moe.planning.token_costs import Prediction, RouteLoad, WindowLoad
-from nimble_moe.planning.token_memory import BufferRows, TokenVolume, buffer_rows, fewest_chunks
-from nimble_moe.planning.token_split import (
+from nimble_moe.planning.rails import find_rails, lane_shares, max_relay_share
+from nimble_moe.planning.route_names import (
     DESTINATION_RAIL,
-    EXPERTS,
-    LOCAL_PEERS,
     ONE_HOP,
-    OTHER_GPUS,
-    OTHER_NODES,
-    OUT_OF_RANGE,
     PLANNER,
     RAILS,
     ROUTES,
     SOURCE_RAIL,
     WINDOWS,
+)
+from nimble_moe.planning.schedule import ALL_RANKS
+from nimble_moe.planning.scheduler import NOMINAL_LINKS, LinkConditions, buffer_budget, improve_plan
+from nimble_moe.planning.token_blocks import (
+    EXPERTS,
+    LOCAL_PEERS,
+    OTHER_GPUS,
+    OTHER_NODES,
+    OUT_OF_RANGE,
     BlockCounts,
     block_count,
     chunk_edges,
-    split,
-    split_by_plan,
 )
+from nimble_moe.planning.token_costs import Prediction, RouteLoad, WindowLoad
+from nimble_moe.planning.token_memory import BufferRows, TokenVolume, buffer_rows, fewest_chunks
+from nimble_moe.planning.token_split import split, split_by_plan
 from nimble_moe.topology import Topology
 
-_CHUNKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-_FAR_FROM_THE_BOUND = 1.05  # the closed form's busiest link over the planner's
+_CHUNKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # the chunk counts that the cost model compares
+# The planner's route is a candidate only if the others' busiest link is this much slower.
+_MIN_PLANNER_GAIN = 1.05
 _HOPS = {ONE_HOP: 1, SOURCE_RAIL: 2, DESTINATION_RAIL: 2, RAILS: 3, PLANNER: 3}
-_WINDOW_FILL = 0.9  # that chunks aim at, since their sizes are estimates
-_MOST_WINDOW_ROWS = 1 << 22  # half of what the kernels can address
+_WINDOW_FILL = 0.9  # the fraction of a window that chunks aim at, since their sizes are estimates
+_MAX_WINDOW_ROWS = 1 << 22  # half of what the kernels can address
 _NO_SPREADING = 1e9  # a slack that no source exceeds
 
 
 class Candidate(NamedTuple):
-    route: str  # one of ROUTES
+    """One option for a dispatch, which the cost model ranks and the route tuner times.
+
+    Attributes:
+        route: one of ROUTES.
+        chunks: the number of chunks. For an all-to-all of plain bytes, it is the number of rounds.
+    """
+
+    route: str
     chunks: int
 
     def __str__(self) -> str:
-        return f"{self.route} in {self.chunks} chunk{'s' * (self.chunks > 1)}"
+        return f"{self.route} in {self.chunks} {'chunks' if self.chunks > 1 else 'chunk'}"
+
+
+class RailShares(NamedTuple):
+    """The closed form's shares, under one set of link conditions."""
+
+    shares: np.ndarray  # [from node, to node, rail pairs] float64
+    max_relay_share: float  # the largest share that passes one GPU
 
 
 class TokenPlanner:
-    """What a group keeps for planning its dispatches. It needs no torch and talks to no rank."""
+    """What a group keeps for planning its dispatches. It needs no torch, and no call is collective.
+
+    Args:
+        topology: the whole job's topology.
+        ranks: the group's global ranks, or None for all.
+        config: the settings.
+        costs: the overheads that the cost model assumes.
+        knows_links: whether the topology's links can be trusted. If not, nothing is spread.
+
+    Attributes:
+        planner: the group's planner for one direction.
+        fabric: the group's links.
+        rails: its nodes and rail pairs.
+        blocks: the number of blocks in which each source counts its tokens.
+        by_node: whether nodes are targets too, so that a token can be sent once per node.
+        targets: the number of targets, which is also the number of each source's lists.
+        slack: the argument of that name for `split`.
+        conditions: returns the links' present state. A running job replaces this function.
+        window_bytes: the size of each rank's window. It is 0 until the group sets up windows.
+
+    Raises:
+        NimbleError: as `Planner` does.
+    """
 
     def __init__(
         self,
@@ -64,26 +106,30 @@ class TokenPlanner:
         costs: Costs,
         knows_links: bool = True,
     ) -> None:
-        self.config, self.costs, self._knows_links = config, costs, knows_links
+        self.config = config
+        self.costs = costs
+        self._knows_links = knows_links
         self.planner = Planner(topology, ranks, config)
         self.fabric: Fabric = self.planner.fabric
-        self.rails, self.blocks = find_rails(self.fabric), block_count(self.fabric.size)
+        self.rails = find_rails(self.fabric)
+        self.blocks = block_count(self.fabric.size)
         self.by_node = sends_per_node(self.fabric)
-        self.targets = self.fabric.size + len(self.fabric.members) * self.by_node
-        # Says what a Fabric's links deliver now. A running job replaces it.
+        self.targets = self.fabric.size + (len(self.fabric.members) if self.by_node else 0)
+        self.slack = float(config.hysteresis) if knows_links else _NO_SPREADING
         self.conditions: Callable[[Fabric], LinkConditions] = lambda fabric: NOMINAL_LINKS
-        self._shares_for = NOMINAL_LINKS, *self._lane_shares(self.fabric.rates)
-        self.slack = float(config.hysteresis) if knows_links else _NO_SPREADING  # as in `split`
-        self.window_bytes = 0  # of each rank's window, once the group has them
+        self.window_bytes = 0
+        self._update_rail_shares(NOMINAL_LINKS)
 
     def why_no_windows(self) -> str:
-        """What keeps this group's tokens off the window route, or "" if nothing does."""
+        """Return the reason why the group cannot take the window route, or "" if it can."""
         if self.config.routes not in ("planned", "rails"):
             return f"routes={self.config.routes!r} fixes another route"
-        return "no two of its ranks share a node" * (self.rails.members.shape[1] == 1)
+        if self.rails.members.shape[1] == 1:
+            return "no two of its ranks share a node"
+        return ""
 
     def routes(self) -> list[str]:
-        """Those that the settings and the operator allow now. The planner's is last."""
+        """Return the routes that the settings and link conditions allow. The planner's is last."""
         if self.conditions(self.fabric).direct:
             return self._collective_routes("direct")
         if self.window_bytes and self.config.nvlink == "window":
@@ -92,6 +138,7 @@ class TokenPlanner:
         return sorted(routes, key=PLANNER.__eq__)
 
     def _collective_routes(self, policy: str) -> list[str]:
+        """Return the routes, other than windows, that a value of `Config.routes` allows."""
         if policy == "planned":
             spreading = [RAILS] * self.by_node + [PLANNER]
             return [ONE_HOP, *[SOURCE_RAIL] * self.by_node, *spreading * self._knows_links]
@@ -105,56 +152,91 @@ class TokenPlanner:
         return [{"source_rail": SOURCE_RAIL, "rails": RAILS}.get(policy, DESTINATION_RAIL)]
 
     def hops(self, route: str) -> int:
-        """The most rounds that a row takes on a route."""
+        """Return the most rounds that one row can take on a route."""
         if route == WINDOWS:
             return 4 if self.by_node else 2
-        return _HOPS[route] + (
-            route == PLANNER and self.fabric.topology.network.kind == "dragonfly"
-        )
+        may_detour = route == PLANNER and self.fabric.topology.network.kind == "dragonfly"
+        return _HOPS[route] + may_detour
 
     def sets_of(self, rank: int, experts: int) -> np.ndarray:
-        """[experts + 1 + targets]: for each of a rank's lists, the sets that it is in, as bits."""
+        """Say which sets of a rank's summary each of its lists belongs to.
+
+        Args:
+            rank: the source.
+            experts: the number of experts in the whole group.
+
+        Returns:
+            [experts + 1 + targets] int32 bit masks: for each expert's list, for the invalid ids,
+            and for each target's list. Bit s stands for set s of token_blocks.py.
+        """
         node_of, size = self.fabric.node_of, self.fabric.size
-        sets, others = np.zeros(self.targets, np.int32), np.arange(size) != rank
-        sets[:size] = others << OTHER_GPUS | (others & (node_of == node_of[rank])) << LOCAL_PEERS
-        sets[np.delete(self.rails.target_of, node_of[rank])] |= 1 << OTHER_NODES
-        return np.concatenate([[1 << EXPERTS] * experts, [1 << OUT_OF_RANGE], sets], dtype=np.int32)
+        is_other = np.arange(size) != rank
+        is_local_peer = is_other & (node_of == node_of[rank])
+        masks = np.zeros(self.targets, np.int32)
+        masks[:size] = (is_other << OTHER_GPUS) | (is_local_peer << LOCAL_PEERS)
+        masks[np.delete(self.rails.target_of, node_of[rank])] |= 1 << OTHER_NODES
+        parts = [1 << EXPERTS] * experts, [1 << OUT_OF_RANGE], masks
+        return np.concatenate(parts, dtype=np.int32)
 
     def lists_needed(self, source: int, rank: int) -> np.ndarray:
-        """The targets whose counts `rank` needs of `source`, on any route but the planner's."""
+        """Say which counts a source must send to a rank, for any route but the planner's.
+
+        Args:
+            source: the rank that counted its tokens.
+            rank: the rank that is to work out its pieces.
+
+        Returns:
+            The targets of the lists that `rank` needs, as sorted integers.
+        """
         rails = self.rails
-        home, away = rails.node_of[source], rails.node_of[rank]
+        source_node, rank_node = rails.node_of[source], rails.node_of[rank]
         if source == rank:
             return np.arange(self.targets)
-        if home != away:
-            return np.unique([*self.fabric.members[away], rails.target_of[away]])
-        needed = [rank, *np.delete(rails.target_of, home)] if self.by_node else [rank]
-        if self.window_bytes:
-            needed += list(self.fabric.members[home])
-        if self.config.routes == "destination_rail":
-            near, far = np.delete(rails.lanes[home], home, axis=0).reshape(-1, 2).T
+        if source_node != rank_node:  # the rank may be the gateway for its node
+            return np.unique([*self.fabric.members[rank_node], rails.target_of[rank_node]])
+        needed = [rank]
+        if self.by_node:  # it may relay its local peer's rows for other nodes
+            needed += list(np.delete(rails.target_of, source_node))
+        if self.window_bytes:  # it must know the layout of its local peer's window
+            needed += list(self.fabric.members[source_node])
+        if self.config.routes == "destination_rail":  # it relays for the GPUs on its rail
+            near, far = np.delete(rails.pairs[source_node], source_node, axis=0).reshape(-1, 2).T
             needed += far[near == rank].tolist()
         return np.unique(needed)
 
-    def lane_shares(self) -> tuple[np.ndarray, float]:
-        """The closed form's shares at the links' present rates, and their `widest_share`."""
-        now, then = self.conditions(self.fabric), self._shares_for[0]
-        if now.rates is not then.rates or now.avoided is not then.avoided:
-            self._shares_for = now, *self._lane_shares(now.rates_to_aim_at(self.fabric))
-        return self._shares_for[1:]
+    def lane_shares(self) -> RailShares:
+        """Return the closed form's shares for the links' present state."""
+        now, before = self.conditions(self.fabric), self._share_conditions
+        if now.rates is not before.rates or now.avoided is not before.avoided:
+            self._update_rail_shares(now)
+        return self._rail_shares
 
     @cached_property
     def round_trip_planner(self) -> Planner:
-        """Combine takes a dispatch's paths backwards, so a plan must suit both directions."""
+        """A planner whose plans suit both directions, since combine takes the paths backwards."""
         return Planner(self.fabric.topology.for_round_trips(), self.fabric.ranks, self.config)
 
-    def _lane_shares(self, rates: np.ndarray) -> tuple[np.ndarray, float]:
-        shares = lane_shares(self.fabric, self.rails, rates)
-        return shares, widest_share(self.rails, shares)
+    def _update_rail_shares(self, conditions: LinkConditions) -> None:
+        shares = lane_shares(self.fabric, self.rails, conditions.planning_rates(self.fabric))
+        self._rail_shares = RailShares(shares, max_relay_share(self.rails, shares))
+        self._share_conditions = conditions
 
 
 class TokenTraffic:
-    """One dispatch. `pieces` for one rank need only its node's counts, and all else needs all."""
+    """One dispatch's counts, and what follows from them on each route.
+
+    `plan`, `load`, `predict`, `candidates` and the planner's route need all counts. The rest needs
+    only the counts of an ordinary count gather.
+
+    Args:
+        planner: the group's token planner.
+        counts: the gathered counts.
+        volume: the dispatch's size, from `summarize_volume`.
+        row_bytes: the bytes of a row on the wire, in the dispatch and in the combine.
+
+    Attributes:
+        arena_budget: the rows that the arena should stay within.
+    """
 
     def __init__(
         self,
@@ -163,93 +245,127 @@ class TokenTraffic:
         volume: TokenVolume,
         row_bytes: tuple[int, int],
     ) -> None:
-        self.planner, self.counts, self.volume = planner, counts, volume
-        self.row_bytes = row_bytes  # on the wire, in a dispatch and in a combine
+        self.planner = planner
+        self.counts = counts
+        self.volume = volume
+        self.row_bytes = row_bytes
         stock_bytes = 2 * volume.copies * row_bytes[1] / planner.fabric.size
-        self.room = buffer_budget(planner.config, stock_bytes) // max(row_bytes)  # arena rows
+        self.room = buffer_budget(planner.config, stock_bytes) // max(row_bytes)
         self._loads: dict[str, RouteLoad] = {}
 
     def routes(self) -> list[str]:
-        """The TokenPlanner's. Under `min_bytes`, only those that count as direct."""
+        """Return the group's routes. Up to `min_bytes`, only those that spread nothing remain."""
         routes, config = self.planner.routes(), self.planner.config
-        most = max(self.volume.from_gpu, self.volume.to_gpu)
-        if len(routes) == 1 or most * self.row_bytes[1] > config.min_bytes:
+        max_rows = max(self.volume.from_gpu, self.volume.to_gpu)
+        if len(routes) == 1 or max_rows * self.row_bytes[1] > config.min_bytes:
             return routes
-        return [ONE_HOP, *[SOURCE_RAIL] * (self.planner.by_node and config.mode == "dedup")]
+        if self.planner.by_node and config.mode == "dedup":
+            return [ONE_HOP, SOURCE_RAIL]
+        return [ONE_HOP]
 
     def buffer_rows(self, route: str) -> BufferRows:
+        """Estimate the rows that the busiest rank sends and receives on a route."""
         planner = self.planner
-        widest = planner.lane_shares()[1] if route in (RAILS, PLANNER, WINDOWS) else 1.0
-        return buffer_rows(self.volume, route, planner.rails.members.shape, widest)
+        spreads = route in (RAILS, PLANNER, WINDOWS)
+        relay_share = planner.lane_shares().max_relay_share if spreads else 1.0
+        return buffer_rows(self.volume, route, planner.rails.members.shape, relay_share)
 
     def fewest_chunks(self, route: str) -> int:
-        """That keep the buffers within their budget."""
-        ranks, blocks, room = self.planner.fabric.size, self.counts.blocks, float(self.room)
+        """Return the fewest chunks that keep a route's arena, or its window, within budget."""
+        budget = float(self.room)
         if route == WINDOWS:
-            room = _WINDOW_FILL * self.planner.window_bytes / max(self.row_bytes)
-            room = min(room, _MOST_WINDOW_ROWS)
-        return fewest_chunks(self.buffer_rows(route), ranks, blocks, room)
+            budget = _WINDOW_FILL * self.planner.window_bytes / max(self.row_bytes)
+            budget = min(budget, _MAX_WINDOW_ROWS)
+        ranks = self.planner.fabric.size
+        return fewest_chunks(self.buffer_rows(route), ranks, self.counts.blocks, budget)
 
     def pieces(self, route: str, chunks: int, rank: int) -> np.ndarray:
+        """Split the dispatch into pieces.
+
+        Args:
+            route: one of ROUTES.
+            chunks: the number of chunks.
+            rank: the rank whose pieces are wanted, or ALL_RANKS. Others' pieces may be included.
+
+        Returns:
+            [pieces, 8] int64, with the columns of token_split.py.
+        """
         planner, counts = self.planner, self.counts
         edges = chunk_edges(planner.fabric.size, counts.blocks, chunks)
         if route == PLANNER:
             return split_by_plan(self.plan.routes, self.plan.shares, counts, edges)
-        shares, slack = planner.lane_shares()[0], planner.slack
-        return split(planner.rails, counts, edges, ROUTES.index(route), shares, slack, rank)
+        shares = planner.lane_shares().shares
+        return split(planner.rails, counts, edges, ROUTES.index(route), shares, planner.slack, rank)
 
     @cached_property
     def plan(self) -> Plan:
-        """The planner's split. It remembers the last one, so all ranks must ask alike."""
-        planner, totals = self.planner.round_trip_planner, self.counts.totals() * self.row_bytes[1]
+        """The planner's split. It depends on the last, so all ranks must ask in the same calls."""
+        planner = self.planner.round_trip_planner
         size, conditions = planner.fabric.size, self.planner.conditions(planner.fabric)
-        of_nodes = totals[:, size:] if self.planner.by_node else None
-        return improve(
-            planner, planner.direct(totals[:, :size], of_nodes, conditions.rates), conditions
-        )
+        traffic = self.counts.totals() * self.row_bytes[1]
+        node_traffic = traffic[:, size:] if self.planner.by_node else None
+        direct = planner.direct(traffic[:, :size], node_traffic, conditions.rates)
+        return improve_plan(planner, direct, conditions)
 
     def load(self, route: str) -> RouteLoad:
+        """Return what the dispatch puts on the links and through memory on a route."""
         if route not in self._loads:
-            fabric, pieces = self.planner.fabric, self.pieces(route, 1, EVERYONE)
-            rates = self.planner.conditions(fabric).rates
-            rates = fabric.rates if rates is None else rates
-            kind = WindowLoad if route == WINDOWS else RouteLoad
-            self._loads[route] = kind.of(pieces, self.counts, self.planner.rails, fabric, rates)
+            fabric, rails = self.planner.fabric, self.planner.rails
+            pieces = self.pieces(route, 1, ALL_RANKS)
+            rates = self.planner.conditions(fabric).current_rates(fabric)
+            load_class = WindowLoad if route == WINDOWS else RouteLoad
+            self._loads[route] = load_class.from_pieces(pieces, self.counts, rails, fabric, rates)
         return self._loads[route]
 
+    def planning_seconds(self, route: str) -> float:
+        """Predict the host's time in the solver, which only the planner's route runs."""
+        return self.planner.costs.plan_seconds(self.counts.at.size) if route == PLANNER else 0.0
+
     def predict(self, candidate: Candidate) -> Prediction:
-        chunks = max(candidate.chunks, self.fewest_chunks(candidate.route))
-        prediction = self.load(candidate.route).predict(chunks, self.row_bytes, self.planner.costs)
-        if candidate.route != PLANNER:
-            return prediction
-        planning = self.planner.costs.plan_seconds(self.counts.at.size)
-        return prediction._replace(there=prediction.there + planning)
+        """Predict a candidate's times, with more chunks than it names if memory needs them."""
+        route = candidate.route
+        chunks = max(candidate.chunks, self.fewest_chunks(route))
+        times = self.load(route).predict(chunks, self.row_bytes, self.planner.costs)
+        if planning := self.planning_seconds(route):
+            return Prediction(times.there + planning, times.combine_seconds)
+        return times
 
     def candidates(self, routes: list[str]) -> list[Candidate]:
-        """Those of `routes`, with chunk counts, that are worth timing. The likeliest is first."""
-        found = [each for route in self._distinct([*routes]) for each in self._chunkings(route)]
-        return sorted(found, key=lambda each: self.predict(each).total)
+        """Choose the routes and chunk counts that are worth timing.
 
-    def _distinct(self, routes: list[str]) -> list[str]:
+        Args:
+            routes: the allowed routes. The planner's must be last, if it is among them.
+
+        Returns:
+            The candidates, sorted by their predicted time.
+        """
+        useful = self._drop_redundant(routes)
+        candidates = [each for route in useful for each in self._chunk_options(route)]
+        return sorted(candidates, key=lambda each: self.predict(each).total)
+
+    def _drop_redundant(self, routes: list[str]) -> list[str]:
+        routes = list(routes)
+        # While the sources are even, the closed form keeps all rows on the source's rail.
         if {RAILS, SOURCE_RAIL} <= {*routes} and np.array_equal(
             self.load(RAILS).sent, self.load(SOURCE_RAIL).sent
         ):
-            routes.remove(SOURCE_RAIL)  # the closed form stays on it while the sources are even
+            routes.remove(SOURCE_RAIL)
         if PLANNER in routes[1:]:
-            closed = min(self._busiest_link(route) for route in routes[:-1])
-            if closed <= _FAR_FROM_THE_BOUND * self._busiest_link(PLANNER):
+            best_other = min(self._busiest_link_seconds(route) for route in routes[:-1])
+            if best_other <= _MIN_PLANNER_GAIN * self._busiest_link_seconds(PLANNER):
                 routes.pop()
         return routes
 
-    def _busiest_link(self, route: str) -> float:
-        return float(self.load(route).busy.sum(axis=1).max(axis=1).sum())
+    def _busiest_link_seconds(self, route: str) -> float:
+        """Return the busiest link's time in the dispatch plus the combine, for rows of one byte."""
+        return float(self.load(route).link_seconds.sum(axis=1).max(axis=1).sum())
 
-    def _chunkings(self, route: str) -> list[Candidate]:
-        """The model's best number of chunks, and about half and twice as many."""
+    def _chunk_options(self, route: str) -> list[Candidate]:
+        """Return the model's best number of chunks, and about half and twice as many."""
         if rounds := self.planner.config.rounds:
             return [Candidate(route, max(rounds - self.planner.hops(route) + 1, 1))]
-        fewest, most = self.fewest_chunks(route), self.counts.blocks // 4
-        allowed = [fewest, *(each for each in _CHUNKS if fewest < each <= most)]
+        low, high = self.fewest_chunks(route), self.counts.blocks // 4
+        allowed = [low, *(chunks for chunks in _CHUNKS if low < chunks <= high)]
         best = min(allowed, key=lambda chunks: self.predict(Candidate(route, chunks)).total)
-        others = {max(best // 2, fewest), 2 * best if 2 * best <= most else best} - {best}
+        others = {max(best // 2, low), 2 * best if 2 * best <= high else best} - {best}
         return [Candidate(route, chunks) for chunks in (best, *sorted(others))]

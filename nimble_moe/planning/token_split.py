@@ -1,280 +1,58 @@
-"""From one dispatch's counts to *pieces*: which blocks of which list take which path.
+"""Splits one dispatch into *pieces*: which blocks of which list take which path.
 
-A source has a list of rows for each target, which is a GPU or a node, and counts it in blocks. A
-piece is a range of blocks of one list, with the ranks that it passes: where it leaves its node, a
-rank of a third node that it goes via, and where it enters the target's node. One that is not needed
-repeats the rank before it. A piece of chunk c takes its first hop in round c, and one hop in each
-round after that. A piece for a node ends with its gateway delivering the rows to their GPUs.
+token_blocks.py explains lists, blocks and chunks. A piece is a range of blocks of one list, within
+one chunk, together with its path's egress, transit and ingress ranks (see paths.py). A piece of
+chunk c takes its first hop in round c, and one hop in each round after that. If its target is a
+node, the ingress rank is the gateway, which finally delivers the rows to their GPUs.
 
-Pieces come in one order on every rank. A rank works out only those that start or end on its own
-node, from counts that both ends have, so neither sizes nor tables have to travel ahead of the rows.
+Pieces come in the same order on every rank. A rank works out only those that start or end on its
+node, from counts that both ends have, so no sizes or tables have to travel ahead of the rows.
+
+The closed form
+---------------
+For each two nodes and each chunk, every rail pair is due its share of the rows. What it has yet to
+be given is its *deficit*. Each source first fills its own rail pair, which needs no relay. The
+remaining blocks go to the pair with the largest deficit. A pair takes a block if its deficit is at
+least half of the block's rows, and the rounding error carries over to the next chunk.
+
+For example, ranks 0 and 1 send one chunk of 8 blocks to the node of ranks 2 and 3. The rail pairs
+0→2 and 1→3 are equally fast. Rank 0 has 100 rows in each block and rank 1 has 25, so each pair is
+due 500 of the 1,000 rows.
+
+    piece   source   blocks   rows   path        deficits afterwards
+                                                 0→2    1→3
+    first   0        0 to 4   500    0 → 2       0      500
+    second  1        0 to 7   200    1 → 3       0      300
+    third   0        5 to 7   300    0 → 1 → 3   0      0
+
+Both NICs carry 500 rows, where the source's rail would put 800 on one of them.
+
+A user's first dispatch waits for this file to compile. So it keeps to plain loops, and writes
+`int64(0)` where a plain constant would make numba compile the called function a second time.
 """
 
+# numba compiles a helper function for each `x in (a, b)`, but not for a chain of comparisons.
+# ruff: noqa: SIM109
+
 import math
-from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
+from numba import int64
 
+from nimble_moe.planning.bundles import BundleTable, get_waypoints
 from nimble_moe.planning.jit import compiled, inlined, inner
-from nimble_moe.planning.rails import Rails
-from nimble_moe.planning.routes import Routes, stops
-from nimble_moe.planning.schedule import EVERYONE
+from nimble_moe.planning.rails import FAR_END, NEAR_END, Rails
+from nimble_moe.planning.route_names import DESTINATION_RAIL, ONE_HOP, RAILS, ROUTES, WINDOWS
+from nimble_moe.planning.schedule import ALL_RANKS
+from nimble_moe.planning.token_blocks import OTHER_NODES, ROWS, BlockCounts, rows_before, rows_in
 
-ROUTES = ("one hop", "source rail", "destination rail", "rails", "planner", "windows")
-ONE_HOP, SOURCE_RAIL, DESTINATION_RAIL, RAILS, PLANNER, WINDOWS = ROUTES
-_ONE_HOP, _SOURCE_RAIL, _DESTINATION_RAIL, _RAILS, _PLANNER, _WINDOWS = range(len(ROUTES))
-CHUNK, SOURCE, TARGET, FIRST_BLOCK, END_BLOCK, LEAVE, VIA, ENTER = range(8)  # a piece's columns
+# The columns of a piece. Its blocks are FIRST_BLOCK to END_BLOCK - 1.
+_NUM_COLUMNS = 8
+CHUNK, SOURCE, TARGET, FIRST_BLOCK, END_BLOCK, LEAVE, VIA, ENTER = range(_NUM_COLUMNS)
 
-# The sets of a source's lists that its summary describes, and what it says of each set.
-EXPERTS, OUT_OF_RANGE, OTHER_GPUS, LOCAL_PEERS, OTHER_NODES = range(5)
-ROWS, LONGEST, IN_USE = range(3)
-
-
-class BlockCounts(NamedTuple):
-    """What one rank knows of the sources' lists."""
-
-    ends: np.ndarray  # flat int32: for each known list, its rows up to the end of each block
-    at: np.ndarray  # [sources, targets] int32: where a list starts in `ends`, or -1 if unknown
-    summary: np.ndarray  # [sources, 3, 5] int32, of all sources
-    blocks: int
-
-    def totals(self) -> np.ndarray:
-        """[sources, targets] int64: the rows of each list, if all are known."""
-        return self.ends[self.at + self.blocks - 1].astype(np.int64)
-
-
-def block_count(ranks: int) -> int:
-    """Into how many blocks each source cuts its tokens. Finer cuts need more counts."""
-    return 128 if ranks <= 16 else min(max(1 << (8192 // ranks).bit_length() - 1, 8), 64)
-
-
-def chunk_shares(chunks: int) -> np.ndarray:
-    """The first and the last chunk are half as large, since nothing overlaps their outer ends."""
-    weights = np.full(chunks, 2.0)
-    weights[[0, -1]] = 1
-    return weights / weights.sum()
-
-
-@lru_cache(maxsize=64)
-def chunk_edges(ranks: int, blocks: int, chunks: int) -> np.ndarray:
-    """[ranks, chunks + 1]: each source's first block of each chunk.
-
-    Where chunks are thinner than blocks, the sources take turns, so that no receiver is flooded.
-    """
-    halves = np.clip(2 * np.arange(chunks + 1) - 1, 0, max(2 * chunks - 2, 1))
-    turn = 2 * np.arange(ranks)[:, None] + 1 if chunks > blocks else np.full((ranks, 1), ranks)
-    whole = int(halves[-1])
-    return (2 * ranks * halves * blocks + turn * whole) // (2 * ranks * whole)
-
-
-@inlined
-def rows_before(counts: BlockCounts, source: int, target: int, block: int) -> int:
-    return counts.ends[counts.at[source, target] + block - 1] if block else 0
-
-
-@inlined
-def rows_in(counts: BlockCounts, source: int, target: int, first: int, end: int) -> int:
-    return rows_before(counts, source, target, end) - rows_before(counts, source, target, first)
-
-
-@inlined
-def _add(
-    pieces: np.ndarray, n: int, flow: tuple[int, int, int], blocks: tuple[int, int], path: tuple
-) -> int:
-    """Append a piece of `flow`, which is (chunk, source, target), if there is room."""
-    if n < len(pieces):
-        pieces[n, CHUNK], pieces[n, SOURCE], pieces[n, TARGET] = flow
-        pieces[n, FIRST_BLOCK], pieces[n, END_BLOCK] = blocks
-        pieces[n, LEAVE], pieces[n, VIA], pieces[n, ENTER] = path
-    return n + 1
-
-
-@inlined
-def _add_whole(
-    pieces: np.ndarray,
-    n: int,
-    counts: BlockCounts,
-    edges: np.ndarray,
-    source: int,
-    target: int,
-    path: tuple,
-) -> int:
-    """Append a whole list on one path."""
-    for chunk in range(edges.shape[1] - 1):
-        first, end = edges[source, chunk], edges[source, chunk + 1]
-        if rows_in(counts, source, target, first, end):
-            n = _add(pieces, n, (chunk, source, target), (first, end), path)
-    return n
-
-
-@inlined
-def _take(
-    counts: BlockCounts, source: int, target: int, first: int, end: int, owed: np.ndarray, lane: int
-) -> int:
-    """Give a lane blocks from `first` on, while it is owed half of the next. Returns the end."""
-    while first < end:
-        rows = rows_in(counts, source, target, first, first + 1)
-        if rows and 2 * owed[lane] < rows:
-            break
-        owed[lane] -= rows
-        first += 1
-    return first
-
-
-@inner
-def _deal(
-    counts: BlockCounts,
-    source: int,
-    target: int,
-    blocks: tuple[int, int],
-    shares: np.ndarray,
-    owed: np.ndarray,
-) -> tuple[int, int]:
-    """The lane that is owed the most takes at least one block. Returns it, and its blocks' end."""
-    (first, end), lane = blocks, -1
-    for other in range(len(shares)):
-        if shares[other] > 0 and (lane < 0 or owed[other] > owed[lane]):
-            lane = other
-    owed[lane] -= rows_in(counts, source, target, first, first + 1)
-    return lane, _take(counts, source, target, first + 1, end, owed, lane)
-
-
-@inlined
-def _lane_path(rails: Rails, source: int, away: int, lane: int) -> tuple[int, int, int]:
-    leave, enter = rails.lanes[rails.node_of[source], away, lane]
-    start = source if rails.nic_of[leave] == rails.nic_of[source] else leave
-    return start, start, enter
-
-
-@inner
-def _is_even(
-    rails: Rails, counts: BlockCounts, home: int, away: int, shares: np.ndarray, slack: float
-) -> bool:
-    """Whether a node's rows for another may all stay on their sources' rails.
-
-    No source may be over its share of all that the node sends. Its share of this one line may be
-    off by sampling noise as well, which evens out over the lines.
-    """
-    target, line, sent = rails.target_of[away], 0, 0
-    for source in rails.members[home]:
-        if source >= 0:
-            line += rows_before(counts, source, target, counts.blocks)
-            sent += counts.summary[source, ROWS, OTHER_NODES]
-    for source in rails.members[home]:
-        if source >= 0:
-            share = shares[rails.own_lane[source, away]] * (1 + slack)
-            rows = rows_before(counts, source, target, counts.blocks)
-            if rows > share * line + 3 * math.sqrt(share * line):
-                return False
-            if counts.summary[source, ROWS, OTHER_NODES] > share * sent:
-                return False
-    return True
-
-
-@inner
-def _spread_line(
-    pieces: np.ndarray,
-    n: int,
-    rails: Rails,
-    counts: BlockCounts,
-    edges: np.ndarray,
-    nodes: tuple[int, int],
-    shares: np.ndarray,
-    room: tuple[np.ndarray, np.ndarray],
-) -> int:
-    """The closed form: cut one node's rows for another in proportion to the lanes' shares.
-
-    Each source keeps what its own lane can take, and the rest fills the other lanes. What whole
-    blocks give or deny a lane is made up in the next chunk.
-    """
-    (home, away), (owed, kept) = nodes, room
-    target, sources = rails.target_of[away], rails.members[home]
-    for lane in range(len(shares)):
-        owed[lane] = 0
-    for chunk in range(edges.shape[1] - 1):
-        rows = 0
-        for source in sources:
-            if source >= 0:
-                rows += rows_in(
-                    counts, source, target, edges[source, chunk], edges[source, chunk + 1]
-                )
-        for lane in range(len(shares)):
-            owed[lane] += rows * shares[lane]
-        for place, source in enumerate(sources):
-            if source >= 0:
-                first, end = edges[source, chunk], edges[source, chunk + 1]
-                lane = rails.own_lane[source, away]
-                kept[place] = _take(counts, source, target, first, end, owed, lane)
-                if rows_in(counts, source, target, first, kept[place]):
-                    path = _lane_path(rails, source, away, lane)
-                    n = _add(pieces, n, (chunk, source, target), (first, kept[place]), path)
-        for place, source in enumerate(sources):
-            while source >= 0 and kept[place] < edges[source, chunk + 1]:
-                first, end = kept[place], edges[source, chunk + 1]
-                lane, kept[place] = _deal(counts, source, target, (first, end), shares, owed)
-                path = _lane_path(rails, source, away, lane)
-                n = _add(pieces, n, (chunk, source, target), (first, kept[place]), path)
-    return n
-
-
-@inner
-def _add_gpu_lists(
-    pieces: np.ndarray,
-    n: int,
-    rails: Rails,
-    counts: BlockCounts,
-    edges: np.ndarray,
-    nodes: tuple[int, int],
-    by_far_rail: bool,
-    rank: int,
-) -> int:
-    """One node's lists for another's GPUs: straight there, or by the receiver's rail."""
-    home, away = nodes
-    for target in rails.members[away]:
-        relay = -1
-        for lane in range(rails.lanes.shape[2] if by_far_rail and target >= 0 else 0):
-            if relay < 0 and rails.lanes[home, away, lane, 1] == target:
-                relay = rails.lanes[home, away, lane, 0]
-        for source in rails.members[home]:
-            if target < 0 or source < 0 or source == target:
-                continue
-            leave = source if relay < 0 or rails.nic_of[relay] == rails.nic_of[source] else relay
-            if rank in (EVERYONE, source, leave, target):
-                n = _add_whole(pieces, n, counts, edges, source, target, (leave, leave, leave))
-    return n
-
-
-@inner
-def _split(
-    pieces: np.ndarray,
-    rails: Rails,
-    counts: BlockCounts,
-    edges: np.ndarray,
-    route: int,
-    shares: np.ndarray,
-    slack: float,
-    rank: int,
-    room: tuple[np.ndarray, np.ndarray],
-) -> int:
-    n, nodes, spreads = 0, len(rails.members), route in (_RAILS, _WINDOWS)
-    passing = EVERYONE if route == _WINDOWS else rank  # a rank lays out its mates' windows too
-    for home in range(nodes):
-        ours = rank == EVERYONE or rails.node_of[rank] == home
-        for away in range(nodes) if ours else range(rails.node_of[rank], rails.node_of[rank] + 1):
-            pair, of_line = (home, away), shares[home, away]
-            if home == away or route in (_ONE_HOP, _DESTINATION_RAIL):
-                by_far_rail = home != away and route == _DESTINATION_RAIL
-                n = _add_gpu_lists(pieces, n, rails, counts, edges, pair, by_far_rail, passing)
-            elif spreads and not _is_even(rails, counts, home, away, of_line, slack):
-                n = _spread_line(pieces, n, rails, counts, edges, pair, of_line, room)
-            else:
-                for source in rails.members[home]:
-                    if source >= 0 and (passing in (EVERYONE, source) or not ours):
-                        path = _lane_path(rails, source, away, rails.own_lane[source, away])
-                        target = rails.target_of[away]
-                        n = _add_whole(pieces, n, counts, edges, source, target, path)
-    return n
+_ONE_HOP, _DESTINATION_RAIL, _RAILS, _WINDOWS = map(
+    ROUTES.index, (ONE_HOP, DESTINATION_RAIL, RAILS, WINDOWS)
+)
 
 
 @compiled
@@ -287,66 +65,331 @@ def split(
     slack: float,
     rank: int,
 ) -> np.ndarray:
-    """The pieces of any route but the planner's.
+    """List a dispatch's pieces, on any route but the planner's.
 
     Args:
-        rails: the group's nodes and lanes.
-        counts: those that concern `rank`'s node.
-        edges: from `chunk_edges`.
+        rails: the group's nodes and rail pairs.
+        counts: must include the lists that concern `rank`'s node.
+        edges: [ranks, chunks + 1] int64, from `chunk_edges`.
         route: an index into ROUTES.
-        shares: from `lane_shares`.
-        slack: how far over its share a source may be before its rows are spread.
-        rank: whose pieces are wanted, or EVERYONE. A few that do not pass it may be among them.
-            On the window route, they are all that pass its node.
+        shares: [from node, to node, rail pairs] float64, from `rail_pair_shares`.
+        slack: the fraction by which a source may exceed its share before its rows are spread.
+        rank: the rank whose pieces are wanted, or ALL_RANKS. The result may include a few that do
+            not pass the rank. On the window route, it has all that pass the rank's node.
 
     Returns:
-        [pieces, 8] int64.
+        [pieces, 8] int64, with the columns CHUNK to INGRESS.
     """
-    room = np.empty(shares.shape[2]), np.empty(rails.members.shape[1], np.int64)
-    length = 4 * len(edges) * edges.shape[1]
+    scratch = np.empty(shares.shape[2]), np.empty(rails.members.shape[1], np.int64)
+    count = 4 * len(edges) * edges.shape[1]  # a guess. If it is too low, a second try is exact.
     while True:
-        pieces = np.empty((length, 8), np.int64)
-        length = _split(pieces, rails, counts, edges, route, shares, slack, rank, room)
-        if length <= len(pieces):
-            return pieces[:length]
-
-
-@inner
-def _split_by_plan(
-    pieces: np.ndarray,
-    routes: Routes,
-    shares: np.ndarray,
-    counts: BlockCounts,
-    edges: np.ndarray,
-    owed: np.ndarray,
-) -> int:
-    n, size = 0, len(edges)
-    for source in range(size):
-        for target in range(routes.bundle_of.shape[1]):
-            bundle = routes.bundle_of[source, target]
-            for way in range(len(owed)):
-                owed[way] = 0
-            for chunk in range(edges.shape[1] - 1 if bundle >= 0 else 0):
-                first, end = edges[source, chunk], edges[source, chunk + 1]
-                for way in range(len(owed)):
-                    owed[way] += rows_in(counts, source, target, first, end) * shares[bundle, way]
-                while rows_in(counts, source, target, first, end):
-                    way, stop = _deal(counts, source, target, (first, end), shares[bundle], owed)
-                    path = stops(routes, bundle, way, target if target < size else -1)
-                    if rows_in(counts, source, target, first, stop):
-                        n = _add(pieces, n, (chunk, source, target), (first, stop), path)
-                    first = stop
-    return n
+        pieces = np.empty((count, _NUM_COLUMNS), np.int64)
+        count = _write_pieces(pieces, rails, counts, edges, route, shares, slack, rank, scratch)
+        if count <= len(pieces):
+            return pieces[:count]
 
 
 @compiled
 def split_by_plan(
-    routes: Routes, shares: np.ndarray, counts: BlockCounts, edges: np.ndarray
+    table: BundleTable, shares: np.ndarray, counts: BlockCounts, edges: np.ndarray
 ) -> np.ndarray:
-    """All ranks' pieces [pieces, 8], with each list dealt to its ways as a Plan's shares say."""
-    length, owed = 32 * len(edges) * edges.shape[1], np.empty(shares.shape[1])
+    """List all ranks' pieces on the planner's route.
+
+    Args:
+        table: a Plan's `routes`.
+        shares: [bundles, paths] float64, the Plan's shares.
+        counts: must include all lists.
+        edges: [ranks, chunks + 1] int64, from `chunk_edges`.
+
+    Returns:
+        [pieces, 8] int64, as `split` does.
+    """
+    deficit = np.empty(shares.shape[1])
+    count = 32 * len(edges) * edges.shape[1]
     while True:
-        pieces = np.empty((length, 8), np.int64)
-        length = _split_by_plan(pieces, routes, shares, counts, edges, owed)
-        if length <= len(pieces):
-            return pieces[:length]
+        pieces = np.empty((count, _NUM_COLUMNS), np.int64)
+        count = _write_planned_pieces(pieces, table, shares, counts, edges, deficit)
+        if count <= len(pieces):
+            return pieces[:count]
+
+
+# The functions below that take `pieces` and `count` append after the first `count` pieces, and
+# return the new count. Pieces that do not fit are counted but not written.
+
+
+@inner
+def _write_pieces(
+    pieces: np.ndarray,
+    rails: Rails,
+    counts: BlockCounts,
+    edges: np.ndarray,
+    route: int,
+    shares: np.ndarray,
+    slack: float,
+    rank: int,
+    scratch: tuple[np.ndarray, np.ndarray],
+) -> int:
+    """Apply the route to each two nodes that concern `rank`. Return the number of pieces."""
+    num_nodes = len(rails.members)
+    may_spread = route == _RAILS or route == _WINDOWS
+    by_gpu = route == _ONE_HOP or route == _DESTINATION_RAIL
+    # On the window route, a rank lays out its local peers' windows too, and needs their pieces.
+    wanted = ALL_RANKS if route == _WINDOWS else rank
+    count = int64(0)
+    for src_node in range(num_nodes):
+        is_sending = rank == ALL_RANKS or rails.node_of[rank] == src_node
+        wants_all_sources = wanted == ALL_RANKS or not is_sending
+        first = 0 if is_sending else rails.node_of[rank]
+        for dst_node in range(first, num_nodes if is_sending else first + 1):
+            nodes, pair_shares = (src_node, dst_node), shares[src_node, dst_node]
+            if src_node == dst_node or by_gpu:
+                relayed = src_node != dst_node and route == _DESTINATION_RAIL
+                count = _add_gpu_lists(pieces, count, rails, counts, edges, nodes, relayed, wanted)
+            elif may_spread and not _is_balanced(rails, counts, nodes, pair_shares, slack):
+                count = _spread(pieces, count, rails, counts, edges, nodes, pair_shares, scratch)
+            else:  # each source's list stays on the source's rail
+                target = rails.target_of[dst_node]
+                for source in rails.members[src_node]:
+                    if source >= 0 and (wants_all_sources or source == wanted):
+                        pair = rails.own_pair[source, dst_node]
+                        path = _rail_pair_path(rails, source, dst_node, pair)
+                        count = _add_whole_list(pieces, count, counts, edges, source, target, path)
+    return count
+
+
+@inner
+def _add_gpu_lists(
+    pieces: np.ndarray,
+    count: int,
+    rails: Rails,
+    counts: BlockCounts,
+    edges: np.ndarray,
+    nodes: tuple[int, int],
+    by_destination_rail: bool,
+    rank: int,
+) -> int:
+    """Append one node's lists for a node's GPUs: direct, or relayed to the receiver's rail."""
+    src_node, dst_node = nodes
+    for target in rails.members[dst_node]:
+        if target < 0:
+            continue
+        relay = -1
+        if by_destination_rail:
+            for pair in range(rails.pairs.shape[2]):
+                if relay < 0 and rails.pairs[src_node, dst_node, pair, FAR_END] == target:
+                    relay = rails.pairs[src_node, dst_node, pair, NEAR_END]
+        for source in rails.members[src_node]:
+            if source < 0 or source == target:
+                continue
+            egress = source if relay < 0 or rails.nic_of[relay] == rails.nic_of[source] else relay
+            if rank == ALL_RANKS or rank == source or rank == egress or rank == target:
+                path = egress, egress, egress
+                count = _add_whole_list(pieces, count, counts, edges, source, target, path)
+    return count
+
+
+@inner
+def _is_balanced(
+    rails: Rails, counts: BlockCounts, nodes: tuple[int, int], shares: np.ndarray, slack: float
+) -> bool:
+    """Return whether one node's rows for another may all stay on their sources' rails.
+
+    No source may exceed its rail pair's share of all that its node sends. The same holds for the
+    rows between these two nodes, but with three standard deviations allowed for sampling noise,
+    which evens out over the destinations.
+    """
+    src_node, dst_node = nodes
+    target = rails.target_of[dst_node]
+    to_this_node = to_all_nodes = 0
+    for source in rails.members[src_node]:
+        if source >= 0:
+            to_this_node += rows_before(counts, source, target, counts.blocks)
+            to_all_nodes += counts.summary[source, ROWS, OTHER_NODES]
+    for source in rails.members[src_node]:
+        if source >= 0:
+            share = shares[rails.own_pair[source, dst_node]] * (1 + slack)
+            due = share * to_this_node
+            if rows_before(counts, source, target, counts.blocks) > due + 3 * math.sqrt(due):
+                return False
+            if counts.summary[source, ROWS, OTHER_NODES] > share * to_all_nodes:
+                return False
+    return True
+
+
+@inner
+def _spread(
+    pieces: np.ndarray,
+    count: int,
+    rails: Rails,
+    counts: BlockCounts,
+    edges: np.ndarray,
+    nodes: tuple[int, int],
+    shares: np.ndarray,
+    scratch: tuple[np.ndarray, np.ndarray],
+) -> int:
+    """Append one node's rows for another by the closed form, as in the module's example."""
+    src_node, dst_node = nodes
+    deficit, next_block = scratch  # for each rail pair, and for each source of the node
+    target, sources = rails.target_of[dst_node], rails.members[src_node]
+    for pair in range(len(shares)):
+        deficit[pair] = 0.0
+    for chunk in range(edges.shape[1] - 1):
+        # Each rail pair is due its share of the chunk.
+        rows = 0
+        for source in sources:
+            if source >= 0:
+                first, end = edges[source, chunk], edges[source, chunk + 1]
+                rows += rows_in(counts, source, target, first, end)
+        for pair in range(len(shares)):
+            deficit[pair] += rows * shares[pair]
+
+        # Each source fills its own rail pair.
+        for i in range(len(sources)):
+            source = sources[i]
+            if source >= 0:
+                first, end = edges[source, chunk], edges[source, chunk + 1]
+                pair = rails.own_pair[source, dst_node]
+                stop = _take_blocks(counts, source, target, first, end, deficit, pair)
+                next_block[i] = stop
+                if rows_in(counts, source, target, first, stop):
+                    path = _rail_pair_path(rails, source, dst_node, pair)
+                    count = _add_piece(pieces, count, (chunk, source, target, first, stop), path)
+
+        # The remaining blocks fill the other pairs.
+        for i in range(len(sources)):
+            source = sources[i]
+            if source >= 0:
+                first, end = next_block[i], edges[source, chunk + 1]
+                while first < end:
+                    pair, stop = _assign_blocks(counts, source, target, first, end, shares, deficit)
+                    path = _rail_pair_path(rails, source, dst_node, pair)
+                    count = _add_piece(pieces, count, (chunk, source, target, first, stop), path)
+                    first = stop
+    return count
+
+
+@inner
+def _write_planned_pieces(
+    pieces: np.ndarray,
+    table: BundleTable,
+    shares: np.ndarray,
+    counts: BlockCounts,
+    edges: np.ndarray,
+    deficit: np.ndarray,
+) -> int:
+    """Divide each list among its bundle's paths, by their deficits. Return the number of pieces."""
+    size = len(edges)
+    count = int64(0)
+    for source in range(size):
+        for target in range(table.bundle_of.shape[1]):
+            bundle = int64(table.bundle_of[source, target])
+            if bundle < 0:
+                continue
+            due = shares[bundle]
+            for path in range(len(deficit)):
+                deficit[path] = 0.0
+            for chunk in range(edges.shape[1] - 1):
+                first, end = edges[source, chunk], edges[source, chunk + 1]
+                rows = rows_in(counts, source, target, first, end)
+                for path in range(len(deficit)):
+                    deficit[path] += rows * due[path]
+                while rows_in(counts, source, target, first, end):
+                    path, stop = _assign_blocks(counts, source, target, first, end, due, deficit)
+                    if rows_in(counts, source, target, first, stop):
+                        blocks = chunk, source, target, first, stop
+                        ranks = get_waypoints(table, bundle, path, target if target < size else -1)
+                        count = _add_piece(pieces, count, blocks, ranks)
+                    first = stop
+    return count
+
+
+@inner
+def _assign_blocks(
+    counts: BlockCounts,
+    source: int,
+    target: int,
+    first: int,
+    end: int,
+    shares: np.ndarray,
+    deficit: np.ndarray,
+) -> tuple[int, int]:
+    """Give the path with the largest deficit at least one block, starting with `first`.
+
+    Returns that path, and the index after the last block that it took.
+    """
+    best = int64(-1)
+    for path in range(len(shares)):
+        if shares[path] > 0 and (best < 0 or deficit[path] > deficit[best]):
+            best = path
+    deficit[best] -= rows_in(counts, source, target, first, first + 1)
+    return best, _take_blocks(counts, source, target, first + 1, end, deficit, best)
+
+
+@inlined
+def _take_blocks(
+    counts: BlockCounts,
+    source: int,
+    target: int,
+    first: int,
+    end: int,
+    deficit: np.ndarray,
+    path: int,
+) -> int:
+    """Give a path blocks from `first` on, while its deficit is at least half of the next block.
+
+    Returns the index after the last block that it took.
+    """
+    while first < end:
+        rows = rows_in(counts, source, target, first, first + 1)
+        if rows and 2 * deficit[path] < rows:
+            break
+        deficit[path] -= rows
+        first += 1
+    return first
+
+
+@inlined
+def _rail_pair_path(rails: Rails, source: int, dst_node: int, pair: int) -> tuple[int, int, int]:
+    """Return a rail pair's waypoints. A source that shares the near end's NIC needs no relay."""
+    src_node = rails.node_of[source]
+    near = rails.pairs[src_node, dst_node, pair, NEAR_END]
+    egress = source if rails.nic_of[near] == rails.nic_of[source] else near
+    return egress, egress, rails.pairs[src_node, dst_node, pair, FAR_END]
+
+
+@inlined
+def _add_whole_list(
+    pieces: np.ndarray,
+    count: int,
+    counts: BlockCounts,
+    edges: np.ndarray,
+    source: int,
+    target: int,
+    waypoints: tuple[int, int, int],
+) -> int:
+    """Append a list that takes a single path, as one piece for each chunk that has rows."""
+    for chunk in range(edges.shape[1] - 1):
+        first, end = edges[source, chunk], edges[source, chunk + 1]
+        if rows_in(counts, source, target, first, end):
+            count = _add_piece(pieces, count, (chunk, source, target, first, end), waypoints)
+    return count
+
+
+@inlined
+def _add_piece(
+    pieces: np.ndarray,
+    count: int,
+    blocks: tuple[int, int, int, int, int],
+    waypoints: tuple[int, int, int],
+) -> int:
+    """Append one piece. `blocks` are its columns CHUNK to END_BLOCK."""
+    if count < len(pieces):
+        piece = pieces[count]
+        piece[CHUNK], piece[SOURCE], piece[TARGET], piece[FIRST_BLOCK], piece[END_BLOCK] = blocks
+        piece[LEAVE], piece[VIA], piece[ENTER] = waypoints
+    return count + 1
+
+
+# These names have moved, and stay importable from here until their users import the new modules.
+from nimble_moe.planning.route_names import PLANNER, SOURCE_RAIL  # noqa: E402, F401
+from nimble_moe.planning.token_blocks import OUT_OF_RANGE, chunk_edges  # noqa: E402, F401

@@ -1,102 +1,159 @@
-"""What a dispatch or a combine asks of the links, the GPU's memory and the host.
+"""Counts what a dispatch or a combine asks of the links, the GPU's memory and the host.
 
-The stock path and every route of ours are described in the same terms, and pricing.py charges them
-by one formula. tests/planning/test_work.py checks these counts against the code as it runs.
+The stock path and all of nimble-moe's routes are described by the same counts, so that
+machine_model.py can time them by one formula. tests/planning/test_work.py checks the counts
+against the running code.
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from nimble_moe.planning.rails import Rails
-from nimble_moe.planning.schedule import EVERYONE
-from nimble_moe.planning.token_costs import TO_THE_RAIL, rows_by_hop, window_fences
+from nimble_moe.planning.round_costs import HOP_TO_RAIL, count_rounds, count_window_syncs
+from nimble_moe.planning.route_names import WINDOWS
+from nimble_moe.planning.schedule import ALL_RANKS
+from nimble_moe.planning.token_costs import rows_by_hop
 from nimble_moe.planning.token_planner import TokenTraffic
-from nimble_moe.planning.token_split import WINDOWS
 
-_STAMP_LAUNCHES = 2  # a rank writes its own stamp, and collects its mates'
+# In a combine through windows, a rank writes its stamp and collects those of its local peers.
+_STAMP_LAUNCHES = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Work:
-    """One way of a round trip. Counts are the busiest rank's, and leave out the count exchange."""
+class OperationCounts:
+    """The operations of one dispatch or one combine, without the count gather.
 
-    sent: np.ndarray  # [hops, senders, receivers] rows
+    Single numbers are those of the busiest rank.
+
+    Attributes:
+        sent: [hops, senders, receivers] rows.
+        row_bytes: the bytes of a row on the wire.
+        chunks: the number of chunks.
+        collectives: the number of collectives.
+        launches: the launches of kernels that move rows or stamp windows.
+        slices: the tensor slices that the host takes: one for each expert on the stock path, and
+            otherwise one for each peer and round.
+        touched: [ranks], the rows that the kernels read plus the rows that they write.
+        forwarded: [ranks], the part of `touched` that the next round must wait for.
+        fences: the number of fences. Only the window route has any.
+        fused: [ranks], the part of `touched` that happens as rows cross NVLink through windows.
+    """
+
+    sent: np.ndarray
     row_bytes: int
     chunks: int
     collectives: int
-    launches: int  # of kernels that move rows or stamp windows
-    slices: int  # of a tensor, which the host lists: one for each expert, or each peer and round
-    touched: np.ndarray  # [ranks]: the rows that those kernels read, plus those that they write
-    forwarded: np.ndarray  # [ranks]: the part of them that the next round must wait for
-    fences: int = 0  # only the window route has any
-    fused: np.ndarray | int = 0  # [ranks]: the part of `touched` that is done as rows cross NVLink
+    launches: int
+    slices: int
+    touched: np.ndarray
+    forwarded: np.ndarray
+    fences: int = 0
+    fused: np.ndarray | int = 0
 
 
-RoundTrip = tuple[Work, Work]  # a dispatch, and its combine
+class RoundTrip(NamedTuple):
+    """The operations of a dispatch and of its combine."""
+
+    dispatch: OperationCounts
+    combine: OperationCounts
 
 
 def stock_counts(ranks: int, experts: int) -> tuple[int, int]:
-    """Launches and slices. With one expert on each rank, Megatron skips its second sort."""
+    """Return the stock path's launches and slices in one direction.
+
+    With one expert on each rank, Megatron skips its second sort.
+    """
     return (2, experts) if experts > ranks else (1, 0)
 
 
 def route_counts(ranks: int, hops: int, chunks: int) -> tuple[int, int]:
-    """Launches and slices, for the schedule of dispatch/schedule.py."""
-    rounds = chunks + hops - 1
-    beside, forwarding = rounds - (chunks == 1), (rounds - 1) * (hops > 1)
-    return 2 + beside + forwarding, rounds * ranks  # the 2 are the first pack and the last delivery
+    """Return the launches and slices in one direction, for dispatch/schedule.py's schedule."""
+    rounds = count_rounds(chunks, hops)
+    first_and_last = 2  # the first packing and the last delivery
+    during_rounds = rounds - 1 if chunks == 1 else rounds
+    forwarding = rounds - 1 if hops > 1 else 0
+    return first_and_last + during_rounds + forwarding, rounds * ranks
 
 
 def stock_work(rows: np.ndarray, tokens: np.ndarray, experts: int, row_bytes: int) -> RoundTrip:
-    """Megatron's all-to-all dispatcher, with each permutation taken as one fused pass.
+    """Count the operations of Megatron's all-to-all dispatcher, with fused permutations.
 
     Args:
         rows: [senders, receivers], with every copy of a token counted.
-        tokens: [ranks], the tokens that each holds.
-        experts: those of the whole group.
-        row_bytes: those of a token.
+        tokens: [ranks], the tokens that each rank holds.
+        experts: the number of experts in the whole group.
+        row_bytes: the bytes of one token.
     """
     launches, slices = stock_counts(len(rows), experts)
     touched = tokens + rows.sum(1) + 2 * rows.sum(0) * (launches - 1)
-    # The weights have a collective of their own in a dispatch.
-    there = Work(rows[None], row_bytes, 1, 2, launches, slices, touched, 0 * touched)
-    return there, replace(there, sent=rows.T[None], collectives=1)
+    dispatch = OperationCounts(
+        sent=rows[None],
+        row_bytes=row_bytes,
+        chunks=1,
+        collectives=2,  # one for the rows, and one for their weights
+        launches=launches,
+        slices=slices,
+        touched=touched,
+        forwarded=np.zeros_like(touched),
+    )
+    return RoundTrip(dispatch, replace(dispatch, sent=rows.T[None], collectives=1))
 
 
 def route_work(
-    traffic: TokenTraffic, route: str, chunks: list[int], tokens: np.ndarray, copies: np.ndarray
+    traffic: TokenTraffic,
+    route: str,
+    chunk_counts: list[int],
+    tokens: np.ndarray,
+    copies: np.ndarray,
 ) -> list[RoundTrip]:
-    """A route of ours, in each of those numbers of chunks.
+    """Count the operations of one of nimble-moe's routes.
 
-    `tokens` [ranks] are those that each rank holds, and `copies` [ranks] the rows of its experts.
+    Args:
+        traffic: the dispatch, with all counts.
+        route: one of ROUTES.
+        chunk_counts: the numbers of chunks to count for.
+        tokens: [ranks], the tokens that each rank holds.
+        copies: [ranks], the rows that each rank's experts get.
+
+    Returns:
+        One round trip for each of `chunk_counts`.
     """
-    planner, (widest, plain) = traffic.planner, traffic.row_bytes
-    pieces, rails = traffic.pieces(route, 1, EVERYONE), planner.rails
-    sent, forwarded = rows_by_hop(pieces, traffic.counts, rails, planner.fabric, route == WINDOWS)
-    touched, hops = tokens + copies + sent.sum(axis=(0, 1)) + sent.sum(axis=(0, 2)), len(sent)
-    trips, back = [], sent.transpose(0, 2, 1)
-    for each in chunks:
-        counts = each + hops - 1, *route_counts(len(tokens), hops, each)
-        there, stamping = Work(sent, widest, each, *counts, touched, forwarded), 0
+    rails, fabric = traffic.planner.rails, traffic.planner.fabric
+    dispatch_bytes, combine_bytes = traffic.row_bytes
+    pieces = traffic.pieces(route, 1, ALL_RANKS)
+    sent, forwarded = rows_by_hop(pieces, traffic.counts, rails, fabric, route == WINDOWS)
+    touched = tokens + copies + sent.sum(axis=(0, 1)) + sent.sum(axis=(0, 2))
+    trips = []
+    for chunks in chunk_counts:
+        collectives = count_rounds(chunks, len(sent))
+        launches, slices = route_counts(len(tokens), len(sent), chunks)
+        dispatch = OperationCounts(
+            sent, dispatch_bytes, chunks, collectives, launches, slices, touched, forwarded
+        )
         if route == WINDOWS:
-            there, stamping = _through_windows(there, rails, copies), _STAMP_LAUNCHES
-        launches = there.launches + stamping
-        trips.append((there, replace(there, sent=back, row_bytes=plain, launches=launches)))
+            dispatch = _through_windows(dispatch, rails, copies)
+            launches = dispatch.launches + _STAMP_LAUNCHES
+        combine = replace(
+            dispatch, sent=sent.transpose(0, 2, 1), row_bytes=combine_bytes, launches=launches
+        )
+        trips.append(RoundTrip(dispatch, combine))
     return trips
 
 
-def _through_windows(work: Work, rails: Rails, copies: np.ndarray) -> Work:
-    """The same rows on the schedule of dispatch/window_schedule.py."""
+def _through_windows(work: OperationCounts, rails: Rails, copies: np.ndarray) -> OperationCounts:
+    """Recount the same rows for dispatch/window_schedule.py's schedule."""
     nodes, gpus = rails.members.shape
-    fences, collectives = window_fences(work.chunks, nodes > 1), work.chunks * (nodes > 1)
+    fences, collectives = count_window_syncs(work.chunks, nodes > 1)
+    launches_to_rail = work.chunks if work.sent[HOP_TO_RAIL].any() else 0
     from_local_peers = (work.sent.sum(0) * (rails.node_of[:, None] == rails.node_of)).sum(0)
     return replace(
         work,
         collectives=collectives,
-        launches=fences + work.chunks * bool(work.sent[TO_THE_RAIL].any()),
+        launches=fences + launches_to_rail,
         slices=collectives * nodes * gpus,
-        forwarded=0 * work.forwarded,
+        forwarded=np.zeros_like(work.forwarded),
         fences=fences,
         fused=from_local_peers + copies * (gpus - 1) // gpus,
     )

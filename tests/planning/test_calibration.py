@@ -14,7 +14,7 @@ from nimble_moe.bench.results import new_console
 from nimble_moe.cli import main
 from nimble_moe.planning.costs import GPU_COSTS, SLOWEST_INTRA_NODE_RATE, HostCosts
 from nimble_moe.planning.fabric import Fabric
-from nimble_moe.planning.pricing import Pricing
+from nimble_moe.planning.machine_model import MachineModel
 from nimble_moe.planning.published import all_to_alls, published_result_for
 from nimble_moe.planning.simulator import SCENARIOS, SLOW_NVLINK, WORST_PEER, Simulator
 from nimble_moe.planning.work import stock_work
@@ -54,13 +54,14 @@ def test_the_docs_table_is_what_the_script_prints(model, ranks):
 
 
 @pytest.mark.parametrize(("model", "ranks"), [("qwen3-235b", 8), ("deepseek-v3", 16)])
-def test_so_is_the_table_for_windows(model, ranks):
-    page = Path(__file__).parents[2] / "docs/windows.md"
+def test_the_docs_table_for_windows_is_what_the_script_prints(model, ranks):
+    page = ROOT / "docs/windows.md"
     assert script("predictions").window_row(model, ranks, 4096) in page.read_text()
 
 
 def seconds(preset, scenario, sent):
-    return Pricing(Fabric(Topology.load(preset)), SCENARIOS[scenario]).all_to_all(sent).links
+    """Return the time on the links of one all-to-all."""
+    return MachineModel(Fabric(Topology.load(preset)), SCENARIOS[scenario]).all_to_all(sent).links
 
 
 def test_one_nodes_gpus_share_the_cap_on_a_peer():
@@ -84,9 +85,12 @@ def test_nvlink_is_throttled_only_in_a_group_that_spans_a_network():
 
 
 def test_the_host_counts_before_the_first_rows_and_where_it_falls_behind():
-    pricing, host = Pricing(Fabric(Topology.load("h100:1")), GPU_COSTS), HostCosts(1, 0, 0, 2, 0)
+    machine, host = (
+        MachineModel(Fabric(Topology.load("h100:1")), GPU_COSTS),
+        HostCosts(1, 0, 0, 2, 0),
+    )
     rows, tokens = np.ones((8, 8), int), np.full(8, 4)
-    small, large = (pricing.round_trip(stock_work(rows, tokens, 8, n), host) for n in (1, 10**12))
+    small, large = (machine.round_trip(stock_work(rows, tokens, 8, n), host) for n in (1, 10**12))
     assert small.total == pytest.approx(1 + 3 * 2, rel=1e-3)  # three collectives
     assert large.host == 1 and large.links == pytest.approx(2 * 7000 / 450 / GPU_COSTS.nvlink_share)
     assert large.memory == pytest.approx(2 * (4 + 8) / 2 / 1.3)
@@ -100,15 +104,21 @@ def test_stock_pays_for_its_host_too():
         assert found.breakdown.host >= host.ahead(8, 1) > 100e-6
 
 
-def test_a_published_rival_is_shown_only_where_all_matches():
-    def rival(preset, ranks=16, tokens=4096, experts=256, row_bytes=14336, hot=False):
+def test_a_published_result_is_shown_only_if_hardware_and_shapes_match():
+    def published_microseconds(
+        preset, ranks=16, tokens=4096, experts=256, row_bytes=14336, hot=False
+    ):
         ids = np.arange(tokens * 8).reshape(tokens, 8) % (experts >> hot)
         found = published_result_for(
             Topology.load(preset, ranks), Routing(experts, [ids] * ranks), row_bytes
         )
         return found and round(1e6 * found.seconds)
 
-    assert [rival("h100"), rival("gb200"), rival("h100", 8)] == [1485 + 1688, 578 + 527, 661 + 624]
+    assert [
+        published_microseconds("h100"),
+        published_microseconds("gb200"),
+        published_microseconds("h100", 8),
+    ] == [1485 + 1688, 578 + 527, 661 + 624]
     others = [
         {"tokens": 2048},
         {"experts": 128},
@@ -116,21 +126,21 @@ def test_a_published_rival_is_shown_only_where_all_matches():
         {"hot": True},
         {"ranks": 128},
     ]
-    assert not any(rival("h100", **each) for each in others)
-    assert not any(map(rival, ["a100", "h800", "b200", "p5"]))
+    assert not any(published_microseconds("h100", **each) for each in others)
+    assert not any(map(published_microseconds, ["a100", "h800", "b200", "p5"]))
 
 
-def test_simulate_prints_ranges_and_the_rival(capsys):
+def test_simulate_prints_ranges_and_the_published_result(capsys):
     arguments = ["simulate", "deepseek-v3", "--topology", "h100:2", "--steps", "1"]
     assert main([*arguments, "--json"]) == 0
     (case,) = json.loads(capsys.readouterr().out)["cases"]
-    stock, ours = case["entrants"]["direct"], case["entrants"]["nimble-moe"]
+    stock, nimble = case["entrants"]["direct"], case["entrants"]["nimble-moe"]
     # The published stock times are 5,774 and 5,628 µs, without permutation or host time.
     assert stock["waits_for"]["links"] == pytest.approx(11.402e-3, rel=0.15)
-    gains = np.divide(stock["seconds_range"], ours["seconds_range"])
+    gains = np.divide(stock["seconds_range"], nimble["seconds_range"])
     assert case["over_direct_range"] == sorted(gains) and case["over_direct"] == gains[0]
-    assert ours["scenarios"]["slow_nvlink"]["over_direct"] < gains.min()
-    assert f"busy for {ours['waits_for']['links'] / ours['median_seconds']:.0%}" in limit(case)
+    assert nimble["scenarios"]["slow_nvlink"]["over_direct"] < gains.min()
+    assert f"busy for {nimble['waits_for']['links'] / nimble['median_seconds']:.0%}" in limit(case)
     show(new_console(), case)
     printed = capsys.readouterr().out
     assert "{:.2f}x to {:.2f}x over direct".format(*sorted(gains)) in printed

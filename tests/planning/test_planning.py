@@ -13,7 +13,7 @@ from nimble_moe.planning.costs import CPU_COSTS, GPU_COSTS
 from nimble_moe.planning.layout import build_layout
 from nimble_moe.planning.optimum import optimum
 from nimble_moe.planning.pipeline import choose_pipeline
-from nimble_moe.planning.schedule import EVERYONE, cut
+from nimble_moe.planning.schedule import ALL_RANKS, cut
 from nimble_moe.planning.scheduler import Scheduler
 from nimble_moe.planning.simulator import bound, break_even, line_rate, predict
 from nimble_moe.topology.presets import PRESETS
@@ -28,6 +28,7 @@ SMALL_NODE = {"gpus_per_node": 2} | {key: PRESETS["testbed"][key] for key in ("n
 
 
 def preset(name, **changes):
+    """Return a preset topology with some of its keys replaced."""
     return Topology.from_dict(PRESETS[name] | changes)
 
 
@@ -52,6 +53,7 @@ TOPOLOGIES = [
 
 
 def workloads(kind, topology, rng):
+    """Yield eight sets of arguments for `Planner.plan`, with traffic of one kind."""
     ranks = np.arange(topology.ranks)
     size = len(ranks)
     for case in range(8):
@@ -129,7 +131,7 @@ def test_on_pure_rails_no_hop_changes_rail_between_nodes():
         Planner(Topology.load("testbed-rail"), [0, 5])
 
 
-def test_under_pxn_a_round_trip_is_spread_though_one_way_needs_nothing():
+def test_under_pxn_a_round_trip_is_spread_even_if_the_dispatch_alone_is_not():
     traffic = np.zeros((8, 8), int)
     traffic[0, 4:] = 100 * MB
     assert Planner(PAPER).plan(traffic).direct
@@ -212,10 +214,12 @@ def test_a_schedule_forwards_only_what_has_arrived_and_delivers_each_row_once(to
     units += one_pair(topology.ranks, 1, topology.ranks - 1, 5000)
     plan = Planner(topology, config=Config(min_bytes=0)).plan(units)
     pipeline = choose_pipeline(plan, CPU_COSTS, rounds=6)
-    hops, ours = (cut(plan, pipeline, units, rank).hops for rank in (EVERYONE, 2))
+    hops, for_rank = (cut(plan, pipeline, units, rank).hops for rank in (ALL_RANKS, 2))
     columns = ["round", "sender", "receiver", "source", "target", "start", "rows"]
-    mine = [each[(each["sender"] == 2) | (each["receiver"] == 2)][columns] for each in (hops, ours)]
-    assert mine[0].tolist() == mine[1].tolist()
+    own_hops = [
+        each[(each["sender"] == 2) | (each["receiver"] == 2)][columns] for each in (hops, for_rank)
+    ]
+    assert own_hops[0].tolist() == own_hops[1].tolist()
     delivered = np.zeros((*units.shape, units.max()), int)
     np.fill_diagonal(units, 0)  # what a rank keeps takes no hop
     for t, sender, receiver, source, target, start, rows, parent in hops.tolist():
@@ -234,11 +238,11 @@ def test_every_rank_counts_the_same_rows_though_it_keeps_only_its_own_hops(topol
     units = skewed(0, [900, *[100] * (size - 1)], np.ones(2 * size), top_k=3).copies()
     plan = planner.plan(units * 2048)
     pipeline = choose_pipeline(plan, CPU_COSTS, rounds=6)
-    whole = cut(plan, pipeline, units, EVERYONE)
+    whole = cut(plan, pipeline, units, ALL_RANKS)
     for rank in range(size):
-        ours = cut(plan, pipeline, units, rank)
-        assert np.array_equal(ours.rows, whole.rows)
-        assert build_layout(ours, rank).rounds == build_layout(whole, rank).rounds
+        for_rank = cut(plan, pipeline, units, rank)
+        assert np.array_equal(for_rank.rows, whole.rows)
+        assert build_layout(for_rank, rank).rounds == build_layout(whole, rank).rounds
 
 
 def test_fast_links_get_few_rounds_and_small_transfers_none():
@@ -251,12 +255,14 @@ def test_fast_links_get_few_rounds_and_small_transfers_none():
 
 @pytest.mark.parametrize("workload", [one_pair(8, 0, 4, 50_000), granite(0, [1024] * 8)])
 def test_predictions_lie_between_the_bound_and_direct(workload):
-    ours, stock = (predict(TESTBED, CPU_COSTS, each, workload, 2048) for each in (Config(), None))
-    assert bound(TESTBED, workload, 2048) < ours < line_rate(TESTBED, workload, 2048) < stock
+    nimble, stock = (predict(TESTBED, CPU_COSTS, each, workload, 2048) for each in (Config(), None))
+    assert bound(TESTBED, workload, 2048) < nimble < line_rate(TESTBED, workload, 2048) < stock
     even = break_even(PAPER, GPU_COSTS, Config(), workload)
     for row_bytes, wins in ((even // 2, False), (even * 2, True)):
-        ours, stock = (predict(PAPER, GPU_COSTS, c, workload, row_bytes) for c in (Config(), None))
-        assert (ours < stock) == wins
+        nimble, stock = (
+            predict(PAPER, GPU_COSTS, c, workload, row_bytes) for c in (Config(), None)
+        )
+        assert (nimble < stock) == wins
 
 
 def test_planning_and_the_command_line_do_not_import_torch():

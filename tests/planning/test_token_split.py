@@ -6,21 +6,20 @@ import pytest
 from nimble_moe import Config, Topology
 from nimble_moe.planning.costs import GPU_COSTS
 from nimble_moe.planning.optimum import optimum
+from nimble_moe.planning.route_names import ONE_HOP, PLANNER, RAILS, ROUTES, SOURCE_RAIL
 from nimble_moe.planning.routing_counts import token_traffic
-from nimble_moe.planning.schedule import EVERYONE
+from nimble_moe.planning.schedule import ALL_RANKS
 from nimble_moe.planning.scheduler import LinkConditions
+from nimble_moe.planning.token_blocks import OTHER_NODES, ROWS, BlockCounts, chunk_edges
 from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.planning.token_split import (
     END_BLOCK,
     ENTER,
     FIRST_BLOCK,
     LEAVE,
-    ONE_HOP,
-    PLANNER,
-    RAILS,
     SOURCE,
-    SOURCE_RAIL,
     TARGET,
+    split,
 )
 from nimble_moe.workloads.routing import Routing, balanced
 from tests.planning.test_planning import TOPOLOGIES, preset
@@ -34,13 +33,14 @@ def traffic_on(topology, routing, conditions=None, **settings):
 
 
 def ragged(topology, experts=128, top_k=8):
+    """Return a routing in which the ranks hold very different numbers of tokens."""
     shares = np.random.default_rng(0).lognormal(0, 1, topology.ranks)
     return balanced(0, np.rint(shares / shares.mean() * 1024).astype(int), experts, top_k)
 
 
 def busiest_nic(traffic, route):
     nics = [".nic" in link.name for link in traffic.planner.fabric.links]
-    return traffic.load(route).busy[0, :, :-1].sum(axis=0)[nics].max() * 14336
+    return traffic.load(route).link_seconds[0, :, :-1].sum(axis=0)[nics].max() * 14336
 
 
 @pytest.mark.parametrize("nodes", [2, 4])
@@ -52,9 +52,28 @@ def test_the_closed_form_is_near_the_lp(nodes, slow):
         assert busiest_nic(traffic, RAILS) <= 1.08 * optimum(traffic.plan).seconds
 
 
+def test_the_worked_example_of_the_closed_form():
+    """The example is in the docstring of token_split.py."""
+    planner = TokenPlanner(Topology.load("testbed"), [0, 1, 4, 5], Config(), GPU_COSTS)
+    second_node, blocks = 5, 8  # the targets are four ranks, and then two nodes
+    rows = np.zeros((4, planner.targets, blocks), np.int32)
+    rows[0, second_node], rows[1, second_node] = 100, 25
+    summary = np.zeros((4, 3, 5), np.int32)
+    summary[:, ROWS, OTHER_NODES] = rows.sum(axis=(1, 2))
+    offsets = blocks * np.arange(4 * planner.targets, dtype=np.int32).reshape(4, -1)
+    counts = BlockCounts(rows.cumsum(2, np.int32).ravel(), offsets, summary, blocks)
+    shares, edges = planner.lane_shares().shares, chunk_edges(4, blocks, 1)
+    pieces = split(planner.rails, counts, edges, ROUTES.index(RAILS), shares, 0.0, ALL_RANKS)
+    assert pieces[:, [SOURCE, FIRST_BLOCK, END_BLOCK, LEAVE, ENTER]].tolist() == [
+        [0, 0, 5, 0, 2],
+        [1, 0, 8, 1, 3],
+        [0, 5, 8, 1, 3],
+    ]
+
+
 def test_even_sources_stay_on_their_rails():
     traffic = traffic_on(Topology.load("h100:8"), balanced(0, [4096] * 64, 256, 8))
-    pieces = traffic.pieces(RAILS, 2, EVERYONE)
+    pieces = traffic.pieces(RAILS, 2, ALL_RANKS)
     assert (pieces[:, LEAVE] == pieces[:, SOURCE]).all()
     assert {each.route for each in traffic.candidates(traffic.routes())} == {ONE_HOP, RAILS}
 
@@ -91,11 +110,11 @@ def test_each_rank_finds_its_own_pieces_from_its_nodes_counts(topology):
     traffic = traffic_on(topology, ragged(topology, 2 * topology.ranks, 3))
     planner, counts, size = traffic.planner, traffic.counts, topology.ranks
     for route in planner.routes():
-        whole = traffic.pieces(route, 3, EVERYONE)
-        dealt = np.zeros((size, planner.targets, counts.blocks), int)
+        whole = traffic.pieces(route, 3, ALL_RANKS)
+        assigned = np.zeros((size, planner.targets, counts.blocks), int)
         for source, target, first, end in whole[:, [SOURCE, TARGET, FIRST_BLOCK, END_BLOCK]]:
-            dealt[source, target, first:end] += 1
-        assert dealt.max() == 1
+            assigned[source, target, first:end] += 1
+        assert assigned.max() == 1
         for rank in range(size) if route != PLANNER else ():
             known = np.zeros(counts.at.shape, bool)
             for source in range(size):
@@ -103,14 +122,14 @@ def test_each_rank_finds_its_own_pieces_from_its_nodes_counts(topology):
             hidden = np.where(known.ravel().repeat(counts.blocks), counts.ends, -99)
             traffic.counts = counts._replace(ends=hidden)
             own, node = traffic.pieces(route, 3, rank), size + planner.fabric.node_of[rank]
-            ours = [
+            passing_rank = [
                 each[
                     (each[:, [SOURCE, TARGET, LEAVE, ENTER]] == rank).any(1)
                     | (each[:, TARGET] == node)
                 ]
                 for each in (own, whole)
             ]
-            assert np.array_equal(*ours)
+            assert np.array_equal(*passing_rank)
         traffic.counts = counts
 
 

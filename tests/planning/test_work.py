@@ -15,9 +15,9 @@ from nimble_moe import Config, Dispatcher, Topology
 from nimble_moe.dispatch.handle import DispatchHandle
 from nimble_moe.group.context import transport_for
 from nimble_moe.planning.costs import CPU_COSTS
+from nimble_moe.planning.route_names import ONE_HOP, RAILS, SOURCE_RAIL, WINDOWS
 from nimble_moe.planning.routing_counts import token_traffic
 from nimble_moe.planning.token_planner import TokenPlanner
-from nimble_moe.planning.token_split import ONE_HOP, RAILS, SOURCE_RAIL, WINDOWS
 from nimble_moe.planning.work import route_work, stock_work
 from nimble_moe.workloads.routing import balanced
 from tests.dispatch.test_routes import pinned
@@ -28,8 +28,8 @@ EVEN, RAGGED = [256] * 4, [1000, 40] * 2
 ROUTES = {ONE_HOP: EVEN, SOURCE_RAIL: EVEN, RAILS: RAGGED, WINDOWS: RAGGED}  # of one to four hops
 
 
-def on_our_routes(topology):
-    """Collectives and fences, launches, and rows read or written, in dispatches and combines."""
+def count_on_each_route(topology):
+    """Count collectives and fences, launches, and rows read or written, in both directions."""
     found, transport, counted = {}, transport_for(None), Counter()
     issue_rounds = DispatchHandle._rounds
 
@@ -54,27 +54,27 @@ def on_our_routes(topology):
             config = Config(topology=topology, min_bytes=len(found), **settings)  # a new group
             dispatcher = Dispatcher(8, config=config)
             inputs = torch.ones(len(ids), HIDDEN), ids, torch.ones(ids.shape)
-            routed, there = count(dispatcher.dispatch, *inputs)
-            found[route, chunks] = there, count(dispatcher.combine, routed.tokens, routed)[1]
+            routed, in_dispatch = count(dispatcher.dispatch, *inputs)
+            found[route, chunks] = in_dispatch, count(dispatcher.combine, routed.tokens, routed)[1]
     return found
 
 
-def test_our_routes_do_the_work_that_they_are_charged():
+def test_each_route_runs_the_operations_that_the_simulator_counts():
     topology = topology_file(2, 2)
-    found = run_ranks(4, on_our_routes, topology)
+    found = run_ranks(4, count_on_each_route, topology)
     planner = TokenPlanner(Topology.load(topology), None, Config(), CPU_COSTS)
     for hops, (route, tokens) in enumerate(ROUTES.items(), 1):
         routing = balanced(0, tokens, 8, 4)
         traffic = token_traffic(planner, routing, 4 * HIDDEN)
         ends, is_spread = (np.array(tokens), routing.copies().sum(0)), tokens is RAGGED
         for chunks, trip in zip(CHUNKS, route_work(traffic, route, CHUNKS, *ends), strict=True):
-            for way, work in enumerate(trip):
+            for direction, work in enumerate(trip):
                 collectives, launches, touched = np.transpose(
-                    [r[route, chunks][way] for r in found]
+                    [r[route, chunks][direction] for r in found]
                 )
                 assert len(work.sent) == hops
-                # A dispatch has the count exchange besides.
-                assert collectives.max() == work.collectives + work.fences + (way == 0)
+                # A dispatch also has the count gather.
+                assert collectives.max() == work.collectives + work.fences + (direction == 0)
                 # When rows are spread, no rank need have work in every step.
                 assert 0 <= work.launches - launches.max() <= is_spread
                 # The simulator cuts other blocks of tokens, so it spreads slightly other rows.
@@ -101,6 +101,7 @@ class RowOperations(TorchDispatchMode):
 
 
 def on_megatron():
+    """Count the same for Megatron's dispatcher, with one and with three experts on a rank."""
     from megatron.core import parallel_state
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
@@ -121,22 +122,29 @@ def on_megatron():
             small_config(num_moe_experts=2 * local, moe_router_topk=2),
             ProcessGroupCollection.use_mpu_process_groups(),
         )
-        with RowOperations() as there:
+        with RowOperations() as in_dispatch:
             sent = stock.token_dispatch(*stock.dispatch_preprocess(tokens, chosen, chosen.float()))
             rows = stock.dispatch_postprocess(*sent)[0]
-        with RowOperations() as back:
+        with RowOperations() as in_combine:
             stock.combine_postprocess(stock.token_combine(stock.combine_preprocess(rows)))
-        found[2 * local] = [(way.collectives, way.launches, way.touched) for way in (there, back)]
+        found[2 * local] = [
+            (direction.collectives, direction.launches, direction.touched)
+            for direction in (in_dispatch, in_combine)
+        ]
     return found
 
 
 @pytest.mark.skipif(not find_spec("megatron"), reason="needs Megatron")
-def test_megatron_does_the_work_that_stock_is_charged():
+def test_megatron_runs_the_operations_that_the_simulator_counts_for_stock():
     for rank, found in enumerate(run_ranks(2, on_megatron)):
         for experts, counted in found.items():
             rows = balanced(0, [40, 24], experts, 2).copies()
-            there, back = stock_work(rows, np.array([40, 24]), experts, 4 * HIDDEN)
+            in_dispatch, in_combine = stock_work(rows, np.array([40, 24]), experts, 4 * HIDDEN)
             assert counted == [
-                (there.collectives + 1, there.launches, there.touched[rank]),  # and the gather
-                (back.collectives, back.launches, back.touched[rank]),
+                (
+                    in_dispatch.collectives + 1,
+                    in_dispatch.launches,
+                    in_dispatch.touched[rank],
+                ),  # and the gather
+                (in_combine.collectives, in_combine.launches, in_combine.touched[rank]),
             ]
