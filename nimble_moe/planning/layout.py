@@ -12,7 +12,7 @@ import numpy as np
 
 from nimble_moe.planning.jit import compiled, inner
 from nimble_moe.planning.schedule import (
-    HOP,
+    HOP_FIELDS,
     NUM_ROWS,
     RECEIVE,
     RECEIVER,
@@ -73,7 +73,7 @@ def build_layout(schedule: Schedule, rank: int) -> Layout:
         The layout. Its offsets are indexed like `schedule.hops`.
     """
     send_rows, receive_rows = schedule.buffer_sizes[:, rank].tolist()
-    hops = schedule.hops.view(np.int64).reshape(-1, len(HOP))
+    hops = schedule.hops.view(np.int64).reshape(-1, len(HOP_FIELDS))
     splits, offsets, totals, relayed = _place_hops(hops, rank, schedule.rows.shape, send_rows)
     in_use = schedule.rows[SEND].any(axis=1).tolist()
     rounds = [

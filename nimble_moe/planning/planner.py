@@ -94,7 +94,7 @@ class Plan:
             bundle = self.routes.bundle_of[source, target]
             ends = self.shares[bundle].cumsum()
             amounts = np.diff(np.rint(ends / ends[-1] * self.demand[source, target]), prepend=0)
-            for path in np.flatnonzero(amounts):
+            for path in np.flatnonzero(amounts).tolist():
                 flows[self._ranks_on_path(source, target, path)] += int(amounts[path])
         return list(flows.items())
 

@@ -20,10 +20,10 @@ from nimble_moe.planning.planner import Plan
 
 # In `round`, `sender` sends `receiver` the `rows` rows from `start` on of the flow from `source` to
 # `target`. `parent` is the index of the hop that brought them to the sender, or FROM_INPUT.
-_HOP_FIELDS = ("round", "sender", "receiver", "source", "target", "start", "rows", "parent")
-HOP = np.dtype([(name, np.int64) for name in _HOP_FIELDS])
+HOP_FIELDS = ("round", "sender", "receiver", "source", "target", "start", "rows", "parent")
+HOP = np.dtype([(name, np.int64) for name in HOP_FIELDS])
 # Compiled code sees the hops as an int64 matrix with these columns.
-ROUND, SENDER, RECEIVER, SOURCE, TARGET, START, NUM_ROWS, PARENT = range(len(_HOP_FIELDS))
+ROUND, SENDER, RECEIVER, SOURCE, TARGET, START, NUM_ROWS, PARENT = range(len(HOP_FIELDS))
 FROM_INPUT = -1
 ALL_RANKS = -1  # in place of a rank: keep the hops of every rank
 SEND, RECEIVE = range(2)  # the first axis of arrays that cover both directions
@@ -105,7 +105,7 @@ def cut(plan: Plan, pipeline: Pipeline, units: np.ndarray, rank: int = ALL_RANKS
     units = np.ascontiguousarray(units, np.int64)
     capacity = 64 * size * rounds  # a generous guess is free, as unused pages are never touched
     while True:
-        hops = np.empty((capacity, len(_HOP_FIELDS)), np.int64)
+        hops = np.empty((capacity, len(HOP_FIELDS)), np.int64)
         rows = np.zeros((2, rounds, size), np.int64)
         count = _write_schedule(plan.routes, plan.shares, units, pipeline.weights, hops, rows, rank)
         if count <= capacity:
