@@ -238,7 +238,7 @@ class NimbleRunner:
         return self.dispatcher.combine(routed.tokens, routed)
 
     def __str__(self) -> str:
-        route, chunks = self.dispatcher._context.accounts.stats.route
+        route, chunks = self.dispatcher._context.stats.route
         return str(token_planner.Candidate(ROUTES[route], chunks))
 
 

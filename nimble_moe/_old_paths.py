@@ -13,7 +13,7 @@ from typing import Any
 _NEW_HOMES = {
     "exchange": None,
     "exchange.all_to_all": "nimble_moe",
-    "exchange.channel": "nimble_moe.group.context",
+    "exchange.channel": "nimble_moe.group.registry",
     "exchange.dispatcher": "nimble_moe",
     "exchange.sensors": "nimble_moe",
     "exchange.splits": "nimble_moe.alltoall.splits",

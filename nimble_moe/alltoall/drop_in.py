@@ -25,7 +25,6 @@ from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
 from nimble_moe.transport.streams import capturing
 from nimble_moe.transport.tensor_forms import is_opaque, refuse_func_transforms
 
-_ = Route  # TEMPORARY: it has moved to autograd.py
 
 
 def all_to_all_single(

@@ -93,11 +93,11 @@ class _Runner:
         seconds = self.time_step()
         context = self._context
         rates = context.conditions(context.scheduler(self._job.device, round_trip=False)).rates
-        return _ObservedStep(seconds, rates is not None, bool(context.accounts.stats.health.links))
+        return _ObservedStep(seconds, rates is not None, bool(context.stats.health.links))
 
     def collect_reports(self) -> None:
         """Add the links that are degraded now to `reported`."""
-        links = self._context.accounts.stats.health.links
+        links = self._context.stats.health.links
         self.reported |= {name: str(link) for name, link in links.items()}
 
 
@@ -205,7 +205,7 @@ def _run_slow_nvlinks(job: Job, size: Size, num_steps: int | None) -> Figures:
     direct = [time_step(DIRECT, step)[0] for step in range(2 * num_layers)]
     direct_by_layer = np.minimum(direct[:num_layers], direct[num_layers:])
     gains = np.resize(direct_by_layer, len(nimble)) / nimble
-    route, num_chunks = context_for(job.transport, tuned).accounts.stats.route or (0, 1)
+    route, num_chunks = context_for(job.transport, tuned).stats.route or (0, 1)
     return {
         "calls": len(gains),
         "first": float(np.median(gains[:3])),

@@ -49,6 +49,7 @@ from nimble_moe.planning.token_split import (
     WINDOWS,
     chunk_edges,
 )
+from nimble_moe.telemetry.totals import record_planning_time
 from nimble_moe.transport.streams import capturing
 from nimble_moe.transport.tensor_forms import materialized
 
@@ -125,7 +126,7 @@ class DispatchContext:
         handle, first_pass = self._plan(
             context, counted, selection.candidate.route, selection.chunks
         )
-        context.accounts.planned_in(time.perf_counter() - began)
+        record_planning_time(time.perf_counter() - began)
         call.timing = context.timing
         outputs = handle.scatter(call, inputs.tokens, inputs.weights, first_pass)
 
@@ -150,7 +151,7 @@ class DispatchContext:
         )
         began = time.perf_counter()
         selection = self.selector.preview(counted.traffic)
-        context.accounts.planned_in(time.perf_counter() - began)
+        record_planning_time(time.perf_counter() - began)
         self._record_stats(context, layer, counted, selection)
 
     def run_round_trips(
@@ -209,12 +210,7 @@ class DispatchContext:
                 "A dispatch cannot be captured in a CUDA graph, since its sizes change with every "
                 "step. Capture the layers around it instead."
             )
-        if context.config.debug:
-            # A count gather differs in length from the check that other calls make in debug mode,
-            # so first make sure that all ranks are in a dispatch.
-            check_same_call(context.transport, "a dispatch", self._device)
-
-        metadata = MetadataExchange(context.transport, "a dispatch", self._device, steering)
+        metadata = context.dispatch_metadata(self._device, steering)
         try:
             setup = self._check_inputs(context, metadata, inputs, grad_enabled)
             kernels = setup.kernels
@@ -226,7 +222,7 @@ class DispatchContext:
         counts = self.counter.exchange(metadata, kernels, ids, gather_all)
 
         if self._layer_awaiting_load is not None:
-            context.accounts.stats.add_load(self._layer_awaiting_load, counts.previous_load)
+            context.stats.add_load(self._layer_awaiting_load, counts.previous_load)
             self._layer_awaiting_load = None
         volume = volume_of(counts.block_counts.summary, self.planner.rails.node_of)
         self._check_counts(context, counts, volume, top_k=ids.shape[1])
@@ -329,8 +325,7 @@ class DispatchContext:
         transport = context.transport
         num_tokens, top_k = counted.expert_ids.shape
         # One hop uses the backend's all-to-all if over half of all pairs of ranks have rows.
-        num_pairs = transport.size * (transport.size - 1)
-        is_dense = route == ONE_HOP and 2 * counted.traffic.volume.pairs > num_pairs
+        is_dense = route == ONE_HOP and counted.traffic.volume.pairs > context.dense_pair_threshold
         # Stock's path is one hop, so in exact mode any other route counts as relayed.
         is_exact_detour = route != ONE_HOP and self.planner.config.mode == "exact"
         transport.order.dispatches += 1
@@ -393,17 +388,16 @@ class DispatchContext:
     ) -> None:
         """Add the call to the group's stats, and to its recording if there is one."""
         _, ids, counts, traffic = counted
-        accounts = context.accounts
         context.tuner.chose(selection.candidate.route, selection.chunks)
         if not recomputing():
-            accounts.record(layer, ids, self._num_experts, traffic.row_bytes[1])
-            accounts.stats.routed_rows += traffic.volume.copies
+            context.recording.add_call(layer, ids, self._num_experts, traffic.row_bytes[1])
+            context.stats.routed_rows += traffic.volume.copies
             if counts.rows_by_source is None:
                 self._layer_awaiting_load = layer
             else:
-                accounts.stats.add_load(layer, counts.rows_by_source.sum(axis=0))
-        if counts.rows_by_source is not None and accounts.stats.budget.is_due():
-            with accounts.stats.budget.spending():
-                accounts.stats.add_snapshot(
+                context.stats.add_load(layer, counts.rows_by_source.sum(axis=0))
+        if counts.rows_by_source is not None and context.stats.budget.is_due():
+            with context.stats.budget.spending():
+                context.stats.add_snapshot(
                     *dispatch_snapshot(traffic, selection.candidate, counts.rows_by_source)
                 )

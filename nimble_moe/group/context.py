@@ -19,7 +19,6 @@ from nimble_kernels import Kernels, choose_kernels
 from nimble_moe import __version__
 from nimble_moe.config import SPREADING, Config
 from nimble_moe.errors import NimbleError
-from nimble_moe.group.accounts import Accounts
 from nimble_moe.group.gather_backoff import GatherBackoff
 from nimble_moe.group.local_monitor import LocalMonitor
 from nimble_moe.group.log_once import LogOnce
@@ -127,10 +126,6 @@ class GroupContext:
 
     def __deepcopy__(self, memo: dict) -> "GroupContext":
         return self
-
-    @property
-    def accounts(self) -> Accounts:  # TEMPORARY
-        return Accounts(self)
 
     @property
     def knows_links(self) -> bool:
@@ -350,7 +345,3 @@ def _costs_for(device: torch.device) -> Costs:
     return CPU_COSTS if device.type == "cpu" else GPU_COSTS
 
 
-def __getattr__(name: str) -> Any:  # TEMPORARY: these have moved to registry.py
-    if name not in ("transport_for", "context_for", "joining_group", "forget"):
-        raise AttributeError(name)
-    return getattr(import_module("nimble_moe.group.registry"), name)

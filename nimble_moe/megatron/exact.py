@@ -19,6 +19,7 @@ from nimble_moe.group.accounts import recomputing
 from nimble_moe.group.binding import GroupBinding
 from nimble_moe.patching import patch_attribute
 from nimble_moe.telemetry.timestamps import AsyncHostCopy
+from nimble_moe.transport.custom_ops import hidden_from_modes
 from nimble_moe.transport.streams import capturing
 
 
@@ -56,7 +57,8 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
         def gather(counts: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             gathered = stock_gather(counts, *args, **kwargs)
             if not (recomputing() or capturing(gathered)):
-                self._pending_counts.append(AsyncHostCopy(gathered))
+                with hidden_from_modes():
+                    self._pending_counts.append(AsyncHostCopy(gathered))
             return gathered
 
         with patch_attribute(token_dispatcher, "gather_from_sequence_parallel_region", gather):
@@ -67,7 +69,7 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
         self._route = None
         while self._pending_counts and self._pending_counts[0].stamp.has_passed():
             counts = self._pending_counts.popleft().host.view(-1, self.num_experts)
-            stats = self._binding.context.accounts.stats
+            stats = self._binding.context.stats
             stats.add_dispatch(self.layer_name(), counts.sum(0).long().numpy())
         with patch_attribute(token_dispatcher, "all_to_all", self._dispatch_all_to_all):
             return super().token_dispatch(*args, **kwargs)

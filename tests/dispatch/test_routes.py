@@ -69,7 +69,7 @@ def on_every_route():
                     dispatcher = released_bits.dispatcher_for(case, **settings)
                     for _ in range(2):  # only the first call gathers all counts
                         found.setdefault(case, set()).add(released_bits.digest(dispatcher, case))
-                assert dispatcher._context.accounts.stats.route == (ROUTES.index(route), chunks)
+                assert dispatcher._context.stats.route == (ROUTES.index(route), chunks)
     return found
 
 
@@ -84,7 +84,7 @@ def fixed_by_the_setting():
         dispatcher = released_bits.dispatcher_for(case, rounds=6, **setting)
         for _ in range(3):
             assert released_bits.digest(dispatcher, case) == RELEASED[case]
-            taken.setdefault(route, set()).add(ROUTES[dispatcher._context.accounts.stats.route[0]])
+            taken.setdefault(route, set()).add(ROUTES[dispatcher._context.stats.route[0]])
     return taken
 
 
@@ -104,7 +104,7 @@ def on_every_fabric():
                 for _ in range(2):
                     tokens = rng.permutation([160, 30, 9, 9, 1, 0])
                     check_against_oracle(dispatcher, [rng.integers(-1, 12, (n, 3)) for n in tokens])
-                    longest = max(longest, dispatcher._context.accounts.stats.route[1])
+                    longest = max(longest, dispatcher._context.stats.route[1])
     return longest
 
 

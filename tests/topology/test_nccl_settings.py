@@ -141,7 +141,7 @@ def test_on_grace_pxn_goes_through_the_cpu(build, monkeypatch):
 def test_which_network_nccl_uses(build, conf, efa, usable):
     make_efa(build(table(), conf), 4 * efa)
     assert sum(not port.unused_because for port in sysfs.ports()) == usable
-    assert [each.level for each in local.nccl_settings()] == ["ok" if usable else "PROBLEM"]
+    assert [each.level for each in local.check_nccl_settings()] == ["ok" if usable else "PROBLEM"]
 
 
 @pytest.mark.parametrize(
