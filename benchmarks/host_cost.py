@@ -41,11 +41,11 @@ from megatron_train import small_config
 from nimble_kernels import HOST, TRITON
 from nimble_moe.dispatch.counts import TokenCounter
 from nimble_moe.group import context
-from nimble_moe.group.metadata_exchange import HEADER
+from nimble_moe.group.metadata_exchange import HEADER_LENGTH
 from nimble_moe.planning import token_planner
 from nimble_moe.planning.costs import GPU_COSTS
+from nimble_moe.planning.route_names import ROUTES
 from nimble_moe.planning.token_planner import TokenTraffic
-from nimble_moe.planning.token_split import ROUTES
 from nimble_moe.transport import collectives
 from nimble_moe.workloads.routing import Routing, skewed, zipf
 
@@ -153,7 +153,7 @@ class MockPeers:
         # Both are keyed by whether a call gathers all counts.
         self._records: dict[bool, np.ndarray] = {}
         self._header_indices = {
-            gather_all: layout.record_starts[:, None] + np.arange(HEADER)
+            gather_all: layout.record_starts[:, None] + np.arange(HEADER_LENGTH)
             for gather_all, layout in self._counters[RANK]._layouts.items()
         }
 
@@ -162,7 +162,9 @@ class MockPeers:
         for gather_all in (False, True):
             records = []
             for counter, ids in zip(self._counters, routing.expert_ids, strict=True):
-                packed, _, _ = counter.count(HOST, torch.from_numpy(ids), [0] * HEADER, gather_all)
+                packed, _, _ = counter.count(
+                    HOST, torch.from_numpy(ids), [0] * HEADER_LENGTH, gather_all
+                )
                 if not gather_all:
                     packed = packed.split(counter._layouts[False].send_splits)[RANK]
                 records.append(packed.numpy())
@@ -172,7 +174,7 @@ class MockPeers:
         """Fill a count gather's output. All ranks get the header in `prefix`, and so they agree."""
         flat = received.numpy()
         flat[:] = self._records[gather_all]
-        flat[self._header_indices[gather_all]] = prefix[:HEADER]
+        flat[self._header_indices[gather_all]] = prefix[:HEADER_LENGTH]
 
 
 class NimbleRunner:

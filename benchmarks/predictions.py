@@ -10,9 +10,11 @@ import argparse
 import os
 from unittest.mock import patch
 
-from nimble_moe.bench.cases import DIRECT, NIMBLE, Size, make_cases
+from nimble_moe.bench.case import Size
+from nimble_moe.bench.cases import make_cases
+from nimble_moe.bench.entrants import DIRECT, NIMBLE
 from nimble_moe.bench.forecast import forecast
-from nimble_moe.bench.results import format_range, format_ratio, format_seconds
+from nimble_moe.bench.formatting import format_range, format_ratio, format_seconds
 from nimble_moe.planning.costs import GPU_COSTS
 from nimble_moe.planning.simulator import SLOW_NVLINK
 from nimble_moe.topology import Topology

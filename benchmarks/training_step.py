@@ -144,7 +144,7 @@ class StepBenchmark(ABC):
 
         from nimble_moe.bench.job import Job
         from nimble_moe.bench.results import Links
-        from nimble_moe.group.context import transport_for
+        from nimble_moe.group.registry import transport_for
 
         self.init_distributed()
         source = os.environ["NIMBLE_TOPOLOGY"]
@@ -176,7 +176,7 @@ def _routing(step: int, layer: int) -> Routing:
 def _all_to_all_at_line_rate(output: Any, input: Any, **options: Any) -> None:
     """Stand in for torch's all_to_all_single, with the same direct sends but at full duplex."""
     from nimble_moe.alltoall.splits import side_of
-    from nimble_moe.group.context import transport_for
+    from nimble_moe.group.registry import transport_for
 
     output_splits = side_of(output, options.get("output_split_sizes"), NUM_RANKS, "output").splits
     input_splits = side_of(input, options.get("input_split_sizes"), NUM_RANKS, "input").splits

@@ -14,10 +14,10 @@ from functools import lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from nimble_moe.errors import NimbleError, quoted, unknown
+from nimble_moe.errors import NimbleError, quoted, unknown_name_error
 
 # The values of `Config.routes` that spread traffic according to the links' rates.
-SPREADING = ("planned", "rails", "planner")
+SPREADING_ROUTES = ("planned", "rails", "planner")
 # Whether nvlink="auto" tries windows on GPUs. Set it once `make gpu-check` has passed on real GPUs.
 AUTO_TAKES_WINDOWS = False
 
@@ -192,7 +192,7 @@ class Setting(NamedTuple):
                 f"Config.{self.name} is {quoted(value)}. Set it to {_TYPE_DESCRIPTIONS[expected]}."
             )
         if self.choices and value not in self.choices:
-            raise unknown(self.name, value, self.choices)
+            raise unknown_name_error(self.name, value, self.choices)
         maximum = _MAX_NUMBER if self.maximum is None else self.maximum
         if expected in (int, float) and not self.minimum <= value <= maximum:
             if self.maximum is not None or value > maximum:
@@ -280,7 +280,7 @@ class Config:
         "routes",
         "planned",
         "planned takes the quickest route; each other choice fixes one route",
-        choices=(*SPREADING, "direct", "one_hop", "source_rail", "destination_rail"),
+        choices=(*SPREADING_ROUTES, "direct", "one_hop", "source_rail", "destination_rail"),
     )
     rounds: int = _setting(
         "rounds", 0, "the most pipelined rounds of an exchange; 0 tunes the number", maximum=1024

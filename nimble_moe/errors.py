@@ -15,7 +15,7 @@ class NimbleError(ValueError, RuntimeError):
     """
 
     def __str__(self) -> str:
-        return readable(super().__str__())
+        return shorten_message(super().__str__())
 
 
 class ExpertOutOfRange(NimbleError):
@@ -47,13 +47,13 @@ def quoted(value: object) -> str:
     return shorten(repr(value))
 
 
-def readable(message: str) -> str:
+def shorten_message(message: str) -> str:
     """Shorten a message that echoes overlong input. Its start and its end, with the fix, remain."""
     with_short_words = _OVERLONG_WORD.sub(lambda word: shorten(word[0]), message)
     return shorten(with_short_words, _MAX_MESSAGE_LENGTH)
 
 
-def name_ranks(ranks: list[int], max_listed: int = 4) -> str:
+def format_ranks(ranks: list[int], max_listed: int = 4) -> str:
     """Put ranks into words for a message.
 
     Args:
@@ -70,7 +70,7 @@ def name_ranks(ranks: list[int], max_listed: int = 4) -> str:
     return f"ranks {listed}{more}"
 
 
-def unknown(what: str, given: object, known: Iterable[str]) -> NimbleError:
+def unknown_name_error(what: str, given: object, known: Iterable[str]) -> NimbleError:
     """Build the error for a name that is not among the valid ones.
 
     Args:

@@ -79,15 +79,15 @@ def report_speeds(device, size, hiddens, tokens, experts, repeats):
     print(f"{'kernel':14}{'hidden':>7}{'GB/s':>7}{'of copy':>9}{'torch GB/s':>12}")
     for hidden in hiddens:
         calls = kernel_bandwidth.data_calls(device, size, hidden)
-        for speed in kernel_bandwidth.measure(calls, device, repeats):
-            rate = speed.moved / speed.seconds
-            torch_rate = speed.moved / speed.reference_seconds
+        for speed in kernel_bandwidth.time_calls(calls, device, repeats):
+            rate = speed.num_bytes / speed.seconds
+            torch_rate = speed.num_bytes / speed.reference_seconds
             shares.append(rate / copy)
             figures = f"{hidden:7}{rate / 1e9:7.0f}{rate / copy:9.0%}{torch_rate / 1e9:12.0f}"
             print(f"{speed.kernel:14}{figures}")
     print(f"\n{f'{tokens} tokens':14}{'us':>7}{'torch us':>12}")
     calls = kernel_bandwidth.routing_calls(device, tokens, experts)
-    for speed in kernel_bandwidth.measure(calls, device, repeats):
+    for speed in kernel_bandwidth.time_calls(calls, device, repeats):
         print(f"{speed.kernel:14}{speed.seconds * 1e6:7.0f}{speed.reference_seconds * 1e6:12.0f}")
     return min(shares)
 

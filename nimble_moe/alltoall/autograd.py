@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nimble_kernels.tables import bytes_per_row
+from nimble_kernels.views import bytes_per_row
 from nimble_moe.alltoall.prepare import AllToAllCall, prepare_transfer
 from nimble_moe.alltoall.splits import SplitSizes, parse_split_sizes
 from nimble_moe.alltoall.transfer import Transfer
@@ -36,7 +36,7 @@ _DISPATCH = _PassNames("dispatch_forward", "dispatch_backward")
 _COMBINE = _PassNames("combine_forward", "combine_backward")
 
 
-class Route(NamedTuple):
+class AllToAllRoute(NamedTuple):
     """A planned all-to-all, along which more rows can travel with no count gather and no plan.
 
     Its methods are collective and differentiable. All ranks must call them in the same order. Rows
@@ -50,7 +50,7 @@ class Route(NamedTuple):
     transfer: Transfer
     row_bytes: int
 
-    def there(self, input: Tensor) -> Tensor:
+    def dispatch(self, input: Tensor) -> Tensor:
         """Send rows in the planned direction.
 
         Args:
@@ -64,7 +64,7 @@ class Route(NamedTuple):
         """
         return self._exchange(input, transposed=False)
 
-    def back(self, input: Tensor) -> Tensor:
+    def combine(self, input: Tensor) -> Tensor:
         """Return rows to the ranks and positions that they came from.
 
         Args:
@@ -111,14 +111,14 @@ class Route(NamedTuple):
 
 
 @graph_break
-def send(
+def all_to_all_with_route(
     input: Tensor,
     output_split_sizes: SplitSizes,
     input_split_sizes: SplitSizes,
     group: dist.ProcessGroup | None,
     config: Config | None,
     layer: str = "",
-) -> tuple[Tensor, Route]:
+) -> tuple[Tensor, AllToAllRoute]:
     """Do `all_to_all`, and also return its route for later rows. Collective.
 
     Args:
@@ -154,7 +154,7 @@ def send(
     )
     prepare = partial(prepare_transfer, call, allocate_output)
     output, transfer = _AllToAll.apply(input, prepare, False, _DISPATCH if layer else _PLAIN)
-    return output, Route(transfer, bytes_per_row(input))
+    return output, AllToAllRoute(transfer, bytes_per_row(input))
 
 
 class _AllToAll(torch.autograd.Function):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 
-from nimble_moe.alltoall.autograd import Route, send
+from nimble_moe.alltoall.autograd import all_to_all_with_route
 from nimble_moe.alltoall.prepare import AllToAllCall, prepare_transfer
 from nimble_moe.alltoall.splits import SplitSizes, parse_split_sizes
 from nimble_moe.alltoall.tiny_calls import run_stock_call, splits_for_stock_call, tiny_call_context
@@ -22,9 +22,8 @@ from nimble_moe.group.registry import transport_for
 from nimble_moe.planning.scheduler import warm_up
 from nimble_moe.transport.collectives import stock_all_to_all_single
 from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
-from nimble_moe.transport.streams import capturing
+from nimble_moe.transport.streams import is_capturing
 from nimble_moe.transport.tensor_forms import is_opaque, refuse_func_transforms
-
 
 
 def all_to_all_single(
@@ -61,7 +60,7 @@ def all_to_all_single(
         ExchangeFailed: If a peer died or stalled.
     """
     is_outsider = group is not None and group == dist.GroupMember.NON_GROUP_MEMBER
-    if torch.compiler.is_compiling() or is_outsider or capturing(input) or is_opaque(input):
+    if torch.compiler.is_compiling() or is_outsider or is_capturing(input) or is_opaque(input):
         return stock_all_to_all_single(
             output, input, output_split_sizes, input_split_sizes, group, async_op
         )
@@ -109,7 +108,7 @@ def all_to_all(
         received = parse_split_sizes(output_split_sizes, "output") or None
         sent = parse_split_sizes(input_split_sizes, "input") or None
         return all_to_all_single_autograd(input, received, sent, transport_for(group).group)
-    output, _ = send(input, output_split_sizes, input_split_sizes, group, config)
+    output, _ = all_to_all_with_route(input, output_split_sizes, input_split_sizes, group, config)
     return output
 
 

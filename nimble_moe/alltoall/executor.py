@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from nimble_kernels.copy_segments import SEGMENT, Segments
+from nimble_kernels.copy_segments import BYTE_SEGMENT, ByteSegments
 from nimble_kernels.tables import stack_records
 from nimble_moe.group.context import GroupContext
-from nimble_moe.planning.layout import Layout, build_layout
+from nimble_moe.planning.layout import ArenaLayout, build_layout
 from nimble_moe.planning.schedule import FROM_INPUT, Schedule
 from nimble_moe.telemetry.totals import totals
 from nimble_moe.transport.streams import without_record_stream
@@ -31,7 +31,7 @@ class RelayPlan:
         unit_bytes: The size of a unit, which is what the schedule and the layout call a row.
     """
 
-    layout: Layout
+    layout: ArenaLayout
     segments: np.ndarray
     unit_bytes: int
 
@@ -69,20 +69,22 @@ def build_relay_plan(
     sent = hops[sent_ids]
     from_input = sent["parent"] == FROM_INPUT
     read = np.where(
-        from_input, input_starts[sent["target"]] + sent["start"], layout.arrives_at[sent["parent"]]
+        from_input,
+        input_starts[sent["target"]] + sent["start"],
+        layout.receive_offsets[sent["parent"]],
     )
-    pack = sent["round"], from_input, read, 0, layout.leaves_from[sent_ids], sent["rows"]
+    pack = sent["round"], from_input, read, 0, layout.send_offsets[sent_ids], sent["rows"]
 
     # A hop that ends its path at this rank is unpacked in the step after its round.
     final_ids = np.flatnonzero((hops["receiver"] == rank) & (hops["target"] == rank))
     final = hops[final_ids]
     write = output_starts[final["source"]] + final["start"]
-    unpack = final["round"] + 1, 0, layout.arrives_at[final_ids], 1, write, final["rows"]
+    unpack = final["round"] + 1, 0, layout.receive_offsets[final_ids], 1, write, final["rows"]
 
     # What this rank sends to itself goes straight from the input to the output.
     keep = 0, 1, input_starts[rank], 1, output_starts[rank], units[rank, rank]
 
-    segments = stack_records(SEGMENT, (pack, unpack, keep))
+    segments = stack_records(BYTE_SEGMENT, (pack, unpack, keep))
     for column in ("read", "write", "bytes"):
         segments[column] *= unit_bytes
     return RelayPlan(layout, segments, unit_bytes)
@@ -104,13 +106,13 @@ def run_relay_plan(
     num_rounds = len(layout.rounds)
     copy_segments = context.kernels(source.device).copy_segments
     table = plan.transposed_segments() if transposed else plan.segments
-    segments = Segments(table, num_rounds + 1, source.device)
+    segments = ByteSegments(table, num_rounds + 1, source.device)
     arena = source.new_empty(max(layout.arena_rows, 1), unit_bytes)
     flat_arena = arena.view(-1)
     arena_units = without_record_stream(arena)
     sparse = transport.can_skip_peers(arena.device)
     units_sent, units_received = layout.totals[::-1] if transposed else layout.totals
-    transport.count(units_received, units_sent, unit_bytes)
+    transport.count_traffic(units_received, units_sent, unit_bytes)
 
     copy_segments(source, flat_arena, target, segments, num_rounds if transposed else 0)
     order = reversed(range(num_rounds)) if transposed else range(num_rounds)

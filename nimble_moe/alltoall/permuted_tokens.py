@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nimble_moe.alltoall.autograd import Route
+from nimble_moe.alltoall.autograd import AllToAllRoute
 from nimble_moe.alltoall.plan import plan_transfer
 from nimble_moe.config import Config
 from nimble_moe.group.binding import GroupBinding
-from nimble_moe.group.layers import next_layer_name, recomputing
+from nimble_moe.group.layers import is_recomputing, next_layer_name
 from nimble_moe.group.registry import joining_group, transport_for
 from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
 
@@ -30,7 +30,7 @@ class GatheredCounts(NamedTuple):
         capacity: The largest `capacity` that any rank gave.
     """
 
-    route: Route
+    route: AllToAllRoute
     sent: np.ndarray
     received: np.ndarray
     capacity: int
@@ -58,7 +58,7 @@ class PermutedTokenExchange:
         self._binding = GroupBinding(group, config)
 
     @graph_break
-    def count(self, tokens: Tensor, counts: Tensor, capacity: int = 0) -> GatheredCounts:
+    def gather_counts(self, tokens: Tensor, counts: Tensor, capacity: int = 0) -> GatheredCounts:
         """Gather all ranks' counts and plan the all-to-all. Collective, with one host sync.
 
         Args:
@@ -93,6 +93,8 @@ class PermutedTokenExchange:
         row_bytes = tokens.shape[-1] * tokens.element_size()
         traffic = rows.sum(2) * row_bytes
         transfer = plan_transfer(context, traffic, tokens.device, round_trip=True, layer=self.name)
-        if not recomputing():
+        if not is_recomputing():
             context.stats.add_dispatch(self.name, rows.sum(0).ravel())
-        return GatheredCounts(Route(transfer, row_bytes), rows[rank], rows[:, rank], max_capacity)
+        return GatheredCounts(
+            AllToAllRoute(transfer, row_bytes), rows[rank], rows[:, rank], max_capacity
+        )

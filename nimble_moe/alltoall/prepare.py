@@ -19,14 +19,14 @@ from nimble_moe.alltoall.tiny_calls import remember_paused_context
 from nimble_moe.alltoall.transfer import Transfer
 from nimble_moe.config import Config
 from nimble_moe.group.context import GroupContext
-from nimble_moe.group.gather_backoff import PROBE_CALLS
+from nimble_moe.group.gather_backoff import RECHECK_CALLS
 from nimble_moe.group.metadata_exchange import (
-    ASYNC_SECONDS,
+    ASYNC_WAIT_SECONDS,
     MetadataExchange,
     all_to_all_record_length,
 )
 from nimble_moe.group.registry import context_for, transport_for
-from nimble_moe.transport.streams import capturing
+from nimble_moe.transport.streams import is_capturing
 
 
 class AllToAllCall(NamedTuple):
@@ -76,7 +76,7 @@ def prepare_transfer(
         metadata.steering = context.steering
         uses_stock_call = context.backoff.uses_stock_call  # read before this call is counted
         is_due = context.backoff.next_call_gathers()
-        gathers = (is_due or context.config.debug) and not capturing(input)
+        gathers = (is_due or context.config.debug) and not is_capturing(input)
         sent = splits.side_of(input, call.input_split_sizes, transport.size, "input")
         output = get_output()
         received = splits.side_of(output, call.output_split_sizes, transport.size, "output")
@@ -105,10 +105,10 @@ def prepare_transfer(
 
 def _back_off_after_timeout(context: GroupContext) -> None:
     """Leave more calls unplanned, and warn once timeouts have come several times in a row."""
-    if context.backoff.record_timeout() > PROBE_CALLS:
+    if context.backoff.record_timeout() > RECHECK_CALLS:
         context.log_once.warn_once(
             "All-to-alls with async_op=True are going direct, because some ranks reach them "
-            f"more than {ASYNC_SECONDS} s before others, and cannot wait to plan a route."
+            f"more than {ASYNC_WAIT_SECONDS} s before others, and cannot wait to plan a route."
         )
 
 

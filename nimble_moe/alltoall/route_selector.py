@@ -11,12 +11,12 @@ since the best number changes with the traffic.
 import numpy as np
 
 from nimble_moe.group.context import GroupContext
-from nimble_moe.group.route_tuner import Shape, Tuning, size_class
-from nimble_moe.planning.pipeline import MOST_ROUNDS
+from nimble_moe.group.route_tuner import CallShape, Tuning, size_class
+from nimble_moe.planning.pipeline import MAX_ROUNDS
+from nimble_moe.planning.route_names import ONE_HOP, PLANNER
 from nimble_moe.planning.scheduler import RouteDecision, Scheduler
-from nimble_moe.planning.token_costs import Prediction
+from nimble_moe.planning.token_costs import PredictedTimes
 from nimble_moe.planning.token_planner import Candidate
-from nimble_moe.planning.token_split import ONE_HOP, PLANNER
 
 
 def choose_route(
@@ -34,7 +34,7 @@ def choose_route(
         The decision, whose schedule is None for one direct round.
     """
     bytes_per_rank = int(units.sum()) * unit_bytes // len(units)
-    tuning = context.tuner.tuning(Shape("all-to-alls", size_class(bytes_per_rank)))
+    tuning = context.tuner.tuning(CallShape("all-to-alls", size_class(bytes_per_rank)))
     conditions = context.conditions(scheduler)
     is_tuned = (
         context.tuner.runs_trials and context.config.routes == "planned" and not conditions.direct
@@ -51,11 +51,13 @@ def choose_route(
     if context.steering:
         # The model may still have sent this call directly. Then its time is not the candidate's.
         took_candidate = candidate is not None and decision.relays == (candidate.route != ONE_HOP)
-        context.steering.expect(decision.seconds, tuning if took_candidate else None, candidate)
+        context.steering.set_prediction(
+            decision.seconds, tuning if took_candidate else None, candidate
+        )
     if decision.schedule is None:
-        context.tuner.chose(ONE_HOP, 1)
+        context.tuner.record_choice(ONE_HOP, 1)
     else:
-        context.tuner.chose(PLANNER, decision.schedule.rounds)
+        context.tuner.record_choice(PLANNER, decision.schedule.rounds)
     return decision
 
 
@@ -77,10 +79,10 @@ def _start_trial(
     if tuning.winner is not None and tuning.winner == tuning.reference:
         tuning.winner = model_choice
     winner_rounds = tuning.winner.chunks if tuning.winner else 1
-    round_counts = {num_rounds // 2, min(2 * num_rounds, MOST_ROUNDS), winner_rounds}
+    round_counts = {num_rounds // 2, min(2 * num_rounds, MAX_ROUNDS), winner_rounds}
     for count in round_counts - {0, 1, num_rounds}:  # a relay needs at least two rounds
-        alternative = scheduler.in_rounds(plan, decision.direct, units, unit_bytes, count)
+        alternative = scheduler.schedule_in_rounds(plan, decision.direct, units, unit_bytes, count)
         seconds[Candidate(PLANNER, count)] = (alternative or decision).seconds
     tuning.reference = model_choice
-    tuning.no_gain = "relayed routes were measured to be no quicker"
-    tuning.start({candidate: Prediction(value, 0.0) for candidate, value in seconds.items()})
+    tuning.no_gain_reason = "relayed routes were measured to be no quicker"
+    tuning.start({candidate: PredictedTimes(value, 0.0) for candidate, value in seconds.items()})

@@ -28,9 +28,9 @@ def sample_call(
         device: Where the tensors are.
         round_trip: Whether to predict a layer's four exchanges, and not just this one.
     """
-    if not context.stats.budget.is_due():
+    if not context.stats.snapshot_budget.is_due():
         return
-    with context.stats.budget.spending():
+    with context.stats.snapshot_budget.spending():
         num_exchanges = _EXCHANGES_PER_LAYER if round_trip else 1
         scheduler = context.scheduler(device, round_trip=False)
         stock_plan = scheduler.planner.direct(traffic, rates=context.conditions(scheduler).rates)
@@ -38,7 +38,9 @@ def sample_call(
         if round_trip:  # a stock layer gathers its counts too
             stock_seconds += scheduler.costs.gather_seconds
         # Only the first exchange pays for the count gather and the plan.
-        nimble_seconds = decision.ahead + num_exchanges * (decision.seconds - decision.ahead)
+        nimble_seconds = decision.setup_seconds + num_exchanges * (
+            decision.seconds - decision.setup_seconds
+        )
 
         plan, relayed_bytes = decision.direct, 0.0
         if (schedule := decision.schedule) is not None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nimble_kernels.tables import bytes_per_row
+from nimble_kernels.views import bytes_per_row
 from nimble_moe.errors import NimbleError
 from nimble_moe.transport.tensor_forms import check_dense
 

@@ -47,7 +47,7 @@ def tiny_call_context(
     if not (_last_paused and (context := _last_paused()) and context.backoff.uses_stock_call):
         return None
     try:
-        is_same_group = context.transport.given() is (group or c10d._world.default_pg)
+        is_same_group = context.transport.caller_group() is (group or c10d._world.default_pg)
         config = default_config() if config is None else config
     except NimbleError:  # the usual path will report it
         return None
@@ -104,7 +104,7 @@ def run_stock_call(
     received, sent = splits
     transport = context.transport
     context.backoff.next_call_gathers()  # it does not, but the call must count towards the pause
-    transport.doing = "all_to_all"
+    transport.current_call = "all_to_all"
     input_bytes = input.nbytes
     totals.add_direct_exchange(input_bytes - input_bytes * sent[transport.rank] // sum(sent))
     return transport.issue(output, input, received, sent, "its one round", async_op, stock=True)

@@ -13,15 +13,15 @@ from functools import partial
 import torch.distributed as dist
 from torch import Tensor
 
-from nimble_kernels.tables import as_bytes
+from nimble_kernels.views import as_bytes
 from nimble_moe.alltoall.executor import RelayPlan, run_relay_plan
 from nimble_moe.group.context import GroupContext
 from nimble_moe.group.metadata_exchange import check_same_call
-from nimble_moe.group.profiling import phase, profiler_range
+from nimble_moe.group.profiling import profiler_range, timed_exchange
 from nimble_moe.group.steering import CallTiming
 from nimble_moe.telemetry.totals import totals
-from nimble_moe.transport.streams import CommEvent, capturing
-from nimble_moe.transport.tensor_forms import awaited, materialized
+from nimble_moe.transport.streams import CommEvent, is_capturing
+from nimble_moe.transport.tensor_forms import materialized, wait_if_async
 from nimble_moe.transport.works import CommWork, HostWork
 
 
@@ -80,7 +80,7 @@ class Transfer:
             ExchangeFailed: If a peer died or stalled.
         """
         source = as_bytes(materialized(input).detach())
-        output = awaited(output).detach()
+        output = wait_if_async(output).detach()
         # Bytes travel in row-major order, since ranks may use different memory formats. An output
         # whose memory is not in that order, or is negated or conjugated, is filled from a buffer.
         is_staged = not output.is_contiguous() or output.is_conj() or output.is_neg()
@@ -104,7 +104,7 @@ class Transfer:
             # A blocking direct round stays on the caller's stream.
             held = source, target, output
             stream = event.issue(*held) if self.relay_plan or async_op else nullcontext()
-            with phase(transport, name, event, timing), stream:
+            with timed_exchange(transport, name, event, timing), stream:
                 if self.relay_plan is None:
                     self._run_direct(target, source, transposed, async_op=False)
                 else:
@@ -135,7 +135,7 @@ class Transfer:
         """
         transport = self.context.transport
         exchange = f"{name} of the all-to-all at count gather {self.gather_number}"
-        if self.context.config.debug and not capturing(input):
+        if self.context.config.debug and not is_capturing(input):
             check_same_call(transport, exchange, input.device)
         transport.order.add(exchange)
 

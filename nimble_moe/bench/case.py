@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nimble_moe.planning.simulator import Workload, rows_of
+from nimble_moe.planning.simulator import Workload, stock_rows
 from nimble_moe.workloads.routing import Routing
 
 TRANSFER_ROW_BYTES = 512  # of the rows that a generated all-to-all sends
@@ -96,7 +96,7 @@ class Case(NamedTuple):
 
 def busiest_rank_rows(workload: Workload) -> int:
     """Return the most rows that one rank sends or receives on the stock path."""
-    rows = rows_of(workload)
+    rows = stock_rows(workload)
     return int(max(rows.sum(0).max(), rows.sum(1).max()))
 
 

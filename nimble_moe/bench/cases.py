@@ -11,10 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from nimble_moe.bench.case import TRANSFER_ROW_BYTES, Case, Size, busiest_rank_rows
-from nimble_moe.bench.entrants import DIRECT, NIMBLE  # noqa: F401
 from nimble_moe.bench.file_cases import load_case
-from nimble_moe.errors import NimbleError, unknown
-from nimble_moe.planning.fabric import check_size
+from nimble_moe.errors import NimbleError, unknown_name_error
+from nimble_moe.planning.fabric import check_group_size
 from nimble_moe.planning.simulator import Workload
 from nimble_moe.topology import Topology
 from nimble_moe.workloads import routing, traffic
@@ -46,12 +45,12 @@ def make_cases(names: list[str], topology: Topology, size: Size) -> dict[str, Ca
     """
     if topology.ranks < 2:
         raise NimbleError("One rank has nobody to send to. Use a topology of two or more GPUs.")
-    check_size(topology.ranks)
+    check_group_size(topology.ranks)
     cases = {}
     for name in names or DEFAULT_CASES:
         if name not in NAMED_CASES:
             if not Path(name).exists():
-                raise unknown("case or file", name, NAMED_CASES)
+                raise unknown_name_error("case or file", name, NAMED_CASES)
             cases[name] = load_case(Path(name), topology, size)
             continue
         try:

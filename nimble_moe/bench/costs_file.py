@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from nimble_moe.bench.results import FORMAT_VERSION
-from nimble_moe.errors import NimbleError, quoted, unknown
+from nimble_moe.errors import NimbleError, quoted, unknown_name_error
 from nimble_moe.planning.costs import Costs, HostCosts
 from nimble_moe.topology import Topology
 
@@ -100,7 +100,7 @@ class CostsFile(NamedTuple):
 def _check_cost(name: str, value: Any) -> None:
     names = [field.name for field in fields(MeasuredCosts)]
     if name not in names:
-        raise unknown("cost", name, names)
+        raise unknown_name_error("cost", name, names)
     if type(value) not in (int, float) or not _MIN_COST <= value <= _MAX_COST:
         raise NimbleError(
             f"{name} is {quoted(value)}. Give a number from {_MIN_COST:g} to {_MAX_COST:g}, or "

@@ -23,10 +23,10 @@ from nimble_moe.planning.simulator import (
     SCENARIOS,
     SLOW_NVLINK,
     WORST_PEER,
-    Estimate,
     Simulator,
+    StepEstimate,
     bound,
-    rows_of,
+    stock_rows,
 )
 from nimble_moe.telemetry.snapshot import TrafficSnapshot
 from nimble_moe.topology import Topology
@@ -68,7 +68,7 @@ def forecast(
         estimates[entrant] = _simulate_steps(simulator, calls, scenarios)
         if entrant == NIMBLE:
             typical = calls[median_index(_step_seconds(estimates[NIMBLE][BEST_PEER]))]
-            stock_plan = Planner(topology).direct(rows_of(typical.workload) * typical.row_bytes)
+            stock_plan = Planner(topology).direct(stock_rows(typical.workload) * typical.row_bytes)
             snapshot = TrafficSnapshot(stock_plan, simulator.step(*typical).plan)
 
     entrants = {key: _entrant_figures(estimates[key], estimates[DIRECT]) for key in estimates}
@@ -131,7 +131,7 @@ def _simulate_steps(simulator: Simulator, calls: list[Call], scenarios: dict[str
     return steps
 
 
-def _step_figures(estimate: Estimate) -> Figures:
+def _step_figures(estimate: StepEstimate) -> Figures:
     link = estimate.plan.busiest_link
     return {
         "seconds": estimate.breakdown.total,
@@ -185,7 +185,7 @@ def _published_figures(topology: Topology, call: Call) -> Figures | None:
     return published._asdict() if published else None
 
 
-def show(console: Console, figures: Figures) -> None:
+def print_forecast(console: Console, figures: Figures) -> None:
     """Print a simulated case as a table, with its gains and their assumptions below.
 
     Args:

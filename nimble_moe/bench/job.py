@@ -15,7 +15,7 @@ from torch import Tensor
 from nimble_moe.bench.results import Links
 from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
-from nimble_moe.group.context import context_for, joining_group, transport_for
+from nimble_moe.group.registry import context_for, joining_group, transport_for
 from nimble_moe.topology import Topology
 from nimble_moe.transport.collectives import Transport
 

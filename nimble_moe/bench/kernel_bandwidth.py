@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from nimble_kernels import TORCH, TRITON, Kernels
-from nimble_kernels.copy_segments import SEGMENT, Segments
+from nimble_kernels.copy_segments import BYTE_SEGMENT, ByteSegments
 from nimble_kernels.fp8 import fp8_row_bytes
-from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, RowMap, Rows, Step, wire_format
-from nimble_kernels.tables import as_bytes
+from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, ItemRange, PassTensors, RowMap, wire_format
+from nimble_kernels.views import as_bytes
 from nimble_moe.config import Config
 from nimble_moe.dispatch.counts import TokenCounter
-from nimble_moe.group.metadata_exchange import HEADER
+from nimble_moe.group.metadata_exchange import HEADER_LENGTH
 from nimble_moe.planning.costs import GPU_COSTS
 from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.topology import Topology
@@ -40,7 +40,7 @@ class KernelCall(NamedTuple):
     """
 
     kernel: str
-    moved: int
+    num_bytes: int
     launch: Callable[[Kernels], object]
 
 
@@ -55,7 +55,7 @@ class KernelSpeed(NamedTuple):
     """
 
     kernel: str
-    moved: int
+    num_bytes: int
     seconds: float
     reference_seconds: float
 
@@ -66,14 +66,14 @@ def copy_rate(device: torch.device, size: int, repeats: int) -> float:
     return 2 * size / _seconds_per_launch(partial(target.copy_, source), device, repeats)
 
 
-def measure(
+def time_calls(
     calls: Iterator[KernelCall], device: torch.device, repeats: int
 ) -> Iterator[KernelSpeed]:
     """Time each call, in runs of `repeats` launches for Triton and of one for the reference."""
     for call in calls:
         seconds = _seconds_per_launch(partial(call.launch, TRITON), device, repeats)
         reference_seconds = _seconds_per_launch(partial(call.launch, TORCH), device, 1)
-        yield KernelSpeed(call.kernel, call.moved, seconds, reference_seconds)
+        yield KernelSpeed(call.kernel, call.num_bytes, seconds, reference_seconds)
 
 
 def data_calls(device: torch.device, size: int, hidden: int) -> Iterator[KernelCall]:
@@ -88,7 +88,7 @@ def data_calls(device: torch.device, size: int, hidden: int) -> Iterator[KernelC
     to_experts = _make_row_map(places, TO_EXPERT)
     bf16 = _make_buffers(tokens, rows, payload_bytes=2 * hidden)
     fp8 = _make_buffers(tokens, rows, payload_bytes=fp8_row_bytes(hidden))
-    all_tokens = Step(0, num_tokens, 0, 0)
+    all_tokens = ItemRange(0, num_tokens, 0, 0)
     copy_arguments = as_bytes(rows), as_bytes(grads), as_bytes(rows), _reversing_segments(rows)
 
     yield KernelCall(
@@ -128,7 +128,7 @@ def routing_calls(device: torch.device, num_tokens: int, num_experts: int) -> It
         "count_routes", 0, lambda kernels: kernels.count_routes(ids, counter.lists, num_blocks)
     )
     yield KernelCall(
-        "+ pack_counts", 0, lambda kernels: counter.count(kernels, ids, [0] * HEADER, False)
+        "+ pack_counts", 0, lambda kernels: counter.count(kernels, ids, [0] * HEADER_LENGTH, False)
     )
 
 
@@ -154,15 +154,15 @@ def _make_row_map(places: Tensor, flags: int) -> RowMap:
     return RowMap(slots, slots.new_empty(num_tokens, _TOP_K))
 
 
-def _make_buffers(tokens: Tensor, expert_rows: Tensor, payload_bytes: int) -> Rows:
+def _make_buffers(tokens: Tensor, expert_rows: Tensor, payload_bytes: int) -> PassTensors:
     """Add an arena with a row of `payload_bytes` for each of the experts' rows."""
     wire = wire_format(payload_bytes, _TOP_K, 0, False)
     arena = tokens.new_zeros(len(expert_rows), wire.row_bytes, dtype=torch.uint8)
-    return Rows(tokens, arena, expert_rows, wire)
+    return PassTensors(tokens, arena, expert_rows, wire)
 
 
-def _reversing_segments(rows: Tensor) -> Segments:
+def _reversing_segments(rows: Tensor) -> ByteSegments:
     """Cut `rows` into segments of whole rows, which are copied in the opposite order."""
     edges = np.linspace(0, len(rows), _NUM_SEGMENTS + 1).astype(np.int64) * rows[0].nbytes
     table = [(0, 1, start, 0, rows.nbytes - end, end - start) for start, end in pairwise(edges)]
-    return Segments(np.array(table, SEGMENT), 1, rows.device)
+    return ByteSegments(np.array(table, BYTE_SEGMENT), 1, rows.device)

@@ -16,10 +16,10 @@ from nimble_moe.bench.formatting import format_seconds, new_table
 from nimble_moe.config import Config
 from nimble_moe.planning.costs import GPU_COSTS
 from nimble_moe.planning.layout import build_layout
-from nimble_moe.planning.optimum import MOST_RANKS, Program
+from nimble_moe.planning.optimum import MAX_LP_RANKS, LinearProgram
 from nimble_moe.planning.pipeline import choose_pipeline
 from nimble_moe.planning.planner import Planner
-from nimble_moe.planning.schedule import cut
+from nimble_moe.planning.schedule import build_byte_schedule
 from nimble_moe.planning.scheduler import warm_up
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
@@ -79,7 +79,9 @@ def _measure_table_row(topology: Topology, generate: _TrafficGenerator) -> list[
 
     def plan_and_schedule(traffic: np.ndarray) -> None:
         plan = planner.plan(traffic)
-        schedule = cut(plan, choose_pipeline(plan, GPU_COSTS), traffic // _ROW_BYTES, rank=0)
+        schedule = build_byte_schedule(
+            plan, choose_pipeline(plan, GPU_COSTS), traffic // _ROW_BYTES, rank=0
+        )
         build_layout(schedule, rank=0)
 
     plan_seconds = _median_seconds(partial(planner.plan, traffic) for traffic in steps)
@@ -89,7 +91,7 @@ def _measure_table_row(topology: Topology, generate: _TrafficGenerator) -> list[
     _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     highs_cells = ["", "", ""]
-    if num_ranks <= MOST_RANKS:
+    if num_ranks <= MAX_LP_RANKS:
         num_solved = 3 if num_ranks > 16 else 21
         highs_cells = _compare_with_highs(planner, steps[:num_solved], plan_seconds)
     return [
@@ -106,7 +108,7 @@ def _compare_with_highs(
     planner: Planner, steps: list[np.ndarray], plan_seconds: float
 ) -> list[str]:
     """Return the cells for HiGHS's time, its ratio to the planner's, and the plans' excess."""
-    programs = [Program(planner.plan(traffic)) for traffic in steps]
+    programs = [LinearProgram(planner.plan(traffic)) for traffic in steps]
     highs_seconds = _median_seconds(program.solve for program in programs)
     over_optimum = [program.plan.seconds / program.solve().seconds for program in programs]
     return [

@@ -22,7 +22,7 @@ from nimble_moe.bench.steps import (
     max_relative_error,
 )
 from nimble_moe.config import Config
-from nimble_moe.group.context import forget
+from nimble_moe.group.registry import drop_contexts
 from nimble_moe.planning.costs import CPU_COSTS
 from nimble_moe.planning.simulator import predict
 
@@ -60,7 +60,7 @@ def run_race(
         AssertionError: An entrant's results differ from the stock path's.
     """
     entrants = entrants or default_entrants(case, job.source)
-    forget(job.transport)
+    drop_contexts(job.transport)
     results = RaceResults(name, case, job.topology, job.links, Config(fp8=False))
     results.seconds.update({entrant: [] for entrant in entrants})
     pictured_step = num_steps - 1

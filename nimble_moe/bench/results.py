@@ -8,9 +8,9 @@ import numpy as np
 from nimble_moe import __version__
 from nimble_moe.bench.case import Case
 from nimble_moe.bench.entrants import DIRECT, NIMBLE
-from nimble_moe.bench.formatting import format_range, format_ratio, format_seconds, new_console  # noqa: F401
+from nimble_moe.bench.formatting import format_ratio, format_seconds
 from nimble_moe.planning.planner import Planner
-from nimble_moe.telemetry.group_stats import relative
+from nimble_moe.telemetry.group_stats import relative_loads
 from nimble_moe.telemetry.snapshot import TrafficSnapshot
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
@@ -67,9 +67,9 @@ def snapshot_figures(
         num_steps: How many of the case's steps count towards the experts' loads.
         num_passes: How often a step sends the snapshot's traffic. It multiplies the link's time.
     """
-    if busiest := snapshot.busiest():
+    if busiest := snapshot.describe_busiest_link():
         busiest["seconds"] *= num_passes
-    experts = relative(_tokens_per_expert(case, num_steps))
+    experts = relative_loads(_tokens_per_expert(case, num_steps))
     return {"busiest": busiest, "pictures": snapshot.pictures() | {"experts": experts}}
 
 

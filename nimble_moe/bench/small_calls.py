@@ -16,18 +16,18 @@ from nimble_moe.bench.entrants import DIRECT, NIMBLE
 from nimble_moe.bench.job import Job
 from nimble_moe.bench.results import Figures
 from nimble_moe.bench.steps import random_tensor
-from nimble_moe.group.context import forget
-from nimble_moe.group.gather_backoff import PROBE_CALLS, TINY_QUIET_CALLS
+from nimble_moe.group.gather_backoff import RECHECK_CALLS, TINY_PAUSE_CALLS
+from nimble_moe.group.registry import drop_contexts
 
 _BYTES_PER_PAIR = 4096
 # A step is one whole cycle of the gather backoff, so that it pays for the calls that do gather.
-_CALLS_PER_STEP = TINY_QUIET_CALLS + PROBE_CALLS
+_CALLS_PER_STEP = TINY_PAUSE_CALLS + RECHECK_CALLS
 _TURNS_PER_STEP = 4  # the entrants alternate within a step, since a machine's speed drifts
 
 
 def race_small_calls(job: Job, num_steps: int) -> Figures:
     """Time tiny calls, after a step of warm-up. Times are of one call. This call is collective."""
-    forget(job.transport)
+    drop_contexts(job.transport)
     input = random_tensor(job, job.transport.size, _BYTES_PER_PAIR // 4, dtype=torch.float32)
     functions: dict[str, Callable] = {DIRECT: dist.all_to_all_single, NIMBLE: all_to_all_single}
     outputs = {name: torch.empty_like(input) for name in functions}

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nimble_kernels.reduce_rows import accumulator
-from nimble_kernels.tables import as_bytes, bytes_per_row, rows_in_cache
-from nimble_moe.group.context import transport_for
+from nimble_kernels.reduce_rows import accumulator_dtype
+from nimble_kernels.views import as_bytes, bytes_per_row, rows_in_cache
+from nimble_moe.group.registry import transport_for
 from nimble_moe.transport.collectives import Transport
 
 
@@ -63,7 +63,7 @@ class _Permute(torch.autograd.Function):
         ctx.backward_arguments = (token_of_row, num_tokens, not unpermute)
         if not unpermute:
             return input.index_select(0, token_of_row)
-        sums = input.new_zeros(num_tokens, input.shape[1], dtype=accumulator(input.dtype))
+        sums = input.new_zeros(num_tokens, input.shape[1], dtype=accumulator_dtype(input.dtype))
         for rows in _row_slices(input):
             sums.index_add_(0, token_of_row[rows], input[rows].to(sums.dtype))
         return sums.to(input.dtype)
@@ -176,7 +176,7 @@ class StockDispatcher:
             The sums [T, H], in the dtype of `rows`.
         """
         if weighted:
-            wide = accumulator(rows.dtype)
+            wide = accumulator_dtype(rows.dtype)
             rows = (rows.to(wide) * routed.weights.to(wide)[:, None]).to(rows.dtype)
         rows = rows.index_select(0, routed.expert_order.argsort())
         rows = _AllToAll.apply(rows, self._transport, routed.input_splits, routed.output_splits)

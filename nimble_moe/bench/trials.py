@@ -24,11 +24,11 @@ from nimble_moe.bench.results import Figures
 from nimble_moe.bench.steps import all_to_all_steps, dispatch_steps, max_relative_error
 from nimble_moe.bench.testbed import Fault, inject
 from nimble_moe.config import Config
-from nimble_moe.group.context import context_for, forget
+from nimble_moe.group.registry import context_for, drop_contexts
 from nimble_moe.planning.fabric import Fabric
+from nimble_moe.planning.route_names import ROUTES
 from nimble_moe.planning.token_planner import Candidate
-from nimble_moe.planning.token_split import ROUTES
-from nimble_moe.telemetry.metrics import totals
+from nimble_moe.telemetry.totals import totals
 from nimble_moe.workloads import traffic
 
 # The phases of a trial with one faulty link, in steps.
@@ -70,7 +70,7 @@ class _Runner:
     """
 
     def __init__(self, job: Job, case: Case, config: Config) -> None:
-        forget(job.transport)
+        drop_contexts(job.transport)
         self._job = job
         self._case = case
         self._context = context_for(job.transport, config)

@@ -22,7 +22,7 @@ from typing import NoReturn
 
 from nimble_moe import __version__
 from nimble_moe.config import expand_path
-from nimble_moe.errors import NimbleError, quoted, readable
+from nimble_moe.errors import NimbleError, quoted, shorten_message
 
 _COMMANDS = {
     "demo": "time a real expert layer with and without nimble-moe, on any Linux machine",
@@ -44,7 +44,7 @@ class _Parser(argparse.ArgumentParser):
     """A parser whose errors shorten the overlong arguments that they quote."""
 
     def error(self, message: str) -> NoReturn:
-        super().error(readable(message))
+        super().error(shorten_message(message))
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:

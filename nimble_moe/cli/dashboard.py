@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from nimble_moe.errors import NimbleError
-from nimble_moe.wandb.dashboard import workspace
+from nimble_moe.wandb.dashboard import build_workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def main(options: argparse.Namespace) -> int:
     entity, _, project = options.project.partition("/")
     if not entity or not project or "/" in project:
         raise NimbleError(f"{options.project!r} is not a W&B project. Write it as ENTITY/PROJECT.")
-    view = workspace(entity, project)
+    view = build_workspace(entity, project)
     if options.dry_run:
         print(f"The workspace {view.name!r} would be saved in {entity}/{project}.")
         _print_panels(view)

@@ -61,7 +61,7 @@ def main(options: argparse.Namespace) -> int:
 
 def _replay(path: Path, steps: int) -> dict[str, Any]:
     """Simulate a recording's last `steps` calls, on the links as the recorded job found them."""
-    topology = read_recording(path).as_found()
+    topology = read_recording(path).measured_topology()
     name = str(path.absolute())
     case = make_cases([name], topology, Size())[name].last_steps(steps)
     figures = forecast(name, case, topology, case.num_file_steps)

@@ -8,7 +8,7 @@ from pathlib import Path
 from nimble_moe.bench.case import Size
 from nimble_moe.bench.cases import NAMED_CASES, make_cases
 from nimble_moe.bench.costs_file import COSTS_FILE_REMEDY, CostsFile
-from nimble_moe.bench.forecast import assumed_costs, forecast, show
+from nimble_moe.bench.forecast import assumed_costs, forecast, print_forecast
 from nimble_moe.bench.formatting import new_console
 from nimble_moe.bench.results import make_document
 from nimble_moe.cli.common import add_size_options, positive, read_json, size_from_options
@@ -80,7 +80,7 @@ def main(options: argparse.Namespace) -> int:
     if saved:
         console.print(f"Costs are from {path}, whose times were {saved.times_are}.")
     for figures in results:
-        show(console, figures)
+        print_forecast(console, figures)
     return 0
 
 
@@ -90,7 +90,7 @@ def _choose_topology(options: argparse.Namespace, saved: CostsFile | None) -> To
         return Topology.load(options.topology)
     for name in options.workloads:
         if name not in NAMED_CASES and is_recording(Path(name)):
-            return read_recording(Path(name)).as_found()
+            return read_recording(Path(name)).measured_topology()
     if saved:
         return saved.topology
     return Topology.load(os.environ.get("NIMBLE_TOPOLOGY") or "h100")

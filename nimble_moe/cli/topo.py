@@ -14,7 +14,7 @@ from nimble_moe.bench.formatting import new_console
 from nimble_moe.errors import NimbleError
 from nimble_moe.topology import Topology, discovery
 from nimble_moe.topology.presets import PRESETS
-from nimble_moe.topology.rates import format_bytes, parse_rate, write_rate
+from nimble_moe.topology.rates import format_bytes, format_rate, parse_rate
 from nimble_moe.topology.smi import GPU_MODELS
 
 # Words of the notes that say that the NICs' rate was guessed. --nic-bandwidth makes them untrue.
@@ -137,4 +137,4 @@ def _describe_nics(topology: Topology, rank: int) -> str:
     names = ", ".join(map(node.nic_name, node.nics_of(topology.gpu_of(rank))))
     if not names:
         return "none"
-    return f"{names} at {write_rate(topology.nic(rank, 'out').rate, bits=True)}"
+    return f"{names} at {format_rate(topology.nic(rank, 'out').rate, bits=True)}"

@@ -87,8 +87,8 @@ class AutoEPAdapter:
         pending_exchanges = []  # what its two all-to-alls will run: the dispatch, then the combine
 
         def exchange_counts(counts: Tensor, *layout: Any) -> Any:
-            route, sent, received, _ = self._exchange.count(hidden_states, counts)
-            pending_exchanges.extend([route.there, route.back])
+            route, sent, received, _ = self._exchange.gather_counts(hidden_states, counts)
+            pending_exchanges.extend([route.dispatch, route.combine])
             input_splits = sent.sum(1).tolist()
             output_splits = received.sum(1).tolist()
             counts_by_source = upload(received, counts.device).to(counts.dtype)

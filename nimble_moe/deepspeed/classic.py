@@ -24,13 +24,13 @@ from deepspeed.utils import bwc, groups
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nimble_kernels.tables import pad_rows, stretches, upload
+from nimble_kernels.tables import concat_ranges, pad_rows, upload
 from nimble_moe.alltoall.permuted_tokens import PermutedTokenExchange
 from nimble_moe.config import Config
 from nimble_moe.deepspeed.support import check_stock_method
 from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.errors import NimbleError
-from nimble_moe.group.context import transport_for
+from nimble_moe.group.registry import transport_for
 from nimble_moe.transport.custom_ops import graph_break
 
 # The adapter mirrors MOELayer.forward, and relies on it using these names.
@@ -153,21 +153,21 @@ class ClassicAdapter:
 
         with self._timed("time_falltoall"):
             in_use = _slots_in_use(gating, num_experts) - _tp_rank() * send_capacity
-            route, sent, received, receive_capacity = self._exchange.count(
+            route, sent, received, receive_capacity = self._exchange.gather_counts(
                 tokens, in_use.clamp(0, send_capacity), send_capacity
             )
             # Where the real rows are in the padded buffers. The receiver's buffer has a section for
             # each source and local expert, which makes E sections too.
             sections = np.arange(num_experts)
-            send_positions = stretches(sections * send_capacity, sent, tokens.device)
-            receive_positions = stretches(sections * receive_capacity, received, tokens.device)
-            rows = route.there(padded.reshape(-1, hidden_size).index_select(0, send_positions))
+            send_positions = concat_ranges(sections * send_capacity, sent, tokens.device)
+            receive_positions = concat_ranges(sections * receive_capacity, received, tokens.device)
+            rows = route.dispatch(padded.reshape(-1, hidden_size).index_select(0, send_positions))
             padded = _pad_sections(rows, receive_positions, num_experts, receive_capacity)
 
         padded = self._run_experts_on_padded_rows(padded)
 
         with self._timed("time_salltoall"):
-            rows = route.back(padded.reshape(-1, hidden_size).index_select(0, receive_positions))
+            rows = route.combine(padded.reshape(-1, hidden_size).index_select(0, receive_positions))
             padded = _pad_sections(rows, send_positions, num_experts, send_capacity)
         rows = gather_tokens(padded, 1).view(-1, hidden_size)
         return sharded_moe._sparse_decode(rows, slots, gating.weights, num_tokens)
@@ -208,7 +208,7 @@ class ClassicAdapter:
             padded_counts = counts_by_rank.cpu().numpy().max(0)
         if (padded_counts == counts).all():
             return self._run_each_expert(rows, counts)
-        positions = stretches(padded_counts.cumsum() - padded_counts, counts, rows.device)
+        positions = concat_ranges(padded_counts.cumsum() - padded_counts, counts, rows.device)
         padded = pad_rows(rows, positions, padded_counts.sum())
         return self._run_each_expert(padded, padded_counts).index_select(0, positions)
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from nimble_moe.config import SETTINGS, Config, parse_setting
-from nimble_moe.errors import NimbleError, quoted, unknown
+from nimble_moe.errors import NimbleError, quoted, unknown_name_error
 
 
 def parse_options(value: object) -> Config:
@@ -37,7 +37,7 @@ def _config_arguments(options: dict[str, Any]) -> dict[str, Any]:
     arguments = {}
     for name, value in options.items():
         if name not in SETTINGS:
-            raise unknown("option", name, [*SETTINGS, "enabled"])
+            raise unknown_name_error("option", name, [*SETTINGS, "enabled"])
         if isinstance(value, str):  # YAML reads 5e8 as a string
             arguments[name] = parse_setting(name, value, SETTINGS[name].value_type)
         elif value is not None or SETTINGS[name].is_path:  # null means no path, or else unset

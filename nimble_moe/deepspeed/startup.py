@@ -19,10 +19,10 @@ from nimble_moe.config import SETTINGS, Config
 from nimble_moe.deepspeed import groups, reporting
 from nimble_moe.deepspeed.options import parse_options
 from nimble_moe.deepspeed.support import LayerAdapter, unsupported_release_error
-from nimble_moe.errors import NimbleError, name_ranks
-from nimble_moe.group.context import context_for, transport_for
-from nimble_moe.group.log_once import is_first
-from nimble_moe.group.metadata_exchange import explain
+from nimble_moe.errors import NimbleError, format_ranks
+from nimble_moe.group.log_once import is_first_in_job
+from nimble_moe.group.registry import context_for, transport_for
+from nimble_moe.group.reports import explain_failure
 from nimble_moe.transport.store_gather import StoreGather
 
 log = logging.getLogger("nimble_moe")
@@ -86,7 +86,11 @@ def _attach_to_layers(model: Any, config: Config, failure: str) -> None:
     ep_size = max((adapter.ep_size for adapter in adapters.values()), default=0)
     max_ep_size = _check_all_ranks_ready(failure, config.mode, ep_size)
 
-    if max_ep_size < 2 and dist.get_rank() == 0 and is_first(f"deepspeed/idle/{max_ep_size}"):
+    if (
+        max_ep_size < 2
+        and dist.get_rank() == 0
+        and is_first_in_job(f"deepspeed/idle/{max_ep_size}")
+    ):
         log.warning('nimble-moe: "nimble" has no effect, since %s', _NO_EFFECT_REASONS[max_ep_size])
     for name, layer_config in layer_configs.items():
         adapter = adapters[name]
@@ -103,7 +107,7 @@ def _check_versions(versions_by_rank: dict[int, dict[str, str]], waited_seconds:
     """Raise NimbleError unless every rank has answered, and with the same versions."""
     if missing := _missing_ranks(versions_by_rank):
         raise NimbleError(
-            f"nimble-moe is not running on {name_ranks(missing)}: no answer in "
+            f"nimble-moe is not running on {format_ranks(missing)}: no answer in "
             f"{waited_seconds:g} s. "
             'Install it on every node, give every rank "nimble" in its config, and leave '
             "NIMBLE_HOOK unset. If those ranks were only slow, raise startup_seconds."
@@ -129,7 +133,7 @@ def _check_all_ranks_ready(failure: str, mode: str, ep_size: int) -> int:
     own_report = {"failure": failure, "facts": {"the mode": mode}, "ranks": ep_size}
     reports = StoreGather("ready", own_report).answers(_READY_TIMEOUT_SECONDS)
     if missing := _missing_ranks(reports):
-        raise NimbleError(f"No engine was built on {name_ranks(missing)}. See the log there.")
+        raise NimbleError(f"No engine was built on {format_ranks(missing)}. See the log there.")
     _check_agreement(reports)
     return max(report["ranks"] for report in reports.values())
 
@@ -138,7 +142,7 @@ def _check_agreement(reports_by_rank: dict[int, dict[str, Any]]) -> None:
     """Raise NimbleError if any rank's report has a "failure", or if the ranks' "facts" differ."""
     reports = list(reports_by_rank.values())
     if any(report["failure"] or report["facts"] != reports[0]["facts"] for report in reports):
-        raise NimbleError(explain(reports, list(reports_by_rank)))
+        raise NimbleError(explain_failure(reports, list(reports_by_rank)))
 
 
 def _build_adapters(model: Any) -> dict[str, LayerAdapter]:
@@ -181,6 +185,8 @@ def _print_summary(adapter: LayerAdapter, user_config: Config, layer_config: Con
     """Print the start-up line, once in the job for each mode and size of group."""
     transport = transport_for(adapter.group)
     remark = f" (not dedup: {adapter.why_not_dedup})" if layer_config != user_config else ""
-    if transport.rank == 0 and is_first(f"deepspeed/{layer_config.mode}{remark}/{transport.size}"):
+    if transport.rank == 0 and is_first_in_job(
+        f"deepspeed/{layer_config.mode}{remark}/{transport.size}"
+    ):
         summary = context_for(transport, layer_config).describe(remark)
         print(f"nimble-moe: {summary}", flush=True)  # not logged, since most programs hide INFO

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nimble_kernels.fp8 import FP8_DTYPES
 from nimble_kernels.reduce_rows import can_sum
-from nimble_kernels.row_map import MOST_ROWS
+from nimble_kernels.row_map import MAX_SLOT_ROWS
 from nimble_moe.errors import NimbleError
 from nimble_moe.transport.tensor_forms import check_dense
 
@@ -27,7 +27,7 @@ class DispatchInputs(NamedTuple):
     weights: Tensor  # [T, K]
 
 
-class Signature(NamedTuple):
+class CallSignature(NamedTuple):
     """The properties of a dispatch's inputs that must be the same on all ranks."""
 
     hidden: int
@@ -59,7 +59,7 @@ def check_num_experts(num_experts: object, num_ranks: int) -> None:
         )
 
 
-def check_dispatch(inputs: DispatchInputs, fp8: bool, grad_enabled: bool) -> Signature:
+def check_dispatch(inputs: DispatchInputs, fp8: bool, grad_enabled: bool) -> CallSignature:
     """Check a dispatch's inputs against each other and against `Config.fp8`.
 
     Args:
@@ -91,14 +91,14 @@ def check_dispatch(inputs: DispatchInputs, fp8: bool, grad_enabled: bool) -> Sig
     if fp8 and tokens.dtype not in FP8_DTYPES:
         raise NimbleError(f"Config.fp8 takes bf16, fp16 or fp32, not {tokens.dtype}. Turn it off.")
     top_k = ids_shape[1]
-    if num_tokens * top_k >= MOST_ROWS:
+    if num_tokens * top_k >= MAX_SLOT_ROWS:
         raise NimbleError(
             f"expert_ids holds {num_tokens * top_k} ids, but one rank must have fewer than "
-            f"{MOST_ROWS}. Dispatch fewer tokens at once."
+            f"{MAX_SLOT_ROWS}. Dispatch fewer tokens at once."
         )
     tokens_need_grad = tokens.requires_grad and grad_enabled
     weights_need_grad = weights.requires_grad and grad_enabled
-    return Signature(
+    return CallSignature(
         hidden, top_k, tokens.dtype, weights.dtype, tokens_need_grad, weights_need_grad
     )
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from nimble_kernels import Kernels
-from nimble_kernels.reduce_rows import accumulator
-from nimble_kernels.tables import aligned
+from nimble_kernels.reduce_rows import accumulator_dtype
+from nimble_kernels.views import aligned
 from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass
 from nimble_moe.transport.custom_ops import run_as_op
 from nimble_moe.transport.tensor_forms import materialized
@@ -117,7 +117,7 @@ def scaling_grads(grad: Tensor, rows: Tensor, scales: Tensor) -> tuple[Tensor, T
 
     `grad` and `rows` are [R, H], and `scales` is [R]. The results can be differentiated again.
     """
-    wide_grad = grad.to(accumulator(rows.dtype))
+    wide_grad = grad.to(accumulator_dtype(rows.dtype))
     grad_scales = (wide_grad * rows.to(wide_grad.dtype)).sum(1).to(scales.dtype)
     grad_rows = (wide_grad * scales.to(wide_grad.dtype)[:, None]).to(rows.dtype)
     return grad_rows, grad_scales
@@ -138,4 +138,4 @@ def fused_scaling_grads(
 
 def widen_scales(scales: Tensor, rows: Tensor) -> Tensor:
     """Return `scales` as the kernels take them: aligned, in the dtype in which `rows` are added."""
-    return aligned(materialized(scales).to(accumulator(rows.dtype)))
+    return aligned(materialized(scales).to(accumulator_dtype(rows.dtype)))

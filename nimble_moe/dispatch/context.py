@@ -15,42 +15,36 @@ import torch
 from torch import Tensor
 
 from nimble_kernels import HOST, TORCH, Kernels
+from nimble_kernels.fill_slots import SlotInputs
 from nimble_kernels.fp8 import fp8_row_bytes
-from nimble_kernels.link_rows import Links
-from nimble_kernels.row_map import MOST_ROWS, wire_format
-from nimble_kernels.tables import aligned, upload
+from nimble_kernels.row_map import MAX_SLOT_ROWS, wire_format
+from nimble_kernels.tables import upload
+from nimble_kernels.views import aligned
 from nimble_kernels.warmup import warm_row_kernels
-from nimble_moe.dispatch.arguments import DispatchInputs, Signature, check_dispatch
+from nimble_moe.dispatch.arguments import CallSignature, DispatchInputs, check_dispatch
 from nimble_moe.dispatch.counts import TokenCounter, TokenCounts
 from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass, FirstPass
 from nimble_moe.dispatch.route_selector import RouteSelector, Selection
 from nimble_moe.dispatch.schedule import build_schedule
-from nimble_moe.dispatch.schedule_tables import RankShare, TokenSchedule
+from nimble_moe.dispatch.schedule_tables import ScheduleSpec, TokenSchedule
 from nimble_moe.dispatch.snapshot import dispatch_snapshot
 from nimble_moe.dispatch.window_handle import WindowHandle
 from nimble_moe.dispatch.window_schedule import build_window_schedule
-from nimble_moe.errors import ExpertOutOfRange, NimbleError, name_ranks
-from nimble_moe.group.accounts import recomputing
+from nimble_moe.errors import ExpertOutOfRange, NimbleError, format_ranks
 from nimble_moe.group.context import GroupContext
+from nimble_moe.group.layers import is_recomputing
 from nimble_moe.group.metadata_exchange import (
-    HEADER,
+    HEADER_LENGTH,
     MetadataExchange,
-    check_same_call,
-    checksum_of,
+    facts_checksum,
 )
 from nimble_moe.group.steering import LinkSteering
-from nimble_moe.planning.token_memory import TokenVolume, arena_rows, volume_of
+from nimble_moe.planning.route_names import DESTINATION_RAIL, ONE_HOP, WINDOWS
+from nimble_moe.planning.token_blocks import OUT_OF_RANGE, ROWS, chunk_edges
+from nimble_moe.planning.token_memory import TokenVolume, arena_rows, summarize_volume
 from nimble_moe.planning.token_planner import Candidate, TokenTraffic
-from nimble_moe.planning.token_split import (
-    DESTINATION_RAIL,
-    ONE_HOP,
-    OUT_OF_RANGE,
-    ROWS,
-    WINDOWS,
-    chunk_edges,
-)
 from nimble_moe.telemetry.totals import record_planning_time
-from nimble_moe.transport.streams import capturing
+from nimble_moe.transport.streams import is_capturing
 from nimble_moe.transport.tensor_forms import materialized
 
 
@@ -92,7 +86,7 @@ class DispatchContext:
         self.planner = context.token_planner(device)
         self.counter = TokenCounter(self.planner, self._rank, num_experts, device)
         self.selector = RouteSelector(self.planner, context.tuner)
-        self._setups: dict[Signature, _CallSetup] = {}
+        self._setups: dict[CallSignature, _CallSetup] = {}
         # The previous call's layer, if its experts' load is to arrive with the next count gather.
         self._layer_awaiting_load: str | None = None
 
@@ -134,7 +128,7 @@ class DispatchContext:
         if selection.is_comparable and context.steering:
             seconds = self.selector.predict_seconds(selection, counted.traffic, gather_all)
             seconds += self.planner.costs.split_seconds(context.transport.size)
-            context.steering.expect(seconds, selection.tuning, selection.candidate)
+            context.steering.set_prediction(seconds, selection.tuning, selection.candidate)
         self._warn_if_over_memory(context, counted.traffic, selection, handle.schedule.arena_rows)
         if layer is not None:
             self._record_stats(context, layer, counted, selection)
@@ -165,7 +159,7 @@ class DispatchContext:
         counted = self._count(context, inputs, grad_enabled=False, gather_all=False, steering=None)
         results = []
         for route, chunks in candidates:
-            chunks = max(chunks, counted.traffic.fewest_chunks(route))
+            chunks = max(chunks, counted.traffic.min_chunks(route))
             handle, first_pass = self._plan(context, counted, route, chunks)
             dispatch_call = ExchangePass("self_test")
             rows, weights = handle.scatter(dispatch_call, inputs.tokens, inputs.weights, first_pass)
@@ -175,7 +169,7 @@ class DispatchContext:
             combine_call.wait()
         return results
 
-    def warm(self, kernels: Kernels, signature: Signature) -> None:
+    def compile_kernels(self, kernels: Kernels, signature: CallSignature) -> None:
         """Compile every kernel that calls with this signature can need, in all four passes.
 
         It runs each kernel on one token that has no expert, and does not communicate.
@@ -183,9 +177,13 @@ class DispatchContext:
         planner = self.planner
         ids = torch.full((1, signature.top_k), -1, device=self._device)
         for gather_all in (False, True):
-            _, places, rows_before = self.counter.count(kernels, ids, [0] * HEADER, gather_all)
+            _, places, rows_before = self.counter.count(
+                kernels, ids, [0] * HEADER_LENGTH, gather_all
+            )
         # Any int32 tensor can stand in for the schedule's table.
-        slot_inputs = self.counter.links(ids, places, rows_before, rows_before, by_node=False)
+        slot_inputs = self.counter.make_slot_inputs(
+            ids, places, rows_before, rows_before, by_node=False
+        )
         tokens = ids.new_zeros(1, signature.hidden, dtype=signature.dtype)
         weights = torch.zeros_like(ids, dtype=signature.weight_dtype)
         is_dedup, fp8 = planner.config.mode == "dedup", planner.config.fp8
@@ -205,7 +203,7 @@ class DispatchContext:
         steering: LinkSteering | None,
     ) -> _CountedCall:
         """Run the count gather, which raises on every rank if any rank's inputs are bad."""
-        if capturing(inputs.tokens):
+        if is_capturing(inputs.tokens):
             raise NimbleError(
                 "A dispatch cannot be captured in a CUDA graph, since its sizes change with every "
                 "step. Capture the layers around it instead."
@@ -224,7 +222,7 @@ class DispatchContext:
         if self._layer_awaiting_load is not None:
             context.stats.add_load(self._layer_awaiting_load, counts.previous_load)
             self._layer_awaiting_load = None
-        volume = volume_of(counts.block_counts.summary, self.planner.rails.node_of)
+        volume = summarize_volume(counts.block_counts.summary, self.planner.rails.node_of)
         self._check_counts(context, counts, volume, top_k=ids.shape[1])
         traffic = TokenTraffic(self.planner, counts.block_counts, volume, setup.row_bytes)
         return _CountedCall(setup, ids, counts, traffic)
@@ -244,14 +242,14 @@ class DispatchContext:
         if setup is None:  # the first call with this signature
             setup = self._make_setup(context, signature, metadata.facts)
             if self._device.type == "cuda" or setup.kernels is HOST:
-                self.warm(setup.kernels, signature)
+                self.compile_kernels(setup.kernels, signature)
             self._setups[signature] = setup
         metadata.facts = setup.facts
         metadata.checksum = setup.checksum
         return setup
 
     def _make_setup(
-        self, context: GroupContext, signature: Signature, call_facts: dict[str, str]
+        self, context: GroupContext, signature: CallSignature, call_facts: dict[str, str]
     ) -> _CallSetup:
         config = context.config
         facts = call_facts | {"num_experts": str(self._num_experts)} | signature.facts()
@@ -262,7 +260,7 @@ class DispatchContext:
         widest = wire_format(max_payload, choices_per_row, signature.weight_dtype.itemsize, True)
         kernels = context.kernels(self._device)
         row_bytes = widest.row_bytes, token_bytes
-        return _CallSetup(facts, checksum_of(facts), kernels, choices_per_row, row_bytes)
+        return _CallSetup(facts, facts_checksum(facts), kernels, choices_per_row, row_bytes)
 
     def _check_counts(
         self, context: GroupContext, counts: TokenCounts, volume: TokenVolume, top_k: int
@@ -271,14 +269,14 @@ class DispatchContext:
         if volume.out_of_range:
             bad_ranks = np.flatnonzero(counts.block_counts.summary[:, ROWS, OUT_OF_RANGE])
             raise ExpertOutOfRange(
-                f"On {name_ranks([context.transport.global_ranks[r] for r in bad_ranks])}: "
+                f"On {format_ranks([context.transport.global_ranks[r] for r in bad_ranks])}: "
                 f"{volume.out_of_range} expert id(s) are out of range. "
                 f"Use 0 to {self._num_experts - 1}, or -1 for no expert."
             )
-        max_expert_rows = min(volume.copies, (volume.to_gpu + volume.from_gpu) * top_k)
-        if max_expert_rows >= MOST_ROWS:
+        max_expert_rows = min(volume.copies, (volume.max_to_gpu + volume.max_from_gpu) * top_k)
+        if max_expert_rows >= MAX_SLOT_ROWS:
             raise NimbleError(
-                f"One rank's experts could get {MOST_ROWS} rows or more, which is too many. "
+                f"One rank's experts could get {MAX_SLOT_ROWS} rows or more, which is too many. "
                 "Dispatch fewer tokens at once."
             )
 
@@ -289,12 +287,12 @@ class DispatchContext:
     ) -> tuple[DispatchHandle, FirstPass]:
         """Split the rows over a route's paths, and build this rank's schedule and its handle."""
         planner, counts, traffic = self.planner, counted.counts, counted.traffic
-        spec = RankShare(
+        spec = ScheduleSpec(
             self._rank,
             counted.expert_ids.shape[0],
             chunk_edges(context.transport.size, planner.blocks, chunks)[self._rank],
             chunks + planner.hops(route) - 1,
-            traffic.room,
+            traffic.arena_budget,
         )
         pieces = traffic.pieces(route, chunks, self._rank)
         arguments = pieces, counts.block_counts, planner.rails, counts.first_rows, spec
@@ -348,8 +346,10 @@ class DispatchContext:
         count_tensors = counted.expert_ids, counted.counts.places, counted.counts.rows_before
         by_node = route not in (ONE_HOP, DESTINATION_RAIL)
 
-        def make_slot_inputs() -> Links:
-            return self.counter.links(*count_tensors, upload(table, self._device), by_node)
+        def make_slot_inputs() -> SlotInputs:
+            return self.counter.make_slot_inputs(
+                *count_tensors, upload(table, self._device), by_node
+            )
 
         return FirstPass(make_slot_inputs, count_tensors, self.planner.config.fp8)
 
@@ -388,16 +388,16 @@ class DispatchContext:
     ) -> None:
         """Add the call to the group's stats, and to its recording if there is one."""
         _, ids, counts, traffic = counted
-        context.tuner.chose(selection.candidate.route, selection.chunks)
-        if not recomputing():
+        context.tuner.record_choice(selection.candidate.route, selection.chunks)
+        if not is_recomputing():
             context.recording.add_call(layer, ids, self._num_experts, traffic.row_bytes[1])
             context.stats.routed_rows += traffic.volume.copies
             if counts.rows_by_source is None:
                 self._layer_awaiting_load = layer
             else:
                 context.stats.add_load(layer, counts.rows_by_source.sum(axis=0))
-        if counts.rows_by_source is not None and context.stats.budget.is_due():
-            with context.stats.budget.spending():
+        if counts.rows_by_source is not None and context.stats.snapshot_budget.is_due():
+            with context.stats.snapshot_budget.spending():
                 context.stats.add_snapshot(
                     *dispatch_snapshot(traffic, selection.candidate, counts.rows_by_source)
                 )

@@ -26,16 +26,16 @@ import torch
 from torch import Tensor
 
 from nimble_kernels import Kernels
-from nimble_kernels.count_routes import EXPERT, GPU, NODE, Lists, token_stride
-from nimble_kernels.link_rows import OWN_GPU, SEGMENT_HEAD, Links
-from nimble_kernels.pack_counts import SETS, SUMMARY, Records
+from nimble_kernels.count_routes import EXPERT, GPU, NODE, TokenLists, token_stride
+from nimble_kernels.fill_slots import OWN_GPU, SEGMENT_HEAD, SlotInputs
+from nimble_kernels.pack_counts import SUMMARY_LENGTH, SUMMARY_SETS, RecordSpec
 from nimble_kernels.tables import as_matrix, download, stack_records, upload
-from nimble_moe.group.metadata_exchange import HEADER, MetadataExchange
+from nimble_moe.group.metadata_exchange import HEADER_LENGTH, MetadataExchange
 from nimble_moe.planning.jit import compiled
+from nimble_moe.planning.token_blocks import BlockCounts
 from nimble_moe.planning.token_planner import TokenPlanner
-from nimble_moe.planning.token_split import BlockCounts
 
-# One row of `Lists.ranges`.
+# One row of `TokenLists.ranges`.
 _KEY_RANGE = np.dtype([(name, np.int32) for name in ("start", "end", "level", "distinct")])
 
 
@@ -57,11 +57,11 @@ class TokenCounts(NamedTuple):
 class _RecordLayout(NamedTuple):
     """The layout of one kind of count gather. It is the same in every call."""
 
-    records: Records  # tells pack_counts what to put in the records that this rank sends
+    records: RecordSpec  # tells pack_counts what to put in the records that this rank sends
     send_splits: list[int]  # the length of each record that this rank sends
     receive_splits: list[int]  # the length of each source's record for this rank
     record_starts: np.ndarray  # [ranks] int64: where each source's record starts in the result
-    at: np.ndarray  # [ranks, targets] int32: where each list starts in it, or -1 if absent
+    list_starts: np.ndarray  # [ranks, targets] int32: where each list starts in it, or -1 if absent
 
 
 class TokenCounter:
@@ -86,7 +86,7 @@ class TokenCounter:
         self._num_experts = num_experts
         self._num_local_experts = num_experts // planner.fabric.size
         # The first two parts of a record, which the host writes.
-        self._prefix = np.zeros(HEADER + self._num_local_experts, np.int32)
+        self._prefix = np.zeros(HEADER_LENGTH + self._num_local_experts, np.int32)
         self.lists = self._make_lists()
         self._gpu_tables = {by_node: self._make_gpu_table(by_node) for by_node in (False, True)}
         self._layouts = {gather_all: self._make_layout(gather_all) for gather_all in (False, True)}
@@ -109,7 +109,7 @@ class TokenCounter:
             The records end to end, flat int32, and `places` and `rows_before` as in a TokenCounts.
         """
         counts, places = kernels.count_routes(expert_ids, self.lists, self._planner.blocks)
-        self._prefix[:HEADER] = header
+        self._prefix[:HEADER_LENGTH] = header
         records = self._layouts[gather_all].records
         packed, rows_before = kernels.pack_counts(
             counts, upload(self._prefix, self._device), records
@@ -146,20 +146,20 @@ class TokenCounter:
             received, layout.record_starts, self._num_local_experts, expert_offset
         )
         metadata.check(headers)
-        self._prefix[HEADER:] = per_expert  # the next call reports it as its previous load
+        self._prefix[HEADER_LENGTH:] = per_expert  # the next call reports it as its previous load
 
         by_source = None
         if gather_all:
-            start = len(self._prefix) + SUMMARY
+            start = len(self._prefix) + SUMMARY_LENGTH
             by_source = received.reshape(transport.size, -1)[:, start : start + self._num_experts]
-        block_counts = BlockCounts(received, layout.at, summary, self._planner.blocks)
+        block_counts = BlockCounts(received, layout.list_starts, summary, self._planner.blocks)
         return TokenCounts(
             block_counts, per_expert, first_rows, previous_load, by_source, places, rows_before
         )
 
-    def links(
+    def make_slot_inputs(
         self, expert_ids: Tensor, places: Tensor, rows_before: Tensor, table: Tensor, by_node: bool
-    ) -> Links:
+    ) -> SlotInputs:
         """Collect the tensors from which the kernels work out where each row goes.
 
         Args:
@@ -175,11 +175,11 @@ class TokenCounter:
         gpus = self._gpu_tables[by_node]
         stride = token_stride(expert_ids.shape[0])
         segment_width = SEGMENT_HEAD + self._planner.rails.members.shape[1]
-        return Links(
+        return SlotInputs(
             expert_ids, self._sum_keys, places, rows_before, gpus, table, stride, segment_width
         )
 
-    def _make_lists(self) -> Lists:
+    def _make_lists(self) -> TokenLists:
         """Give each expert a key, such that every list is a range of keys."""
         fabric, num_local = self._planner.fabric, self._num_local_experts
         is_dedup = self._planner.config.mode == "dedup"
@@ -204,10 +204,10 @@ class TokenCounter:
             node_end_key = node_first_key + np.where(has_list, node_experts, 0)
             ranges.append((node_first_key, node_end_key, NODE, is_dedup))
         table = as_matrix(stack_records(_KEY_RANGE, ranges))
-        return Lists(self._to_device(keys), upload(table, self._device))
+        return TokenLists(self._to_device(keys), upload(table, self._device))
 
     def _make_gpu_table(self, by_node: bool) -> Tensor:
-        """Build `Links.gpus`, [ranks, 3] int32: how this rank's tokens reach each GPU."""
+        """Build `SlotInputs.gpus`, [ranks, 3] int32: how this rank's tokens reach each GPU."""
         rails, num_ranks = self._planner.rails, self._planner.fabric.size
         gpus = np.arange(num_ranks)
         is_local = rails.node_of == rails.node_of[self._rank]
@@ -228,32 +228,32 @@ class TokenCounter:
             experts_per_record = self._num_local_experts
             sent_targets = [planner.lists_needed(self._rank, peer) for peer in range(num_ranks)]
             received_targets = [planner.lists_needed(peer, self._rank) for peer in range(num_ranks)]
-        lists_offset = len(self._prefix) + SUMMARY + experts_per_record
+        lists_offset = len(self._prefix) + SUMMARY_LENGTH + experts_per_record
         send_splits = [lists_offset + len(each) * planner.blocks for each in sent_targets]
         receive_splits = [lists_offset + len(each) * planner.blocks for each in received_targets]
 
         record_starts = np.cumsum([0, *receive_splits[:-1]])
-        at = np.full((num_ranks, planner.targets), -1, np.int32)
+        list_starts = np.full((num_ranks, planner.targets), -1, np.int32)
         for source, targets in enumerate(received_targets):
             first_list = record_starts[source] + lists_offset
-            at[source, targets] = first_list + np.arange(len(targets)) * planner.blocks
+            list_starts[source, targets] = first_list + np.arange(len(targets)) * planner.blocks
 
         records = self._describe_records(sent_targets, send_splits, experts_per_record)
-        return _RecordLayout(records, send_splits, receive_splits, record_starts, at)
+        return _RecordLayout(records, send_splits, receive_splits, record_starts, list_starts)
 
     def _describe_records(
         self, targets: list[np.ndarray], lengths: list[int], experts_per_record: int
-    ) -> Records:
+    ) -> RecordSpec:
         """Build the tables for pack_counts, given each outgoing record's targets and length."""
         offsets = np.cumsum([0, *lengths])
         first_lists = np.cumsum([0, *map(len, targets)])
         first_experts = np.arange(len(targets) + 1) * self._num_local_experts
         # The targets' lists follow the experts' lists and the list of ids that are out of range.
         list_numbers = np.concatenate(targets) + self._num_experts + 1
-        return Records(
+        return RecordSpec(
             self._to_device(np.stack([offsets, first_lists, first_experts], axis=1)),
             self._to_device(list_numbers),
-            self._to_device(self._planner.sets_of(self._rank, self._num_experts)),
+            self._to_device(self._planner.summary_masks(self._rank, self._num_experts)),
             experts_per_record,
             sum(lengths),
         )
@@ -279,19 +279,19 @@ def unpack_records(
         `first_rows` and `tokens_per_expert`. TokenCounts describes the three that are named.
     """
     num_ranks = len(record_starts)
-    load_offset = HEADER
+    load_offset = HEADER_LENGTH
     summary_offset = load_offset + num_local_experts
-    rows_offset = summary_offset + SUMMARY + expert_offset
+    rows_offset = summary_offset + SUMMARY_LENGTH + expert_offset
 
-    headers = np.empty((HEADER, num_ranks), np.int32)
+    headers = np.empty((HEADER_LENGTH, num_ranks), np.int32)
     previous_load = np.empty(num_ranks * num_local_experts, np.int64)
-    summary = np.empty((num_ranks, SUMMARY), np.int32)
+    summary = np.empty((num_ranks, SUMMARY_LENGTH), np.int32)
     for source, start in enumerate(record_starts):
-        for i in range(HEADER):
+        for i in range(HEADER_LENGTH):
             headers[i, source] = received[start + i]
         for i in range(num_local_experts):
             previous_load[source * num_local_experts + i] = received[start + load_offset + i]
-        for i in range(SUMMARY):
+        for i in range(SUMMARY_LENGTH):
             summary[source, i] = received[start + summary_offset + i]
 
     first_rows = np.empty(num_ranks * num_local_experts, np.int32)
@@ -303,5 +303,5 @@ def unpack_records(
             first_rows[source * num_local_experts + expert] = next_row
             next_row += num_rows
             tokens_per_expert[expert] += num_rows
-    summaries = summary.reshape(num_ranks, 3, SETS)
+    summaries = summary.reshape(num_ranks, 3, SUMMARY_SETS)
     return headers.T, previous_load, summaries, first_rows, tokens_per_expert

@@ -26,10 +26,11 @@ from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass
 from nimble_moe.dispatch.warmup import warm_up
 from nimble_moe.dispatch.window_setup import set_up_windows
 from nimble_moe.errors import NimbleError
-from nimble_moe.group.accounts import next_layer_name, recomputing
 from nimble_moe.group.binding import GroupBinding
-from nimble_moe.group.context import GroupContext, context_for, joining_group, transport_for
+from nimble_moe.group.context import GroupContext
+from nimble_moe.group.layers import is_recomputing, next_layer_name
 from nimble_moe.group.metadata_exchange import MetadataExchange
+from nimble_moe.group.registry import context_for, joining_group, transport_for
 from nimble_moe.planning.scheduler import window_size
 from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
 from nimble_moe.transport.tensor_forms import refuse_func_transforms
@@ -229,7 +230,7 @@ class Dispatcher:
         Raises:
             NimbleError: as in `dispatch`.
         """
-        if not recomputing():
+        if not is_recomputing():
             with hidden_from_modes():
                 dispatch_context = self._dispatch_context(self._context, tokens)
                 dispatch_context.observe(self._context, self.name, tokens, expert_ids)

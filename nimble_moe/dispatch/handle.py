@@ -22,17 +22,16 @@ import torch
 from torch import Tensor
 
 from nimble_kernels import Kernels
+from nimble_kernels.fill_slots import SlotInputs
 from nimble_kernels.fp8 import fp8_row_bytes
-from nimble_kernels.link_rows import Links
-from nimble_kernels.row_map import RowMap, Rows, Step, WireFormat, wire_format
-from nimble_kernels.scatter_rows import Launch
-from nimble_kernels.tables import aligned
-from nimble_kernels.windows import Windows
+from nimble_kernels.row_map import ItemRange, Launch, PassTensors, RowMap, WireFormat, wire_format
+from nimble_kernels.views import aligned
+from nimble_kernels.windows import MappedWindows
 from nimble_moe.dispatch.schedule_tables import TokenSchedule
 from nimble_moe.group.metadata_exchange import check_same_call
-from nimble_moe.group.profiling import phase
+from nimble_moe.group.profiling import timed_exchange
 from nimble_moe.group.steering import CallTiming
-from nimble_moe.telemetry.metrics import totals
+from nimble_moe.telemetry.totals import totals
 from nimble_moe.transport.collectives import Transport
 from nimble_moe.transport.custom_ops import hidden_from_modes
 from nimble_moe.transport.streams import CommEvent, without_record_stream
@@ -77,7 +76,7 @@ class ExchangePass:
 class FirstPass:
     """What only a forward dispatch needs, since it computes the slots that later passes read."""
 
-    make_slot_inputs: Callable[[], Links]  # it is called on the communication stream
+    make_slot_inputs: Callable[[], SlotInputs]  # it is called on the communication stream
     # The tensors of the caller's stream that `make_slot_inputs` uses. They are kept until the wait.
     keep_alive: tuple[Tensor, ...]
     fp8: bool  # whether to quantise the tokens for the wire
@@ -191,7 +190,7 @@ class DispatchHandle:
         if self.debug:
             check_same_call(self.transport, f"{call.name} of dispatch {self.number}", self.device)
 
-    def _make_scatter_launch(self, first_pass: FirstPass | None, rows: Rows) -> Launch:
+    def _make_scatter_launch(self, first_pass: FirstPass | None, rows: PassTensors) -> Launch:
         """Return the function that launches a scatter's kernel for one step."""
         if first_pass is None:
             return self.kernels.scatter_rows(rows, self.row_map, None, False)
@@ -207,7 +206,7 @@ class DispatchHandle:
         call: ExchangePass,
         endpoints: _Endpoints,
         wire: WireFormat,
-        make_launch: Callable[[Rows], Launch],
+        make_launch: Callable[[PassTensors], Launch],
         keep_alive: tuple[Tensor, ...],
         reverse: bool,
     ) -> None:
@@ -224,10 +223,10 @@ class DispatchHandle:
         call.event = event = CommEvent(self.device)
 
         def issue_pass() -> Iterator[None]:
-            with phase(self.transport, call.name, event, call.timing):
+            with timed_exchange(self.transport, call.name, event, call.timing):
                 with event.issue(*in_use, *keep_alive):
                     arena, windows = self._begin_pass(call, wire, reverse)
-                    rows = Rows(
+                    rows = PassTensors(
                         tokens,
                         arena,
                         expert_rows,
@@ -237,7 +236,7 @@ class DispatchHandle:
                         call.tag,
                         windows,
                     )
-                    rounds = self._rounds(rows, make_launch(rows), reverse)
+                    rounds = self._issue_rounds(rows, make_launch(rows), reverse)
                     for _ in rounds:
                         if call.pause:
                             break
@@ -251,7 +250,7 @@ class DispatchHandle:
         next(issuing, None)
         call.remaining_rounds = issuing if call.pause else None
 
-    def _rounds(self, rows: Rows, launch: Launch, reverse: bool) -> Iterator[None]:
+    def _issue_rounds(self, rows: PassTensors, launch: Launch, reverse: bool) -> Iterator[None]:
         """Issue all steps and rounds in order, and yield after each round has been posted."""
         transport, schedule, wire = self.transport, self.schedule, rows.wire
         sends, receives, steps = schedule.sends, schedule.receives, schedule.steps
@@ -261,7 +260,7 @@ class DispatchHandle:
             peer_rows = peer_rows[::-1]
         # Count the bytes before they leave. Otherwise the link monitor could see them in the NIC's
         # counters first, and attribute them to another job.
-        transport.count_both(peer_rows, wire.row_bytes)
+        transport.count_traffic_totals(peer_rows, wire.row_bytes)
 
         arena = without_record_stream(rows.arena)
         num_rounds = len(sends)
@@ -279,7 +278,7 @@ class DispatchHandle:
                 totals.bytes_sent += (send.end - send.start) * wire.payload
                 yield
             else:
-                transport.issued += 1  # so that the watchdog numbers rounds alike on all ranks
+                transport.num_issued += 1  # so that the watchdog numbers rounds alike on all ranks
             self._run_step(launch, steps[2 * t + 1], 2 * t + 1, wire, reverse)
             if posted is not None:
                 transport.wait(posted)
@@ -305,13 +304,13 @@ class DispatchHandle:
 
     def _begin_pass(
         self, call: ExchangePass, wire: WireFormat, reverse: bool
-    ) -> tuple[Tensor, Windows | None]:
+    ) -> tuple[Tensor, MappedWindows | None]:
         """Return the pass's arena, [rows, row bytes] uint8, and the windows if it uses any."""
         shape = max(self.schedule.arena_rows, 1), wire.row_bytes
         return torch.empty(shape, dtype=torch.uint8, device=self.device), None
 
     def _run_step(
-        self, launch: Launch, step: Step, position: int, wire: WireFormat, reverse: bool
+        self, launch: Launch, step: ItemRange, position: int, wire: WireFormat, reverse: bool
     ) -> None:
         """Launch one step. `position` counts the steps in the order in which this pass runs."""
         if step.items:

@@ -10,11 +10,11 @@ Every decision depends only on numbers that all ranks have, so all ranks select 
 
 from typing import NamedTuple
 
-from nimble_moe.group.route_tuner import RouteTuner, Shape, Tuning, size_class
-from nimble_moe.planning.token_costs import Prediction
+from nimble_moe.group.route_tuner import CallShape, RouteTuner, Tuning, size_class
+from nimble_moe.planning.route_names import ONE_HOP, PLANNER, RAILS, SOURCE_RAIL, WINDOWS
+from nimble_moe.planning.token_costs import PredictedTimes
 from nimble_moe.planning.token_memory import TokenVolume
 from nimble_moe.planning.token_planner import Candidate, TokenPlanner, TokenTraffic
-from nimble_moe.planning.token_split import ONE_HOP, PLANNER, RAILS, SOURCE_RAIL, WINDOWS
 
 # One call in each period gathers all counts. The period is odd, so that it falls on each of a
 # model's layers in turn.
@@ -43,10 +43,10 @@ class RouteSelector:
         self._num_calls = 0
         self._gather_all_until = 0  # calls with a lower number gather all counts
         # For each shape: whether its last call requested all counts, and for how many calls.
-        self._requests: dict[Shape, tuple[bool, int]] = {}
+        self._requests: dict[CallShape, tuple[bool, int]] = {}
         self._last_candidate = Candidate(ONE_HOP, 1)
         self._num_previews = 0
-        self._previews: dict[Shape, Candidate] = {}
+        self._previews: dict[CallShape, Candidate] = {}
 
     @property
     def wants_all_counts(self) -> bool:
@@ -70,7 +70,7 @@ class RouteSelector:
             candidate = self._fallback(routes)
             is_comparable = False
         self._last_candidate = candidate
-        chunks = max(candidate.chunks, traffic.fewest_chunks(candidate.route))
+        chunks = max(candidate.chunks, traffic.min_chunks(candidate.route))
         return Selection(candidate, chunks, tuning, routes, is_comparable)
 
     def preview(self, traffic: TokenTraffic) -> Selection:
@@ -98,12 +98,12 @@ class RouteSelector:
             rows = _bottleneck_rows(traffic.volume, candidate.route)
             reference_rows = _bottleneck_rows(tuning.reference, candidate.route)
             host_seconds = self._planner.costs.round_seconds * candidate.chunks
-            link_seconds = max(tuning.predicted[candidate].there - host_seconds, 0)
+            link_seconds = max(tuning.predicted[candidate].dispatch_seconds - host_seconds, 0)
             return host_seconds + link_seconds * rows / reference_rows
         is_periodic_call = self._num_calls % self._period == 1  # `select` has counted this call
         if is_periodic_call and tuning.on_trial is None:
             tuning.review(self._predict_candidates(traffic, tuning, selection.routes))
-        return traffic.predict(candidate).there
+        return traffic.predict(candidate).dispatch_seconds
 
     def _update_request(self, tuning: Tuning, needs_all_counts: bool, has_all_counts: bool) -> None:
         """Request all counts for this shape's next call, if that call will need them.
@@ -123,21 +123,23 @@ class RouteSelector:
         """Return the tuner's state for a call's shape, and the routes that the call may take."""
         routes, row_bytes = traffic.routes(), traffic.row_bytes
         bytes_per_rank = traffic.volume.copies * row_bytes[1] // self._planner.fabric.size
-        shape = Shape("dispatches", size_class(bytes_per_rank), (row_bytes, *routes))
+        shape = CallShape("dispatches", size_class(bytes_per_rank), (row_bytes, *routes))
         return self._tuner.tuning(shape), routes
 
     def _predict_candidates(
         self, traffic: TokenTraffic, tuning: Tuning, routes: list[str]
-    ) -> dict[Candidate, Prediction]:
+    ) -> dict[Candidate, PredictedTimes]:
         """Predict all candidates and the last winner, and make this call the tuning's reference."""
         candidates = traffic.candidates(routes) + ([tuning.winner] if tuning.winner else [])
         tuning.reference = traffic.volume
-        tuning.no_gain = ""
+        tuning.no_gain_reason = ""
         num_ranks = self._planner.fabric.size
         if ONE_HOP in routes and self._planner.config.routes == "planned" and num_ranks > 1:
             stock_rows = traffic.volume.copies * (1 - 1 / num_ranks)
             if traffic.load(ONE_HOP).sent.sum() >= _FEW_DUPLICATES * stock_rows:
-                tuning.no_gain = "there are few duplicate rows to remove, and no relay is quicker"
+                tuning.no_gain_reason = (
+                    "there are few duplicate rows to remove, and no relay is quicker"
+                )
         return {each: traffic.predict(each) for each in candidates}
 
     def _fallback(self, routes: list[str]) -> Candidate:
@@ -151,6 +153,6 @@ class RouteSelector:
 
 def _bottleneck_rows(volume: TokenVolume, route: str) -> int:
     """Return the rows of the busiest node or GPU, to which a route's time is about proportional."""
-    if route in (RAILS, SOURCE_RAIL, PLANNER, WINDOWS) and volume.to_node:
-        return max(volume.from_node, volume.to_node)
-    return max(volume.from_gpu, volume.to_gpu, 1)
+    if route in (RAILS, SOURCE_RAIL, PLANNER, WINDOWS) and volume.max_to_node:
+        return max(volume.max_from_node, volume.max_to_node)
+    return max(volume.max_from_gpu, volume.max_to_gpu, 1)

@@ -30,7 +30,7 @@ Rank 1 then has an arena of 10 rows, and these two messages:
 
 import numpy as np
 
-from nimble_kernels.link_rows import FAN_OUT, LAND, RELAY, SEGMENT_HEAD, TOKENS
+from nimble_kernels.fill_slots import DELIVER, FAN_OUT, RELAY, SEGMENT_HEAD, TOKENS
 from nimble_moe.dispatch.schedule_tables import (
     RECEIVE,
     SEND,
@@ -38,7 +38,7 @@ from nimble_moe.dispatch.schedule_tables import (
     TASK_COLUMNS,
     TASK_STEP,
     Cursors,
-    RankShare,
+    ScheduleSpec,
     TokenSchedule,
     add_segment,
     as_schedule,
@@ -51,18 +51,16 @@ from nimble_moe.dispatch.schedule_tables import (
 )
 from nimble_moe.planning.jit import compiled, inlined, inner
 from nimble_moe.planning.rails import Rails
+from nimble_moe.planning.token_blocks import BlockCounts, rows_before, rows_in
 from nimble_moe.planning.token_split import (
     CHUNK,
+    EGRESS,
     END_BLOCK,
-    ENTER,
     FIRST_BLOCK,
-    LEAVE,
+    INGRESS,
     SOURCE,
     TARGET,
-    VIA,
-    BlockCounts,
-    rows_before,
-    rows_in,
+    TRANSIT,
 )
 
 # Each round has three tasks: to pack the tokens that it sends, to forward the rows that it brings
@@ -72,7 +70,11 @@ _PACK, _FORWARD, _DELIVER = range(_TASKS_PER_ROUND)
 
 
 def build_schedule(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, spec: RankShare
+    pieces: np.ndarray,
+    counts: BlockCounts,
+    rails: Rails,
+    first_rows: np.ndarray,
+    spec: ScheduleSpec,
 ) -> tuple[TokenSchedule, np.ndarray]:
     """Build one rank's schedule. It does not communicate.
 
@@ -84,7 +86,7 @@ def build_schedule(
         spec: the rank, its tokens, its chunks and its memory budget.
 
     Returns:
-        The schedule, and the flat int32 array to upload as `Links.table`.
+        The schedule, and the flat int32 array to upload as `SlotInputs.table`.
     """
     fields, table = _build(pieces, counts, rails, first_rows, spec)
     return as_schedule(*fields), table
@@ -92,7 +94,11 @@ def build_schedule(
 
 @compiled
 def _build(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, spec: RankShare
+    pieces: np.ndarray,
+    counts: BlockCounts,
+    rails: Rails,
+    first_rows: np.ndarray,
+    spec: ScheduleSpec,
 ) -> tuple:
     """Return the arguments of `as_schedule`, and the kernels' table."""
     num_ranks, num_rounds = len(rails.node_of), spec.rounds
@@ -134,7 +140,7 @@ def _assign_steps(tasks: np.ndarray, num_rounds: int, can_overlap: bool) -> None
 
 @inner
 def _walk(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, spec: RankShare, cursors: Cursors
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, spec: ScheduleSpec, cursors: Cursors
 ) -> tuple[tuple[int, int], bool]:
     """Add this rank's tokens and all pieces. Return the schedule's `relayed_rows`, `is_spread`."""
     for chunk in range(len(spec.chunk_edges) - 1):
@@ -145,7 +151,7 @@ def _walk(
     is_spread = False
     for i in range(len(pieces)):
         piece = pieces[i]
-        is_spread |= piece[LEAVE] != piece[SOURCE] or piece[VIA] != piece[LEAVE]
+        is_spread |= piece[EGRESS] != piece[SOURCE] or piece[TRANSIT] != piece[EGRESS]
         in_dispatch, in_combine = _add_piece(piece, counts, rails, spec.rank, cursors)
         relayed_in_dispatch += in_dispatch
         relayed_in_combine += in_combine
@@ -169,8 +175,8 @@ def _add_piece(
     sender, t = source, piece[CHUNK]
 
     # The path's ranks are in consecutive columns. A piece for one GPU then goes on to that GPU.
-    for column in range(LEAVE, ENTER + (1 if is_for_node else 2)):
-        receiver = piece[column] if column <= ENTER else target
+    for column in range(EGRESS, INGRESS + (1 if is_for_node else 2)):
+        receiver = piece[column] if column <= INGRESS else target
         if receiver == sender:
             continue
         if sender == rank:
@@ -184,9 +190,9 @@ def _add_piece(
         elif receiver == rank:
             address = reserve(cursors.messages, RECEIVE, t, sender, num_rows)
             if rank == target:
-                kind, task = LAND, _DELIVER
+                kind, task = DELIVER, _DELIVER
             else:
-                is_gateway = is_for_node and rank == piece[ENTER]
+                is_gateway = is_for_node and rank == piece[INGRESS]
                 kind, task = FAN_OUT if is_gateway else RELAY, _FORWARD
                 relayed_in_combine = num_rows
             task += _TASKS_PER_ROUND * t
@@ -214,7 +220,7 @@ def _add_fan_out(
     If `rank` is the gateway, `segment` is the piece's FAN_OUT segment. Returns the rows that
     `rank` sends.
     """
-    source, gateway = piece[SOURCE], piece[ENTER]
+    source, gateway = piece[SOURCE], piece[INGRESS]
     rows_sent = 0
     for local_rank, gpu in enumerate(rails.members[rails.node_of[rank]]):
         if gpu < 0 or gpu == gateway or rank not in (gateway, gpu):
@@ -229,5 +235,7 @@ def _add_fan_out(
                 cursors.segments[segment, SEGMENT_HEAD + local_rank] = address - list_offset
         elif num_rows:
             address = reserve(cursors.messages, RECEIVE, t, gateway, num_rows)
-            add_segment(cursors, _TASKS_PER_ROUND * t + _DELIVER, num_rows, address, source, LAND)
+            add_segment(
+                cursors, _TASKS_PER_ROUND * t + _DELIVER, num_rows, address, source, DELIVER
+            )
     return rows_sent

@@ -22,24 +22,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nimble_kernels.link_rows import SEGMENT_HEAD
-from nimble_kernels.row_map import Step
+from nimble_kernels.fill_slots import (
+    FIRST_ITEM_COLUMN,
+    KIND_COLUMN,
+    SEGMENT_HEAD,
+    SOURCE_COLUMN,
+    START_COLUMN,
+)
+from nimble_kernels.row_map import ItemRange
 from nimble_moe.planning.jit import compiled, inlined, inner
 from nimble_moe.planning.rails import Rails
-from nimble_moe.planning.token_split import (
-    END_BLOCK,
-    FIRST_BLOCK,
-    SOURCE,
-    TARGET,
-    BlockCounts,
-    rows_in,
-)
+from nimble_moe.planning.token_blocks import BlockCounts, rows_in
+from nimble_moe.planning.token_split import END_BLOCK, FIRST_BLOCK, SOURCE, TARGET
 
 SEND, RECEIVE = range(2)  # the sides of a round
 START, END = range(2)  # the columns of a range of addresses
-
-# The columns that every segment has, as the kernels read them.
-FIRST_ITEM_COLUMN, START_COLUMN, SOURCE_COLUMN, KIND_COLUMN = range(4)
 
 TASK_COLUMNS = 3
 TASK_STEP, _TASK_SEGMENTS, _TASK_ITEMS = range(TASK_COLUMNS)
@@ -48,7 +45,7 @@ STEP_COLUMNS = 4  # the fields of an ItemRange
 _STEP_FIRST_ITEM, _STEP_ITEMS, _STEP_FIRST_SEGMENT, _STEP_END_SEGMENT = range(STEP_COLUMNS)
 
 
-class RankShare(NamedTuple):
+class ScheduleSpec(NamedTuple):
     """What a schedule builder must know about one rank, besides the pieces and the counts."""
 
     rank: int
@@ -71,7 +68,7 @@ class TokenSchedule(NamedTuple):
 
     sends: list[Messages]  # one for each round
     receives: list[Messages]  # one for each round
-    steps: list[Step]  # two for each round, and one after the last round
+    steps: list[ItemRange]  # two for each round, and one after the last round
     arena_rows: int
     items: int  # the number of items in all steps
     peer_rows: np.ndarray  # [2, ranks] int64: all rows sent to each peer, and received from it
@@ -111,14 +108,14 @@ def as_schedule(
         [Messages(start, end, rows) for (start, end), rows in zip(*side, strict=True)]
         for side in zip(bounds.tolist(), splits.tolist(), strict=True)
     )
-    step_list = list(map(Step._make, steps.tolist()))
+    step_list = list(map(ItemRange._make, steps.tolist()))
     return TokenSchedule(
         sends, receives, step_list, arena_rows, num_items, peer_rows, relayed_rows, is_spread
     )
 
 
 @inlined
-def chunk_tokens(spec: RankShare, chunk: int, num_blocks: int) -> tuple[int, int]:
+def chunk_tokens(spec: ScheduleSpec, chunk: int, num_blocks: int) -> tuple[int, int]:
     """Return the start and the end of the range of this rank's tokens that a chunk holds."""
     start = spec.chunk_edges[chunk] * spec.num_tokens // num_blocks
     end = spec.chunk_edges[chunk + 1] * spec.num_tokens // num_blocks
@@ -242,7 +239,7 @@ def number_tasks(tasks: np.ndarray, steps: np.ndarray) -> tuple[int, int]:
 def make_table(
     first_rows: np.ndarray, counts: BlockCounts, rails: Rails, num_segments: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Allocate `Links.table`: `first_rows`, then the blocks' addresses, then the segments.
+    """Allocate `SlotInputs.table`: `first_rows`, then the blocks' addresses, then the segments.
 
     Returns the flat table, and views of its last two parts for the second walk to write.
     """

@@ -32,9 +32,9 @@ def dispatch_snapshot(
     # A layer makes two round trips, forward and backward, but only one count gather.
     stock_seconds = 2 * stock_round_trip(planner, stock_rows, token_bytes, costs, rates)[0]
     stock_seconds -= costs.gather_seconds
-    stock_seconds += costs.stock_host.ahead(num_ranks, 1)
+    stock_seconds += costs.stock_host.setup_seconds(num_ranks, 1)
     nimble_seconds = 2 * traffic.predict(candidate).total + costs.gather_seconds
-    nimble_seconds += costs.host.ahead(num_ranks, candidate.chunks)
+    nimble_seconds += costs.host.setup_seconds(num_ranks, candidate.chunks)
     metrics = {
         "predicted/stock_ms": float(1e3 * stock_seconds),
         "predicted/nimble_ms": float(1e3 * nimble_seconds),

@@ -13,17 +13,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nimble_kernels.reduce_rows import SUM_DTYPES
-from nimble_kernels.row_map import MOST_ROWS
+from nimble_kernels.row_map import MAX_SLOT_ROWS
 from nimble_moe.config import Config
 from nimble_moe.dispatch.arguments import check_num_experts
 from nimble_moe.dispatch.static_exchange import StaticShape
 from nimble_moe.dispatch.static_ops import register, static_dispatch, static_reduce
 from nimble_moe.errors import NimbleError, quoted
 from nimble_moe.group.binding import GroupBinding
-from nimble_moe.group.context import context_for, joining_group, transport_for
-from nimble_moe.group.metadata_exchange import checksum_of
+from nimble_moe.group.metadata_exchange import facts_checksum
+from nimble_moe.group.registry import context_for, joining_group, transport_for
 
-_MAX_SIZES = {"max_tokens": 1 << 20, "top_k": 256, "hidden": 1 << 20, "capacity": MOST_ROWS - 1}
+_MAX_SIZES = {"max_tokens": 1 << 20, "top_k": 256, "hidden": 1 << 20, "capacity": MAX_SLOT_ROWS - 1}
 
 
 class StaticRouted(NamedTuple):
@@ -91,7 +91,7 @@ class StaticDispatcher:
             self.shape = _check_shape(shape, context_for(transport, config).config)
             facts |= {name: str(value) for name, value in self.shape._asdict().items()}
         self._binding = GroupBinding(group, config)
-        checksum = checksum_of(self._binding.context.facts)
+        checksum = facts_checksum(self._binding.context.facts)
         self._key = f"group {transport.group.group_name}, settings {checksum}, {self.shape}"
         self._registration = register(self._key, self._binding, self.shape)
         self._num_local_experts = self.shape.num_experts // transport.size

@@ -19,25 +19,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nimble_kernels.fill_slots import SEGMENT_HEAD, TOKENS, SlotInputs
 from nimble_kernels.fp8 import fp8_row_bytes
-from nimble_kernels.link_rows import SEGMENT_HEAD, TOKENS, Links
-from nimble_kernels.row_map import RowMap, Step, WireFormat, wire_format
-from nimble_kernels.scatter_rows import Launch
+from nimble_kernels.row_map import ItemRange, Launch, RowMap, WireFormat, wire_format
 from nimble_kernels.tables import download, upload
-from nimble_kernels.windows import Windows, as_arena
+from nimble_kernels.windows import MappedWindows, as_arena
 from nimble_moe.dispatch.counts import TokenCounter
 from nimble_moe.dispatch.handle import ExchangePass, FirstPass
-from nimble_moe.dispatch.schedule_tables import KIND_COLUMN, START_COLUMN, RankShare
+from nimble_moe.dispatch.schedule_tables import KIND_COLUMN, START_COLUMN, ScheduleSpec
 from nimble_moe.dispatch.window_handle import WindowHandle
 from nimble_moe.dispatch.window_schedule import WindowSchedule, build_window_schedule
 from nimble_moe.dispatch.window_setup import open_window
 from nimble_moe.errors import ExpertOutOfRange, NimbleError
 from nimble_moe.group.context import GroupContext
+from nimble_moe.planning.route_names import WINDOWS
 from nimble_moe.planning.routing_counts import count_routing
 from nimble_moe.planning.scheduler import window_size
-from nimble_moe.planning.token_memory import volume_of
+from nimble_moe.planning.token_blocks import chunk_edges
+from nimble_moe.planning.token_memory import summarize_volume
 from nimble_moe.planning.token_planner import TokenPlanner, TokenTraffic
-from nimble_moe.planning.token_split import WINDOWS, chunk_edges
 from nimble_moe.transport.windows import Window, header_bytes
 from nimble_moe.workloads.routing import Routing
 
@@ -103,7 +103,7 @@ class StaticExchange:
         if (num_nodes := len(planner.fabric.members)) > 1:
             raise NimbleError(
                 f"A StaticDispatcher needs all of its ranks in one NVLink domain, but they are in "
-                f"{num_nodes} ({context.origin}). Use a Dispatcher, or a smaller group."
+                f"{num_nodes} ({context.topology_origin}). Use a Dispatcher, or a smaller group."
             )
         self.schedule, table = self._build_schedule(planner)
         self._num_blocks = planner.blocks
@@ -196,7 +196,7 @@ class StaticExchange:
                 "Raise the capacity, or repeat the step with a Dispatcher."
             )
 
-    def _count(self, expert_ids: Tensor, checksum: int, outputs: _CountOutputs) -> Links:
+    def _count(self, expert_ids: Tensor, checksum: int, outputs: _CountOutputs) -> SlotInputs:
         """Count the tokens and exchange the counts, all on the device. This is the first fence.
 
         Each rank's record is its stamp, its rows for each expert, and its ids out of range.
@@ -231,7 +231,7 @@ class StaticExchange:
         torch.mul(incoming.sum(0), ~failed, out=outputs.tokens_per_expert)
         outputs.dispatch_id.copy_(dispatch_id.masked_fill(failed, -1))
         ids = expert_ids.masked_fill(failed, -1)
-        return counter.links(ids, places, block_ends - counts, table, by_node=False)
+        return counter.make_slot_inputs(ids, places, block_ends - counts, table, by_node=False)
 
     def _row_bytes(self) -> tuple[int, int]:
         """Return the bytes of the widest row on the wire in any pass, and of its payload."""
@@ -246,11 +246,11 @@ class StaticExchange:
         planner.window_bytes = window_size(replace(planner.config, nvlink="window"))
         every_gpu = np.broadcast_to(np.arange(num_ranks), (num_tokens, num_ranks))
         counts = count_routing(planner, Routing(num_ranks, [every_gpu] * num_ranks), dedup=True)
-        volume = volume_of(counts.summary, planner.rails.node_of)
+        volume = summarize_volume(counts.summary, planner.rails.node_of)
         traffic = TokenTraffic(planner, counts, volume, self._row_bytes())
-        chunks = max(traffic.candidates([WINDOWS])[0].chunks, traffic.fewest_chunks(WINDOWS))
+        chunks = max(traffic.candidates([WINDOWS])[0].chunks, traffic.min_chunks(WINDOWS))
         edges = chunk_edges(num_ranks, planner.blocks, chunks)[rank]
-        spec = RankShare(rank, num_tokens, edges, chunks + 1, max_arena_rows=0)
+        spec = ScheduleSpec(rank, num_tokens, edges, chunks + 1, max_arena_rows=0)
         pieces = traffic.pieces(WINDOWS, chunks, rank)
         first_rows = np.zeros(self.shape.num_experts, np.int32)  # each dispatch fills these in
         schedule, table = build_window_schedule(pieces, counts, planner.rails, first_rows, spec)
@@ -305,7 +305,7 @@ class StaticHandle(WindowHandle):
 
     def _begin_pass(
         self, call: ExchangePass, wire: WireFormat, reverse: bool
-    ) -> tuple[Tensor, Windows]:
+    ) -> tuple[Tensor, MappedWindows]:
         """Compare the ranks' stamps. A forward dispatch does that in its count exchange instead."""
         windows = self.window.rows
         if self._checksum is not None:
@@ -314,7 +314,7 @@ class StaticHandle(WindowHandle):
         return as_arena(windows.buffers[0], wire.row_bytes), windows
 
     def _run_step(
-        self, launch: Launch, step: Step, position: int, wire: WireFormat, reverse: bool
+        self, launch: Launch, step: ItemRange, position: int, wire: WireFormat, reverse: bool
     ) -> None:
         """Launch one step. Before a forward dispatch packs a buffer, mark all its rows unused."""
         shared_bounds = self.exchange.schedule.shared_bounds
@@ -322,7 +322,7 @@ class StaticHandle(WindowHandle):
         if self._checksum is None and position % 2 and t < len(shared_bounds):
             start, end = shared_bounds[t]
             rows = as_arena(self.window.rows.buffers[0], wire.row_bytes)[start:end]
-            expert_id_bytes = rows[:, wire.routes_at : wire.routes_at + 4 * wire.choices]
+            expert_id_bytes = rows[:, wire.routes_offset : wire.routes_offset + 4 * wire.choices]
             expert_id_bytes.fill_(0xFF)  # every int32 id becomes -1
         super()._run_step(launch, step, position, wire, reverse)
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from nimble_kernels.tables import aligned
+from nimble_kernels.views import aligned
 from nimble_moe.dispatch.arguments import DispatchInputs, check_combine, check_dispatch
 from nimble_moe.dispatch.autograd import fused_scaling_grads, scaling_grads, widen_scales
 from nimble_moe.dispatch.handle import ExchangePass

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from nimble_kernels.row_map import Step, WireFormat
-from nimble_kernels.scatter_rows import Launch
-from nimble_kernels.windows import WINDOW_ROWS, Windows, as_arena
+from nimble_kernels.row_map import ItemRange, Launch, WireFormat
+from nimble_kernels.windows import WINDOW_ROWS, MappedWindows, as_arena
 from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass
 from nimble_moe.dispatch.schedule_tables import RECEIVE, SEND
 from nimble_moe.errors import NimbleError
-from nimble_moe.telemetry.metrics import totals
+from nimble_moe.telemetry.totals import totals
 from nimble_moe.transport.shared_files import SharedFiles
 from nimble_moe.transport.windows import Window
 
@@ -31,7 +30,7 @@ class WindowHandle(DispatchHandle):
 
     def _begin_pass(
         self, call: ExchangePass, wire: WireFormat, reverse: bool
-    ) -> tuple[Tensor, Windows]:
+    ) -> tuple[Tensor, MappedWindows]:
         """Grow the window if it is too small, and issue the pass's first fence."""
         window, num_rows = self.window, max(self.schedule.arena_rows, 1)
         if num_rows > WINDOW_ROWS:
@@ -51,7 +50,7 @@ class WindowHandle(DispatchHandle):
         return as_arena(windows.buffers[0], wire.row_bytes), windows
 
     def _run_step(
-        self, launch: Launch, step: Step, position: int, wire: WireFormat, reverse: bool
+        self, launch: Launch, step: ItemRange, position: int, wire: WireFormat, reverse: bool
     ) -> None:
         """Launch one step, with a fence if it lies between two rounds.
 
@@ -81,4 +80,4 @@ def _traffic_meter(window: Window) -> Callable[[np.ndarray], None] | None:
     Only the testbed's windows do, because loads and stores bypass its shaped links.
     """
     memory = window.memory
-    return memory.charge if isinstance(memory, SharedFiles) and memory.is_shaped else None
+    return memory.emulate_traffic if isinstance(memory, SharedFiles) and memory.is_shaped else None

@@ -29,7 +29,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nimble_kernels.link_rows import FAN_OUT, LAND, RELAY, SEGMENT_HEAD, TOKENS
+from nimble_kernels.fill_slots import DELIVER, FAN_OUT, RELAY, SEGMENT_HEAD, TOKENS
 from nimble_kernels.windows import ROW_BITS
 from nimble_moe.dispatch.schedule_tables import (
     END,
@@ -40,7 +40,7 @@ from nimble_moe.dispatch.schedule_tables import (
     TASK_COLUMNS,
     TASK_STEP,
     Cursors,
-    RankShare,
+    ScheduleSpec,
     TokenSchedule,
     add_segment,
     as_schedule,
@@ -53,17 +53,15 @@ from nimble_moe.dispatch.schedule_tables import (
 )
 from nimble_moe.planning.jit import compiled, inlined, inner
 from nimble_moe.planning.rails import Rails
+from nimble_moe.planning.token_blocks import BlockCounts, rows_before, rows_in
 from nimble_moe.planning.token_split import (
     CHUNK,
+    EGRESS,
     END_BLOCK,
-    ENTER,
     FIRST_BLOCK,
-    LEAVE,
+    INGRESS,
     SOURCE,
     TARGET,
-    BlockCounts,
-    rows_before,
-    rows_in,
 )
 
 _SHARED = 2  # the third kind of buffer in a window, after SEND and RECEIVE
@@ -95,9 +93,13 @@ class _NodeState(NamedTuple):
 
 
 def build_window_schedule(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, spec: RankShare
+    pieces: np.ndarray,
+    counts: BlockCounts,
+    rails: Rails,
+    first_rows: np.ndarray,
+    spec: ScheduleSpec,
 ) -> tuple[WindowSchedule, np.ndarray]:
-    """Build one rank's schedule, and the table for `Links`, as `build_schedule` does.
+    """Build one rank's schedule, and the table for `SlotInputs`, as `build_schedule` does.
 
     Here `pieces` must be all that pass the rank's node, and `spec.max_arena_rows` is ignored.
     """
@@ -107,7 +109,11 @@ def build_window_schedule(
 
 @compiled
 def _build(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, first_rows: np.ndarray, spec: RankShare
+    pieces: np.ndarray,
+    counts: BlockCounts,
+    rails: Rails,
+    first_rows: np.ndarray,
+    spec: ScheduleSpec,
 ) -> tuple:
     """Return the arguments of `as_schedule`, the WindowSchedule's arrays and the kernels' table."""
     rank, num_ranks, num_rounds = spec.rank, len(rails.node_of), spec.rounds
@@ -182,7 +188,7 @@ def _place_buffers(
 
 @inner
 def _walk(
-    pieces: np.ndarray, counts: BlockCounts, rails: Rails, spec: RankShare, state: _NodeState
+    pieces: np.ndarray, counts: BlockCounts, rails: Rails, spec: ScheduleSpec, state: _NodeState
 ) -> tuple[tuple[int, int], bool]:
     """Add this rank's tokens and all pieces. Return the schedule's `relayed_rows`, `is_spread`."""
     for chunk in range(len(spec.chunk_edges) - 1):
@@ -192,7 +198,7 @@ def _walk(
     is_spread = False
     for i in range(len(pieces)):
         piece = pieces[i]
-        is_spread |= piece[LEAVE] != piece[SOURCE]
+        is_spread |= piece[EGRESS] != piece[SOURCE]
         if state.local_rank_of[piece[SOURCE]] >= 0:
             in_dispatch = in_combine = _add_outgoing_piece(piece, counts, state)
         else:
@@ -205,7 +211,7 @@ def _walk(
 @inlined
 def _add_outgoing_piece(piece: np.ndarray, counts: BlockCounts, state: _NodeState) -> int:
     """Add a piece whose source is on this node. Return its rows that this rank relays."""
-    source, target, sender = piece[SOURCE], piece[TARGET], piece[LEAVE]
+    source, target, sender = piece[SOURCE], piece[TARGET], piece[EGRESS]
     t = piece[CHUNK] + 1
     num_rows = rows_in(counts, source, target, piece[FIRST_BLOCK], piece[END_BLOCK])
     is_second_walk = len(state.cursors.segments) > 0
@@ -213,9 +219,9 @@ def _add_outgoing_piece(piece: np.ndarray, counts: BlockCounts, state: _NodeStat
 
     # `address` is where the source packs the rows.
     if target < len(state.local_rank_of) and state.local_rank_of[target] >= 0:
-        address, _ = _add_nvlink_hop(state, (source, target), 2 * t + 1, num_rows, source, LAND)
+        address, _ = _add_nvlink_hop(state, (source, target), 2 * t + 1, num_rows, source, DELIVER)
     else:
-        address = send_address = _add_rail_hop(state, SEND, t, (sender, piece[ENTER]), num_rows)
+        address = send_address = _add_rail_hop(state, SEND, t, (sender, piece[INGRESS]), num_rows)
         if sender != source:
             hop = source, sender
             address, segment = _add_nvlink_hop(state, hop, 2 * t, num_rows, source, RELAY)
@@ -231,7 +237,7 @@ def _add_incoming_piece(
     piece: np.ndarray, counts: BlockCounts, rails: Rails, state: _NodeState
 ) -> tuple[int, int]:
     """Add a piece from another node. Return the rows that this rank relays in dispatch, combine."""
-    source, target, gateway = piece[SOURCE], piece[TARGET], piece[ENTER]
+    source, target, gateway = piece[SOURCE], piece[TARGET], piece[INGRESS]
     first_block, end_block = piece[FIRST_BLOCK], piece[END_BLOCK]
     t = piece[CHUNK] + 1
     num_ranks = len(state.local_rank_of)
@@ -239,10 +245,10 @@ def _add_incoming_piece(
     is_for_node = target >= num_ranks
     is_gateway = state.rank == gateway
 
-    address = _add_rail_hop(state, RECEIVE, t, (gateway, piece[LEAVE]), num_rows)
+    address = _add_rail_hop(state, RECEIVE, t, (gateway, piece[EGRESS]), num_rows)
     segment = 0
     if is_gateway:
-        kind = FAN_OUT if is_for_node else LAND
+        kind = FAN_OUT if is_for_node else DELIVER
         segment = add_segment(state.cursors, 2 * t + 3, num_rows, address, source, kind)
     if not is_for_node:
         return 0, 0
@@ -253,7 +259,9 @@ def _add_incoming_piece(
             continue
         gpu_rows = rows_in(counts, source, gpu, first_block, end_block)
         if gpu_rows:
-            address, _ = _add_nvlink_hop(state, (gateway, gpu), 2 * t + 5, gpu_rows, source, LAND)
+            address, _ = _add_nvlink_hop(
+                state, (gateway, gpu), 2 * t + 5, gpu_rows, source, DELIVER
+            )
             fanned_out += gpu_rows
             if is_gateway and len(state.cursors.segments):  # the second walk
                 list_offset = rows_before(counts, source, gpu, first_block)

@@ -7,15 +7,15 @@ them use windows or none does.
 import numpy as np
 import torch
 
-from nimble_kernels.tables import as_bytes
+from nimble_kernels.views import as_bytes
 from nimble_moe.dispatch.arguments import DispatchInputs
 from nimble_moe.dispatch.context import DispatchContext
-from nimble_moe.errors import ExchangeFailed, NimbleError, name_ranks
+from nimble_moe.errors import ExchangeFailed, NimbleError, format_ranks
 from nimble_moe.group.context import GroupContext
-from nimble_moe.group.metadata_exchange import gather_reports
+from nimble_moe.group.reports import gather_reports
+from nimble_moe.planning.route_names import ONE_HOP, WINDOWS
 from nimble_moe.planning.scheduler import window_size
 from nimble_moe.planning.token_planner import Candidate
-from nimble_moe.planning.token_split import ONE_HOP, WINDOWS
 from nimble_moe.transport.custom_ops import hidden_from_modes
 from nimble_moe.transport.windows import Window
 
@@ -122,7 +122,7 @@ def _self_test(context: GroupContext) -> str:
         rank for rank, each in zip(transport.global_ranks, reports, strict=True) if not each["ok"]
     ]
     if bad_ranks:
-        return f"{name_ranks(bad_ranks)} got other bits through the windows in a self-test"
+        return f"{format_ranks(bad_ranks)} got other bits through the windows in a self-test"
     return ""
 
 

@@ -12,7 +12,7 @@ from nimble_moe.bench.job import Job
 from nimble_moe.bench.steps import max_relative_error
 from nimble_moe.config import Config
 from nimble_moe.doctor.findings import NOTE, OK, PROBLEM, Finding
-from nimble_moe.group.steering import run_probes
+from nimble_moe.group.probes import run_probes
 from nimble_moe.health.controller import LinkHealthController
 from nimble_moe.health.estimator import RateEstimator
 from nimble_moe.health.probes import Prober
@@ -121,18 +121,18 @@ def check_links(job: Job, controller: LinkHealthController) -> tuple[list[SlowLi
 
 def _probe_cables(job: Job, prober: Prober, estimator: RateEstimator) -> dict[int, float]:
     """Run a survey and the estimator's follow-ups. Return each cable's best share of its rate."""
-    run_probes(job.transport, prober.survey, job.device)  # opens connections, and TCP's windows
+    run_probes(job.transport, prober.full_scan, job.device)  # opens connections, and TCP's windows
     best_shares: dict[int, float] = {}
     for turn in range(1 + _NUM_FOLLOW_UPS):
-        probes = estimator.follow_up() if turn else prober.survey
+        probes = estimator.follow_up_probes() if turn else prober.full_scan
         if not probes:
             continue
         spans = run_probes(job.transport, probes, job.device)
         job.barrier()  # the timestamps can be read only once the device has passed them
-        seconds = job.gather(*(end.since(start) for start, end in spans)).clip(1e-6)
-        estimator.learn(probes, seconds, 0, (), ())
+        seconds = job.gather(*(end.seconds_since(start) for start, end in spans)).clip(1e-6)
+        estimator.record_probes(probes, seconds, 0, (), ())
         for i, probe in enumerate(probes):
-            for pair in prober.read(probe, seconds[:, i]):
+            for pair in prober.evaluate(probe, seconds[:, i]):
                 for cable, share in pair.shares.items():
                     best_shares[cable] = max(share, best_shares.get(cable, 0))
     return best_shares

@@ -15,9 +15,9 @@ from nimble_moe.config import Config
 from nimble_moe.doctor import cluster, local
 from nimble_moe.doctor.findings import NOTE, OK, PROBLEM, Finding
 from nimble_moe.doctor.rates import judge_rates
-from nimble_moe.errors import NimbleError, name_ranks
-from nimble_moe.group.context import context_for
-from nimble_moe.group.metadata_exchange import gather_reports
+from nimble_moe.errors import NimbleError, format_ranks
+from nimble_moe.group.registry import context_for
+from nimble_moe.group.reports import gather_reports
 from nimble_moe.health.status import SlowLink
 from nimble_moe.topology import Topology, discovery
 from nimble_moe.topology.rates import format_bytes
@@ -93,7 +93,7 @@ def diagnose(topology_source: str) -> Iterator[Diagnosis | None]:
         if is_alone:
             topology, origin = _find_topology_alone(topology_source)
         elif context.knows_links:
-            topology, origin = job.topology, context.origin
+            topology, origin = job.topology, context.topology_origin
         else:
             topology, origin = None, "it could not be discovered"
         findings = _merge_across_ranks(job, _check_this_process(job, topology or job.topology))
@@ -127,7 +127,7 @@ def _check_this_process(job: Job, topology: Topology) -> list[Finding]:
         *local.check_versions(job.device),
         *local.check_device(job.device),
         *local.check_hook(),
-        *local.check_counters(topology, job.rank, job.transport.own_gpu()),
+        *local.check_counters(topology, job.rank, job.transport.own_gpu_uuid()),
         *local.check_nccl_settings(),
     ]
 
@@ -143,7 +143,7 @@ def _merge_across_ranks(job: Job, local_findings: list[Finding]) -> list[Finding
     findings = []
     for finding, ranks in ranks_by_finding.items():
         if len(ranks) < len(reports):
-            text = f"on {name_ranks(ranks)} ({reports[ranks[0]]['host']}): {finding.text}"
+            text = f"on {format_ranks(ranks)} ({reports[ranks[0]]['host']}): {finding.text}"
             finding = finding._replace(text=text)
             if finding.subject == "versions":
                 remedy = "Install the same versions on every node."

@@ -11,7 +11,7 @@ import torch
 from nimble_kernels import TRITON, choose_kernels
 from nimble_moe import __version__
 from nimble_moe.doctor.findings import NOTE, OK, PROBLEM, Finding
-from nimble_moe.health.counters import Kind, Source
+from nimble_moe.health.counters import CounterKind, CounterSource
 from nimble_moe.health.symptoms import nic_sources, nvlink_sources
 from nimble_moe.topology import Topology, sysfs
 from nimble_moe.topology.devices import PathType
@@ -89,14 +89,11 @@ def check_nccl_settings() -> Iterator[Finding]:
     yield from findings or [Finding(OK, "NCCL", "no setting keeps traffic off a NIC or NVLink")]
 
 
-nccl_settings = check_nccl_settings
-
-
-def _check_sources(device: str, sources: list[Source], provider: str) -> Finding:
+def _check_sources(device: str, sources: list[CounterSource], provider: str) -> Finding:
     """List what the sources of one device's counters give. `provider` is where they come from."""
     samples = [source.read() for source in sources]
     present = {kind for sample in samples for kind, _ in sample.counts}
-    readable = [kind.value for kind in Kind if kind in present]
+    readable = [kind.value for kind in CounterKind if kind in present]
     if any(sample.rate is not None for sample in samples):
         readable.append("the negotiated rate")
     if readable:

@@ -14,7 +14,7 @@ from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
 from nimble_moe.group.context import GroupContext
 from nimble_moe.group.registry import context_for, joining_group, transport_for
-from nimble_moe.transport.groups import DESTROYED, GroupName
+from nimble_moe.transport.groups import DESTROYED_MESSAGE, GroupName
 
 
 class GroupBinding:
@@ -62,7 +62,7 @@ class GroupBinding:
         if self._group is None:
             return None if self._name is None else self._name.find()
         if (group := self._group()) is None:
-            raise NimbleError(DESTROYED)
+            raise NimbleError(DESTROYED_MESSAGE)
         return group
 
     def __deepcopy__(self, memo: dict) -> "GroupBinding":

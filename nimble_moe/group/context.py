@@ -9,7 +9,6 @@ import socket
 import zlib
 from collections import Counter
 from dataclasses import asdict, replace
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ import torch.distributed as dist
 
 from nimble_kernels import Kernels, choose_kernels
 from nimble_moe import __version__
-from nimble_moe.config import SPREADING, Config
+from nimble_moe.config import SPREADING_ROUTES, Config
 from nimble_moe.errors import NimbleError
 from nimble_moe.group.gather_backoff import GatherBackoff
 from nimble_moe.group.local_monitor import LocalMonitor
@@ -28,7 +27,7 @@ from nimble_moe.group.reports import gather_reports
 from nimble_moe.group.route_tuner import RouteTuner
 from nimble_moe.group.steering import CallTiming, LinkSteering
 from nimble_moe.group.traffic_class import check_service_level, warn_if_ignored
-from nimble_moe.health.controller import Member
+from nimble_moe.health.controller import RankInfo
 from nimble_moe.planning.costs import CPU_COSTS, GPU_COSTS, Costs
 from nimble_moe.planning.scheduler import (
     NOMINAL_LINKS,
@@ -97,15 +96,17 @@ class GroupContext:
         self.config = config
         if config.topology:
             self.topology = Topology.load(config.topology, dist.get_world_size())
-            self.origin = _NAMED
+            self.topology_origin = _NAMED
         else:
             self.topology = assumed_topology(dist.get_world_size())
-            self.origin = _ASSUMED
+            self.topology_origin = _ASSUMED
         self.ranks = transport.global_ranks
         self.facts = _shared_facts(config, self.topology)
         self.is_initialized = False
         self.dense_pair_threshold = transport.size * (transport.size - 1) // 2
-        transport.watchdog.patience = min(config.stall_seconds, transport.watchdog.timeout / 2)
+        transport.watchdog.warn_after_seconds = min(
+            config.stall_seconds, transport.watchdog.timeout / 2
+        )
 
         self.stats = self._start_stats()
         self.recording = GroupRecording(transport, config, self.stats.health)
@@ -130,7 +131,7 @@ class GroupContext:
     @property
     def knows_links(self) -> bool:
         """Whether the topology was named or discovered. On an assumed one, nothing is spread."""
-        return self.origin != _ASSUMED
+        return self.topology_origin != _ASSUMED
 
     @property
     def device(self) -> torch.device:
@@ -246,7 +247,7 @@ class GroupContext:
         return (
             f"{observing}{self.config.mode} mode{mode_note}; {len(self.ranks)} ranks in an expert "
             f"group, {per_node} on each of {len(ranks_on_node)} node(s); "
-            f"{self.origin}: {self.topology}{self._window_hint(has_local_peers=most > 1)}"
+            f"{self.topology_origin}: {self.topology}{self._window_hint(has_local_peers=most > 1)}"
         )
 
     def _window_hint(self, has_local_peers: bool) -> str:
@@ -275,7 +276,7 @@ class GroupContext:
 
     def _discover_topology(self) -> None:
         """Assemble the topology from what each rank sees, or else assume one. Collective."""
-        uuid = self.transport.own_gpu()
+        uuid = self.transport.own_gpu_uuid()
         report: discovery.Report = (
             {"failure": "the group does not use NCCL"} if uuid is None else discovery.report(uuid)
         )
@@ -292,7 +293,7 @@ class GroupContext:
                 f"node(s) of {gpus_per_node} ranks, and spreading nothing. Set NIMBLE_TOPOLOGY."
             )
             return
-        self.origin = _DISCOVERED
+        self.topology_origin = _DISCOVERED
         self.ranks = list(range(self.transport.size))  # a discovered topology has only the group
         for note in self.topology.notes:
             self.log_once.warn_once(note)
@@ -300,7 +301,7 @@ class GroupContext:
     def _start_monitoring(self, scheduler: Scheduler) -> None:
         """Start steering, and the link health controller and recording if wanted. Collective."""
         transport, config, topology = self.transport, self.config, self.topology
-        watches_links = self.knows_links and config.monitor and config.routes in SPREADING
+        watches_links = self.knows_links and config.monitor and config.routes in SPREADING_ROUTES
         monitor = LocalMonitor(transport, config, scheduler.fabric if watches_links else None)
         self.steering = LinkSteering(transport, config, monitor, self.stats.health, self.tuner)
         if not (watches_links or config.record):
@@ -313,7 +314,7 @@ class GroupContext:
         host_of |= enumerate(topology.hosts)  # the topology's names take precedence
         if watches_links:
             members = [
-                Member(rank, host_of[node], report["nic"])
+                RankInfo(rank, host_of[node], report["nic"])
                 for rank, node, report in zip(transport.global_ranks, nodes, reports, strict=True)
             ]
             self.steering.start_controller(scheduler.fabric, scheduler.costs, members)
@@ -343,5 +344,3 @@ def _is_nccl(transport: Transport) -> bool:
 
 def _costs_for(device: torch.device) -> Costs:
     return CPU_COSTS if device.type == "cpu" else GPU_COSTS
-
-

@@ -7,12 +7,12 @@ traffic or the links have changed, and either goes back to planning or pauses ag
 
 import math
 
-PATIENCE = 32  # direct calls in a row, after which the first pause starts
-QUIET_CALLS = 100  # the longest pause, in calls
-TINY_QUIET_CALLS = 1000  # the pause if none of the calls was above `Config.min_bytes`
+DIRECT_CALLS_BEFORE_PAUSE = 32  # direct calls in a row, after which the first pause starts
+MAX_PAUSE_CALLS = 100  # the longest pause, in calls
+TINY_PAUSE_CALLS = 1000  # the pause if none of the calls was above `Config.min_bytes`
 # The calls that gather between two pauses. One would not do, since a layer's calls differ: tokens,
 # probabilities, and the combine.
-PROBE_CALLS = 4
+RECHECK_CALLS = 4
 _TARGET_GATHER_SHARE = 0.01  # of the exchanges' time
 
 
@@ -20,7 +20,7 @@ class GatherBackoff:
     """Decides which all-to-alls gather counts. Its inputs, and so its state, agree on all ranks."""
 
     def __init__(self) -> None:
-        self._direct_calls_left = PATIENCE  # until the next pause
+        self._direct_calls_left = DIRECT_CALLS_BEFORE_PAUSE  # until the next pause
         self._paused_calls_left = 0  # negative when the last call gathered
         self._gather_shares: list[float] = []  # of the direct calls since the last pause or relay
         self._calls_are_tiny = False
@@ -54,7 +54,7 @@ class GatherBackoff:
             self._direct_calls_left -= 1
             self._gather_shares.append(gather_share)
         else:
-            self._direct_calls_left = PATIENCE
+            self._direct_calls_left = DIRECT_CALLS_BEFORE_PAUSE
             self._gather_shares = []
         if self._direct_calls_left == 0:
             self._start_pause()
@@ -69,16 +69,16 @@ class GatherBackoff:
         """
         self._calls_are_tiny = False
         self._paused_calls_left = self._next_timeout_pause
-        self._next_timeout_pause = min(2 * self._next_timeout_pause + 1, TINY_QUIET_CALLS)
+        self._next_timeout_pause = min(2 * self._next_timeout_pause + 1, TINY_PAUSE_CALLS)
         return self._paused_calls_left
 
     def _start_pause(self) -> None:
         min_share = min(self._gather_shares)
         self._calls_are_tiny = min_share == math.inf
         if self._calls_are_tiny:
-            self._paused_calls_left = TINY_QUIET_CALLS
+            self._paused_calls_left = TINY_PAUSE_CALLS
         else:
-            num_calls = PROBE_CALLS * min_share / _TARGET_GATHER_SHARE
-            self._paused_calls_left = int(min(num_calls, QUIET_CALLS))
-        self._direct_calls_left = PROBE_CALLS
+            num_calls = RECHECK_CALLS * min_share / _TARGET_GATHER_SHARE
+            self._paused_calls_left = int(min(num_calls, MAX_PAUSE_CALLS))
+        self._direct_calls_left = RECHECK_CALLS
         self._gather_shares = []

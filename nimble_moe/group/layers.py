@@ -12,7 +12,7 @@ def next_layer_name() -> str:
     return f"layer{next(_layer_numbers)}"
 
 
-def recomputing() -> bool:
+def is_recomputing() -> bool:
     """Return whether activation checkpointing is repeating a forward pass.
 
     Both the reentrant and the non-reentrant style do that inside a backward pass.

@@ -12,8 +12,8 @@ import time
 import numpy as np
 
 from nimble_moe.config import Config
-from nimble_moe.health.controller import own_cables
-from nimble_moe.health.symptoms import CounterSymptoms, CounterWindow, nic_sources, nvlink_sources
+from nimble_moe.health.controller import cables_of_rank
+from nimble_moe.health.symptoms import CounterSymptoms, SymptomTracker, nic_sources, nvlink_sources
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.telemetry.periodic_thread import PeriodicThread
 from nimble_moe.transport.collectives import Transport
@@ -49,7 +49,7 @@ class _CounterPoller:
     """
 
     def __init__(
-        self, transport: Transport, counters: CounterWindow, peer_weights: np.ndarray, pxn: bool
+        self, transport: Transport, counters: SymptomTracker, peer_weights: np.ndarray, pxn: bool
     ) -> None:
         self.counters = counters
         self._transport = transport
@@ -120,22 +120,22 @@ class LocalMonitor:
 
     def _start_counter_pollers(self, fabric: Fabric) -> None:
         transport, rank = self._transport, self._transport.rank
-        uuid = transport.own_gpu()
+        uuid = transport.own_gpu_uuid()
         pxn = fabric.topology.network.pxn
         on_this_node = fabric.node_of == fabric.node_of[rank]
-        nic_cables, nvlink_cables = own_cables(fabric, rank)
+        nic_cables, nvlink_cables = cables_of_rank(fabric, rank)
 
         ports = nic_sources(fabric.topology, fabric.ranks[rank], uuid)
         if ports and nic_cables:
             # Ranks that share the NIC are assumed to move as many bytes as this rank does.
             num_sharing = np.count_nonzero(fabric.nic_of == fabric.nic_of[rank])
-            counters = CounterWindow(ports, sum(nic_cables.values()))
+            counters = SymptomTracker(ports, sum(nic_cables.values()))
             self._nic = _CounterPoller(transport, counters, ~on_this_node * num_sharing, pxn)
 
         nvlinks = nvlink_sources(uuid)
         if nvlinks and nvlink_cables:
             is_local_peer = on_this_node & (np.arange(fabric.size) != rank)
-            counters = CounterWindow(nvlinks, sum(nvlink_cables.values()))
+            counters = SymptomTracker(nvlinks, sum(nvlink_cables.values()))
             self._nvlinks = _CounterPoller(transport, counters, is_local_peer, pxn)
 
     def _poll_file(self) -> bool:

@@ -11,7 +11,7 @@ from nimble_moe.telemetry.job_store import job_store
 log = logging.getLogger("nimble_moe")
 
 
-def is_first(subject: str) -> bool:
+def is_first_in_job(subject: str) -> bool:
     """Claim a subject for this rank. This is not collective.
 
     Args:
@@ -48,7 +48,7 @@ class LogOnce:
         """Do as `warn_once`, for something that only some ranks may know."""
         if about not in self._claimed:
             self._claimed.add(about)
-            if is_first(about):
+            if is_first_in_job(about):
                 log.warning("nimble-moe: %s", message)
 
     def warn_no_gain(self, kind: str, reason: str) -> None:

@@ -25,9 +25,9 @@ from torch import Tensor
 
 from nimble_kernels.tables import download, upload
 from nimble_moe.errors import NimbleError
-from nimble_moe.group.reports import CALL_FACT, ORDER_FACT, explain, gather_reports
+from nimble_moe.group.reports import CALL_FACT, ORDER_FACT, explain_failure, gather_reports
 from nimble_moe.group.steering import LinkSteering
-from nimble_moe.health.controller import NOTES
+from nimble_moe.health.link_report import LINK_REPORT_LENGTH
 from nimble_moe.telemetry.totals import totals
 from nimble_moe.transport.collectives import Transport
 from nimble_moe.transport.custom_ops import hidden_from_modes
@@ -35,16 +35,16 @@ from nimble_moe.transport.works import completes_within
 
 # Columns of the header. The checksum is in column 0.
 _FLAGS, _LINK_REPORT_START = 1, 2
-HEADER = _LINK_REPORT_START + NOTES  # the header's length, in integers
+HEADER_LENGTH = _LINK_REPORT_START + LINK_REPORT_LENGTH  # the header's length, in integers
 _FAILED, _MAY_GIVE_UP = 1, 2  # the bits of the flags
 
-ASYNC_SECONDS = 0.25  # how long an asynchronous call waits for its peers
+ASYNC_WAIT_SECONDS = 0.25  # how long an asynchronous call waits for its peers
 
 # Texts are cut to these lengths, so that a rank's report fits into `gather_reports`.
 _MAX_FACT_LENGTH, _MAX_FAILURE_LENGTH = 200, 800
 
 
-def checksum_of(facts: dict[str, str]) -> int:
+def facts_checksum(facts: dict[str, str]) -> int:
     """Return a checksum of the facts, in their order. It has 31 bits, so that it fits an int32."""
     return zlib.crc32(repr(facts).encode()) >> 1
 
@@ -111,7 +111,7 @@ class MetadataExchange:
         Args:
             numbers: [n] int64 on the host.
             counts: [m] int64 on `device`, which are sent after `numbers`.
-            async_op: Give up after `ASYNC_SECONDS`. That sets `abandoned` on all ranks.
+            async_op: Give up after `ASYNC_WAIT_SECONDS`. That sets `abandoned` on all ranks.
 
         Returns:
             [ranks, n + m] int64: every rank's numbers and counts. It is [0, n + m] on a rank that
@@ -130,12 +130,12 @@ class MetadataExchange:
 
         if may_give_up:
             gathered, work = self.transport.start_gather(record)
-            if not completes_within(work, ASYNC_SECONDS):
+            if not completes_within(work, ASYNC_WAIT_SECONDS):
                 self.transport.start_gather(
                     record.new_ones(1)
                 )  # the second gather: 1 for "gave up"
                 self.abandoned = True
-                return np.empty((0, len(record) - HEADER), numbers.dtype)
+                return np.empty((0, len(record) - HEADER_LENGTH), numbers.dtype)
             work.wait()
         else:
             gathered = self.transport.gather(record)
@@ -145,8 +145,8 @@ class MetadataExchange:
             records[:, _FLAGS] &= _FAILED  # ranks need not agree on async_op
             gave_up = download(self.transport.gather(record.new_zeros(1)))
             self.abandoned = bool(gave_up.any())
-        self.check(records[:, :HEADER])
-        return records[:, HEADER:]
+        self.check(records[:, :HEADER_LENGTH])
+        return records[:, HEADER_LENGTH:]
 
     def handshake(self) -> None:
         """Compare only the facts and failures of all ranks. Collective.
@@ -165,14 +165,16 @@ class MetadataExchange:
             raise NimbleError(self.failure)
 
     def header(self) -> list[int]:
-        """Return the `HEADER` integers that start this rank's record.
+        """Return the `HEADER_LENGTH` integers that start this rank's record.
 
         Call it just before the gather, since it also marks the time at which this rank arrived.
         """
-        self.transport.doing = self.facts[CALL_FACT]
-        checksum = checksum_of(self.facts) if self.checksum is None else self.checksum
+        self.transport.current_call = self.facts[CALL_FACT]
+        checksum = facts_checksum(self.facts) if self.checksum is None else self.checksum
         flags = _FAILED if self.failure else 0
-        report = self.steering.before_gather(self.device) if self.steering else [0] * NOTES
+        report = (
+            self.steering.before_gather(self.device) if self.steering else [0] * LINK_REPORT_LENGTH
+        )
         return [checksum ^ self.transport.order.checksum, flags, *report]
 
     def check(self, headers: np.ndarray) -> None:
@@ -212,7 +214,7 @@ class MetadataExchange:
             "facts": {name: value[:_MAX_FACT_LENGTH] for name, value in facts.items()},
         }
         reports = gather_reports(self.transport, report, self.device)
-        return explain(reports, self.transport.global_ranks)
+        return explain_failure(reports, self.transport.global_ranks)
 
 
 def check_same_call(transport: Transport, call: str, device: torch.device) -> None:

@@ -36,8 +36,8 @@ def run_probes(transport: Transport, probes: list[Probe], device: torch.device) 
     """
     buffer_bytes = max(transport.size, *(size for probe in probes for size in probe.bytes))
     one_byte_each = [1] * transport.size
-    interrupted = transport.doing
-    transport.doing = "a probe of the links"
+    interrupted = transport.current_call
+    transport.current_call = "a probe of the links"
     totals.probe_rounds += len(probes)
     spans = []
     event = CommEvent(device)
@@ -61,7 +61,7 @@ def run_probes(transport: Transport, probes: list[Probe], device: torch.device) 
             spans.append(Span(began, Timestamp(device)))
         exchange(one_byte_each, part)  # so that the next exchange cannot overlap the last probe
     event.wait()
-    transport.doing = interrupted
+    transport.current_call = interrupted
     return spans
 
 

@@ -23,7 +23,7 @@ def profiler_range(transport: Transport, name: str, event: CommEvent) -> Abstrac
         A range called "nimble::<name>": for torch's profiler while that runs, and otherwise for
         Nsight if the exchange is on a GPU.
     """
-    transport.doing = name
+    transport.current_call = name
     if torch.autograd._profiler_enabled():
         return torch.profiler.record_function(f"nimble::{name}")
     if event.device.type == "cuda":
@@ -32,7 +32,7 @@ def profiler_range(transport: Transport, name: str, event: CommEvent) -> Abstrac
 
 
 @contextmanager
-def phase(
+def timed_exchange(
     transport: Transport, name: str, event: CommEvent, timing: CallTiming | None = None
 ) -> Iterator[None]:
     """Name and time the exchange that the block issues. Under CUDA graph capture, do neither.
@@ -50,7 +50,7 @@ def phase(
     began = timing.began if timing else Timestamp(event.device)
     with profiler_range(transport, name, event):
         yield
-    ended = event.landed or Timestamp(event.device)
+    ended = event.end_timestamp or Timestamp(event.device)
     if timing:
         timing.ended = ended
     record_duration(name, began, ended)

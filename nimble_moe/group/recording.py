@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nimble_moe.config import Config
-from nimble_moe.group.layers import recomputing
+from nimble_moe.group.layers import is_recomputing
 from nimble_moe.health.status import GroupHealth
 from nimble_moe.telemetry.recorder import Recorder
 from nimble_moe.topology import Topology
@@ -52,7 +52,7 @@ class GroupRecording:
         transport, ranks = self._transport, self._transport.global_ranks
         file_name = f"rank{ranks[transport.rank]:05}{recording.SUFFIX}"
         path = Path(self._config.record, run_name, file_name).absolute()
-        header = recording.header(topology, ranks, transport.rank)
+        header = recording.encode_header(topology, ranks, transport.rank)
         max_bytes = self._config.record_bytes // transport.size
         self._recorder = Recorder(path, header, max_bytes, transport.is_alive)
         return self._recorder
@@ -74,7 +74,7 @@ class GroupRecording:
             num_experts: The number of experts, or 0 for plain bytes.
             row_bytes: The size of a row, or 1 for plain bytes.
         """
-        if self._recorder is None or self._recorder.is_ended or recomputing():
+        if self._recorder is None or self._recorder.is_ended or is_recomputing():
             return
         slow = {name: link.measured for name, link in self._health.links.items()}
         details = {"layer": layer, "experts": num_experts, "row_bytes": row_bytes, "slow": slow}

@@ -63,7 +63,7 @@ def context_for(transport: Transport, config: Config | None) -> GroupContext:
     config = default_config() if config is None else config
     if not isinstance(config, Config):
         raise NimbleError(f"config is a {type(config).__name__}. Pass a nimble_moe.Config.")
-    contexts = _contexts.setdefault(transport.given(), {})
+    contexts = _contexts.setdefault(transport.caller_group(), {})
     if config not in contexts:
         contexts[config] = GroupContext(transport, config)
     return contexts[config]
@@ -98,12 +98,12 @@ def joining_group(
     context.initialize()
 
 
-def forget(transport: Transport) -> None:
+def drop_contexts(transport: Transport) -> None:
     """Drop a group's contexts, so that later calls start with no measurements. Call on all ranks.
 
     Args:
         transport: The group.
     """
-    for context in _contexts.pop(transport.given(), {}).values():
+    for context in _contexts.pop(transport.caller_group(), {}).values():
         # The drop-in's shortcut for tiny calls may still point at it, and must not be taken.
         context.backoff = GatherBackoff()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from nimble_kernels.tables import upload
-from nimble_moe.errors import name_ranks
+from nimble_moe.errors import format_ranks
 from nimble_moe.transport.collectives import Transport
 
 # The names of two facts that every call has. They complete "Ranks disagree on ...".
@@ -52,7 +52,7 @@ def gather_reports(transport: Transport, report: dict, device: torch.device) -> 
     return [json.loads(record.tobytes()) for record in records]
 
 
-def explain(reports: list[dict], ranks: list[int]) -> str:
+def explain_failure(reports: list[dict], ranks: list[int]) -> str:
     """Word the error for ranks whose checks failed, or else for ranks that disagree.
 
     Args:
@@ -83,4 +83,4 @@ def _ranks_by_value(values: list[str], ranks: list[int]) -> dict[str, str]:
     holders: dict[str, list[int]] = {}
     for rank, value in zip(ranks, values, strict=True):
         holders.setdefault(value, []).append(rank)
-    return {value: name_ranks(holding) for value, holding in holders.items()}
+    return {value: format_ranks(holding) for value, holding in holders.items()}

@@ -14,9 +14,9 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from nimble_moe.group.log_once import LogOnce
-from nimble_moe.planning.token_costs import Prediction
+from nimble_moe.planning.route_names import ONE_HOP, ROUTES
+from nimble_moe.planning.token_costs import PredictedTimes
 from nimble_moe.planning.token_planner import Candidate
-from nimble_moe.planning.token_split import ONE_HOP, ROUTES
 from nimble_moe.telemetry.group_stats import GroupStats
 from nimble_moe.topology.rates import format_bytes
 
@@ -38,7 +38,7 @@ _DRIFT_CALLS = 5
 _LOST_REVIEWS = 3
 
 
-class Shape(NamedTuple):
+class CallShape(NamedTuple):
     """A class of calls that are alike enough to share a winner.
 
     Attributes:
@@ -79,13 +79,13 @@ class Tuning:
             "". It is logged if one hop wins.
     """
 
-    def __init__(self, shape: Shape, runs_trials: bool) -> None:
+    def __init__(self, shape: CallShape, runs_trials: bool) -> None:
         self.shape = shape
         self.winner: Candidate | None = None
         self.on_trial: Candidate | None = None
-        self.predicted: dict[Candidate, Prediction] = {}
+        self.predicted: dict[Candidate, PredictedTimes] = {}
         self.reference: Any = None
-        self.no_gain = ""
+        self.no_gain_reason = ""
         self._runs_trials = runs_trials
         self._ratios: dict[Candidate, list[float]] = {}  # of the last trial, in the order timed
         self._try_every_route = False  # as routine trials do, whatever the predictions say
@@ -110,7 +110,7 @@ class Tuning:
         """The candidate that the cost model predicts to be the quickest."""
         return min(self.predicted, key=lambda candidate: self.predicted[candidate].total)
 
-    def start(self, predicted: dict[Candidate, Prediction]) -> None:
+    def start(self, predicted: dict[Candidate, PredictedTimes]) -> None:
         """Begin a trial.
 
         Args:
@@ -124,7 +124,7 @@ class Tuning:
         self.on_trial = self.winner or self.favourite
         self._ratios = {self.on_trial: []}
 
-    def review(self, predicted: dict[Candidate, Prediction]) -> None:
+    def review(self, predicted: dict[Candidate, PredictedTimes]) -> None:
         """Take new predictions between trials. If they keep favouring another, a trial comes early.
 
         Args:
@@ -183,7 +183,8 @@ class Tuning:
         """Return the last trial's one-way times, scaled to the same traffic, the winner's first."""
         ranked = sorted(self._ratios, key=lambda timed: (timed != self.winner, self._score(timed)))
         return {
-            timed: median(self._ratios[timed]) * self.predicted[timed].there for timed in ranked
+            timed: median(self._ratios[timed]) * self.predicted[timed].dispatch_seconds
+            for timed in ranked
         }
 
     def _score(self, candidate: Candidate) -> float:
@@ -293,15 +294,15 @@ class RouteTuner:
         self.runs_trials = runs_trials
         self._stats = stats
         self._log_once = log_once
-        self._tunings: dict[Shape, Tuning] = {}
+        self._tunings: dict[CallShape, Tuning] = {}
 
-    def tuning(self, shape: Shape) -> Tuning:
+    def tuning(self, shape: CallShape) -> Tuning:
         """Return the tuning for a shape of call. A new one is due for its first trial."""
         if shape not in self._tunings:
             self._tunings[shape] = Tuning(shape, self.runs_trials)
         return self._tunings[shape]
 
-    def start(self, tuning: Tuning, predicted: dict[Candidate, Prediction]) -> None:
+    def start(self, tuning: Tuning, predicted: dict[Candidate, PredictedTimes]) -> None:
         """Call `Tuning.start`. Without trials that settles the winner, so warn now of no gain."""
         tuning.start(predicted)
         if not self.runs_trials:
@@ -323,7 +324,7 @@ class RouteTuner:
         """Drop all winners, because the links' rates have changed."""
         self._tunings = {}
 
-    def chose(self, route: str, chunks: int) -> None:
+    def record_choice(self, route: str, chunks: int) -> None:
         """Put the route and the number of chunks that a call took into the metrics."""
         self._stats.route = ROUTES.index(route), chunks
 
@@ -341,5 +342,5 @@ class RouteTuner:
         self._warn_if_no_gain(tuning)
 
     def _warn_if_no_gain(self, tuning: Tuning) -> None:
-        if tuning.winner is not None and tuning.winner.route == ONE_HOP and tuning.no_gain:
-            self._log_once.warn_no_gain(tuning.shape.kind, tuning.no_gain)
+        if tuning.winner is not None and tuning.winner.route == ONE_HOP and tuning.no_gain_reason:
+            self._log_once.warn_no_gain(tuning.shape.kind, tuning.no_gain_reason)

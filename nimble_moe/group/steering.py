@@ -20,20 +20,18 @@ from nimble_moe.config import Config
 from nimble_moe.group.local_monitor import LocalMonitor
 from nimble_moe.group.probes import Span, run_probes
 from nimble_moe.group.route_tuner import RouteTuner, Tuning
-from nimble_moe.health.controller import (
-    AWAY,
-    CLOCK,
-    CLOCK_TICK,
-    EXCHANGE,
-    FORCED,
-    NOTES,
-    PROBES,
-    READY,
-    SYMPTOMS,
-    WAITED,
-    Expected,
-    LinkHealthController,
-    Member,
+from nimble_moe.health.controller import ExchangePrediction, LinkHealthController, RankInfo
+from nimble_moe.health.link_report import (
+    CLOCK_TICK_SECONDS,
+    LINK_REPORT_LENGTH,
+    REPORT_CLOCK,
+    REPORT_COMPUTE_US,
+    REPORT_EXCHANGE_US,
+    REPORT_FLAGS,
+    REPORT_GATHER_US,
+    REPORT_HAS_TIMES,
+    REPORT_PROBE_US,
+    REPORT_SYMPTOMS,
 )
 from nimble_moe.health.probes import Probe
 from nimble_moe.health.status import GroupHealth
@@ -48,7 +46,7 @@ from nimble_moe.transport.collectives import Transport
 _MAX_PROBE_BYTES = 32 << 20
 _MAX_PENDING_TIMINGS = 2  # a GPU may still be busy with one call when the host reaches the next
 _MAX_MICROSECONDS = (1 << 31) - 1  # each column of a link report must fit an int32
-_WANTS_DIRECT, _RECORDER_STOPPED = 1, 2  # the bits in the column `FORCED`
+_WANTS_DIRECT, _RECORDER_STOPPED = 1, 2  # the bits in the column `REPORT_FLAGS`
 
 
 @dataclass(eq=False)
@@ -75,7 +73,7 @@ class CallTiming:
     probe_spans: list[Span]
     began: Timestamp
     ended: Timestamp | None = None
-    expected: Expected | None = None
+    expected: ExchangePrediction | None = None
     tuning: Tuning | None = None
     candidate: Candidate | None = None
 
@@ -124,7 +122,7 @@ class LinkSteering:
         self._previous_ended: Timestamp
         self._gather_began: Timestamp
 
-    def start_controller(self, fabric: Fabric, costs: Costs, members: list[Member]) -> None:
+    def start_controller(self, fabric: Fabric, costs: Costs, members: list[RankInfo]) -> None:
         """Start to watch the links of `fabric`. `members` describes each rank, for log lines."""
         probe_bytes = min(_MAX_PROBE_BYTES, self.config.relay_memory // 2)
         self.controller = LinkHealthController(
@@ -133,27 +131,29 @@ class LinkSteering:
 
     def before_gather(self, device: torch.device) -> list[int]:
         """Mark this rank's arrival at a count gather, and return its link report."""
-        report = [0] * NOTES
+        report = [0] * LINK_REPORT_LENGTH
         if self.local_monitor.forces_direct:
-            report[FORCED] |= _WANTS_DIRECT
+            report[REPORT_FLAGS] |= _WANTS_DIRECT
         if self.recorder is not None and self.recorder.has_stopped:
-            report[FORCED] |= _RECORDER_STOPPED
+            report[REPORT_FLAGS] |= _RECORDER_STOPPED
         self._gather_began = Timestamp(device)
-        self._previous_ended = self.transport.finished or self._gather_began
+        self._previous_ended = self.transport.last_collective_end or self._gather_began
         if self.controller is not None:
-            report[SYMPTOMS] = self.local_monitor.symptoms()
+            report[REPORT_SYMPTOMS] = self.local_monitor.symptoms()
         if not self._pending:
             return report
 
         timing = self._pending[0]
         if (timing.ended or timing.began).has_passed() and timing.previous_ended.has_passed():
-            report[READY] = 1
-            report[CLOCK] = int((time.monotonic() - self._start_time) / CLOCK_TICK)
-            report[EXCHANGE] = _microseconds(timing.began, timing.ended) if timing.ended else 0
-            report[WAITED] = _microseconds(timing.gather_began, timing.gather_ended)
-            report[AWAY] = _microseconds(timing.previous_ended, timing.gather_began)
+            report[REPORT_HAS_TIMES] = 1
+            report[REPORT_CLOCK] = int((time.monotonic() - self._start_time) / CLOCK_TICK_SECONDS)
+            report[REPORT_EXCHANGE_US] = (
+                _microseconds(timing.began, timing.ended) if timing.ended else 0
+            )
+            report[REPORT_GATHER_US] = _microseconds(timing.gather_began, timing.gather_ended)
+            report[REPORT_COMPUTE_US] = _microseconds(timing.previous_ended, timing.gather_began)
             for i, span in enumerate(timing.probe_spans):
-                report[PROBES.start + i] = _microseconds(span.began, span.ended)
+                report[REPORT_PROBE_US.start + i] = _microseconds(span.began, span.ended)
         return report
 
     def after_gather(self, reports: np.ndarray, device: torch.device) -> None:
@@ -165,15 +165,17 @@ class LinkSteering:
             reports: [ranks, NOTES] integers: what `before_gather` returned on each rank.
             device: The device of the call's tensors.
         """
-        leading_columns = reports[:, : EXCHANGE + 1]
+        leading_columns = reports[:, : REPORT_EXCHANGE_US + 1]
         highest = leading_columns.max(0).tolist()
         lowest = leading_columns.min(0).tolist()
-        gather_ended = self.transport.finished or self._gather_began
+        gather_ended = self.transport.last_collective_end or self._gather_began
         record_duration("count_gather", self._gather_began, gather_ended)
 
         self.timing = None
-        if self._pending and lowest[READY]:
-            slowest_seconds = 1e-6 * highest[EXCHANGE] if lowest[EXCHANGE] else 0.0
+        if self._pending and lowest[REPORT_HAS_TIMES]:
+            slowest_seconds = (
+                1e-6 * highest[REPORT_EXCHANGE_US] if lowest[REPORT_EXCHANGE_US] else 0.0
+            )
             self._finish_timing(self._pending.popleft(), reports, slowest_seconds)
         needs_times = self.controller is not None or self._tuner.runs_trials
         if needs_times and len(self._pending) < _MAX_PENDING_TIMINGS:
@@ -181,7 +183,9 @@ class LinkSteering:
             self.timing = None if self.config.observe else self._pending[-1]
 
         self._direct_is_forced = False
-        self.health.set_direct(self._apply_flags(reports[:, FORCED]) if highest[FORCED] else "")
+        self.health.set_direct(
+            self._apply_flags(reports[:, REPORT_FLAGS]) if highest[REPORT_FLAGS] else ""
+        )
 
     def conditions(self, fabric: Fabric) -> LinkConditions:
         """Return the current rates of the links of `fabric`, and whether routes must be direct."""
@@ -191,7 +195,7 @@ class LinkSteering:
             self.controller.rates(fabric), self._direct_is_forced, self.controller.avoided(fabric)
         )
 
-    def expect(
+    def set_prediction(
         self, seconds: float, tuning: Tuning | None = None, candidate: Candidate | None = None
     ) -> None:
         """Give the predicted time of the current call. Without one, its time is not judged.
@@ -203,7 +207,7 @@ class LinkSteering:
         """
         if self.timing is not None:
             epoch = self.controller.epoch if self.controller else 0
-            self.timing.expected = Expected(seconds, epoch)
+            self.timing.expected = ExchangePrediction(seconds, epoch)
             self.timing.tuning = tuning
             self.timing.candidate = candidate
 
@@ -248,11 +252,11 @@ class LinkSteering:
         if expected and timing.tuning and timing.candidate:
             self._tuner.record(timing.tuning, timing.candidate, expected.seconds, seconds)
         if self.controller is not None:
-            self.controller.hear(reports, expected, timing.probes)
+            self.controller.process_reports(reports, expected, timing.probes)
             if self.controller.epoch != epoch:
                 self._tuner.reset()
 
 
 def _microseconds(began: Timestamp, ended: Timestamp) -> int:
     """Return a duration for a link report. It is at least 1, since 0 means "not timed"."""
-    return min(max(round(ended.since(began) * 1e6), 1), _MAX_MICROSECONDS)
+    return min(max(round(ended.seconds_since(began) * 1e6), 1), _MAX_MICROSECONDS)

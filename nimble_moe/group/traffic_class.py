@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nimble_moe.errors import NimbleError, name_ranks
+from nimble_moe.errors import NimbleError, format_ranks
 from nimble_moe.group.log_once import LogOnce
 from nimble_moe.topology import Topology, sysfs
 from nimble_moe.transport.store_gather import StoreGather
@@ -68,7 +68,7 @@ def check_service_level_on_all_ranks(traffic_class: int) -> None:
         gather = StoreGather("traffic_class", _is_too_large(traffic_class))
         is_too_large = gather.answers(_STORE_GATHER_SECONDS)
         if ranks := [rank for rank in is_too_large if is_too_large[rank]]:
-            raise _too_large_error(traffic_class, name_ranks(ranks))
+            raise _too_large_error(traffic_class, format_ranks(ranks))
 
 
 def warn_if_ignored(

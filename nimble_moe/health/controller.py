@@ -16,16 +16,13 @@ import numpy as np
 from nimble_moe.health.detectors import SlowdownDetector, StragglerDetector
 from nimble_moe.health.estimator import RateEstimator
 from nimble_moe.health.link_report import (
-    AWAY,
-    CLOCK,
-    CLOCK_TICK,
-    EXCHANGE,
-    FORCED,  # noqa: F401
-    NOTES,  # noqa: F401
-    PROBES,
-    READY,  # noqa: F401
-    SYMPTOMS,
-    WAITED,
+    CLOCK_TICK_SECONDS,
+    REPORT_CLOCK,
+    REPORT_COMPUTE_US,
+    REPORT_EXCHANGE_US,
+    REPORT_GATHER_US,
+    REPORT_PROBE_US,
+    REPORT_SYMPTOMS,
 )
 from nimble_moe.health.probes import Probe, Prober
 from nimble_moe.health.status import GroupHealth, LateRank, SlowLink
@@ -45,7 +42,7 @@ _SAFETY_FACTOR = 0.85
 _DOWN_CABLE_SHARE = 0.001  # the planner needs a rate above 0
 
 
-class Member(NamedTuple):
+class RankInfo(NamedTuple):
     """How messages identify one rank of the group.
 
     Attributes:
@@ -59,7 +56,7 @@ class Member(NamedTuple):
     nic: str
 
 
-class Expected(NamedTuple):
+class ExchangePrediction(NamedTuple):
     """The cost model's prediction for one exchange.
 
     Attributes:
@@ -113,7 +110,7 @@ class LinkHealthController:
         self,
         fabric: Fabric,
         costs: Costs,
-        members: list[Member],
+        members: list[RankInfo],
         health: GroupHealth,
         probe_bytes: int,
     ) -> None:
@@ -171,7 +168,9 @@ class LinkHealthController:
             self._avoided_cache[fabric] = np.array(is_lossy)
         return self._avoided_cache.get(fabric)
 
-    def hear(self, reports: np.ndarray, prediction: Expected | None, probes: list[Probe]) -> None:
+    def process_reports(
+        self, reports: np.ndarray, prediction: ExchangePrediction | None, probes: list[Probe]
+    ) -> None:
         """Update the link rates and the group's health from all ranks' link reports on one call.
 
         Args:
@@ -179,19 +178,21 @@ class LinkHealthController:
             prediction: For the call's exchange. None unless every rank has timed that exchange.
             probes: The probes that ran with the call, whose times are in the reports.
         """
-        symptoms = reports[:, SYMPTOMS]
+        symptoms = reports[:, REPORT_SYMPTOMS]
         symptom_bytes = symptoms.T.tobytes()
         symptoms_changed = symptom_bytes != self._symptom_bytes
         if symptoms_changed:
             self._symptom_bytes = symptom_bytes
             self._process_symptoms(symptoms.reshape(len(symptoms), 2, -1))
         if prediction is not None and prediction.epoch == self.epoch:
-            self._process_exchange_times(reports[:, EXCHANGE], prediction.seconds)
-        self._process_arrivals(reports[:, WAITED], reports[:, AWAY])
+            self._process_exchange_times(reports[:, REPORT_EXCHANGE_US], prediction.seconds)
+        self._process_arrivals(reports[:, REPORT_GATHER_US], reports[:, REPORT_COMPUTE_US])
         if probes:
-            seconds = reports[:, PROBES] * 1e-6
-            now = float(reports[0, CLOCK] * CLOCK_TICK)  # all ranks go by the first rank's clock
-            self._estimator.learn(probes, seconds, now, self._capped, self._symptom_texts)
+            seconds = reports[:, REPORT_PROBE_US] * 1e-6
+            now = float(
+                reports[0, REPORT_CLOCK] * CLOCK_TICK_SECONDS
+            )  # all ranks go by the first rank's clock
+            self._estimator.record_probes(probes, seconds, now, self._capped, self._symptom_texts)
         if probes or symptoms_changed:
             self._update_shares()
             self._report_slow_links()
@@ -207,8 +208,8 @@ class LinkHealthController:
         may_scan = not self._estimator.has_unconfirmed_cables
         if may_scan and self._slowdown.request_scan(self._has_unexplained_symptoms):
             self._has_unexplained_symptoms = False
-            return self._prober.survey
-        return self._estimator.follow_up(self._capped)
+            return self._prober.full_scan
+        return self._estimator.follow_up_probes(self._capped)
 
     def describe(self, cable: int, share: float) -> SlowLink:
         """Describe a cable for users: where it is, what it delivers and, if known, why.
@@ -315,11 +316,11 @@ class LinkHealthController:
         def indices(cables: dict[str, float]) -> list[int]:
             return [index_of[name] for name in cables if name in index_of]
 
-        by_rank = (own_cables(self.fabric, rank) for rank in range(self.fabric.size))
+        by_rank = (cables_of_rank(self.fabric, rank) for rank in range(self.fabric.size))
         return [_CableIndices(indices(nic), indices(nvlinks)) for nic, nvlinks in by_rank]
 
 
-def own_cables(fabric: Fabric, rank: int) -> RankCables:
+def cables_of_rank(fabric: Fabric, rank: int) -> RankCables:
     """Find the cables that one rank's counters describe.
 
     Args:

@@ -14,7 +14,7 @@ import pynvml
 from nimble_moe.topology import nvml, sysfs
 
 
-class Kind(Enum):
+class CounterKind(Enum):
     """What a counter counts. The values are the words that `nimble-moe doctor` prints."""
 
     SENT = "bytes sent"
@@ -23,7 +23,7 @@ class Kind(Enum):
     CONGESTION = "stalls, pause frames and congestion marks"
 
 
-class Sample(NamedTuple):
+class CounterSample(NamedTuple):
     """One reading of all the counters of a source.
 
     Attributes:
@@ -31,11 +31,11 @@ class Sample(NamedTuple):
         rate: The negotiated rate in bytes a second. 0 if the port is down, and None if not known.
     """
 
-    counts: dict[tuple[Kind, str], int]
+    counts: dict[tuple[CounterKind, str], int]
     rate: float | None
 
 
-class Source(Protocol):
+class CounterSource(Protocol):
     """A port, an interface or a GPU's NVLinks, whose counters can be read.
 
     Attributes:
@@ -44,15 +44,15 @@ class Source(Protocol):
 
     name: str
 
-    def read(self) -> Sample:
+    def read(self) -> CounterSample:
         """Read the counters that exist, and the negotiated rate."""
 
 
 # The files in an RDMA port's sysfs folder, each with the factor that turns it into bytes or events.
 _RDMA_FILES = {
-    Kind.SENT: {"counters/port_xmit_data": 4, "hw_counters/tx_bytes": 1},
-    Kind.RECEIVED: {"counters/port_rcv_data": 4, "hw_counters/rx_bytes": 1},
-    Kind.ERRORS: {
+    CounterKind.SENT: {"counters/port_xmit_data": 4, "hw_counters/tx_bytes": 1},
+    CounterKind.RECEIVED: {"counters/port_rcv_data": 4, "hw_counters/rx_bytes": 1},
+    CounterKind.ERRORS: {
         "counters/port_xmit_discards": 1,
         "counters/port_rcv_errors": 1,
         "hw_counters/out_of_sequence": 1,
@@ -62,7 +62,7 @@ _RDMA_FILES = {
         "hw_counters/retrans_pkts": 1,
         "hw_counters/rx_drops": 1,
     },
-    Kind.CONGESTION: {
+    CounterKind.CONGESTION: {
         "counters/port_xmit_wait": 1,
         "hw_counters/np_cnp_sent": 1,
         "hw_counters/rp_cnp_handled": 1,
@@ -82,7 +82,7 @@ class RdmaPort:
         self._folder = sysfs.port_folder(name)
         self._pause_frames = _PauseFrames(sysfs.read(self._folder / "gid_attrs/ndevs/0"))
 
-    def read(self) -> Sample:
+    def read(self) -> CounterSample:
         """Read the port's counters and its negotiated rate."""
         counts = {}
         for kind, files in _RDMA_FILES.items():
@@ -91,16 +91,19 @@ class RdmaPort:
                 if not text.isdecimal():  # the file is missing, or says "N/A (no PMA)"
                     continue
                 counts[kind, file] = int(text) * unit
-                if kind in (Kind.SENT, Kind.RECEIVED):  # the other file counts the same bytes
+                if kind in (
+                    CounterKind.SENT,
+                    CounterKind.RECEIVED,
+                ):  # the other file counts the same bytes
                     break
         counts |= self._pause_frames.read()
         state = sysfs.read(self._folder / "state")
         if state and "ACTIVE" not in state:  # a port that is down still shows a rate
-            return Sample(counts, 0)
-        return Sample(counts, sysfs.port_rate(self._folder) or None)
+            return CounterSample(counts, 0)
+        return CounterSample(counts, sysfs.port_rate(self._folder) or None)
 
 
-class Interface:
+class NetworkInterface:
     """The counters of an ordinary network interface, as gloo and NCCL's sockets use.
 
     They come from /proc, which follows the process's network namespace, whereas sysfs may not.
@@ -113,7 +116,7 @@ class Interface:
         self.name = name
         self._pause_frames = _PauseFrames(name)
 
-    def read(self) -> Sample:
+    def read(self) -> CounterSample:
         """Read the interface's counters and speed, and the namespace's TCP retransmits."""
         counts = self._pause_frames.read()
         for line in sysfs.read(sysfs.ROOT / "proc/net/dev").splitlines():
@@ -122,16 +125,16 @@ class Interface:
                 # Each direction has eight columns, which start with bytes, packets, errs and drop.
                 numbers = list(map(int, columns.split()))
                 received, sent = numbers[:8], numbers[8:]
-                counts[Kind.RECEIVED, "rx"] = received[0]
-                counts[Kind.SENT, "tx"] = sent[0]
-                counts[Kind.ERRORS, "errs and drop"] = sum(received[2:4] + sent[2:4])
+                counts[CounterKind.RECEIVED, "rx"] = received[0]
+                counts[CounterKind.SENT, "tx"] = sent[0]
+                counts[CounterKind.ERRORS, "errs and drop"] = sum(received[2:4] + sent[2:4])
 
         # Two lines start with "Tcp:". The first has the names, and the second has the values.
         lines = sysfs.read(sysfs.ROOT / "proc/net/snmp").splitlines()
         tcp = dict(zip(*(line.split() for line in lines if line.startswith("Tcp:")), strict=True))
         if "RetransSegs" in tcp:
-            counts[Kind.ERRORS, "RetransSegs"] = int(tcp["RetransSegs"])
-        return Sample(counts, self._negotiated_rate())
+            counts[CounterKind.ERRORS, "RetransSegs"] = int(tcp["RetransSegs"])
+        return CounterSample(counts, self._negotiated_rate())
 
     def _negotiated_rate(self) -> float | None:
         folder = sysfs.ROOT / "sys/class/net" / self.name
@@ -157,7 +160,7 @@ class _PauseFrames:
         self._sample_numbers = itertools.count()
         self._cached_names: list[str] | None = None  # asking the driver for them takes milliseconds
 
-    def read(self) -> dict[tuple[Kind, str], int]:
+    def read(self) -> dict[tuple[CounterKind, str], int]:
         """Return the counters, or none if this sample is skipped or the driver has none."""
         if next(self._sample_numbers) % self._SAMPLES_PER_READ or not self._is_physical():
             return {}
@@ -169,7 +172,7 @@ class _PauseFrames:
             statistics = driver.get_statistics()
             self._cached_names = driver.stat_names
             return {
-                (Kind.CONGESTION, name): count
+                (CounterKind.CONGESTION, name): count
                 for name, count in statistics
                 if name.endswith(self._NAME_SUFFIXES)
             }
@@ -183,9 +186,9 @@ class _PauseFrames:
 # NVML's field ids, each with the factor that turns it into bytes or events. NVLink 5 has only the
 # second field of each kind.
 _NVML_FIELDS = {
-    Kind.SENT: {138: 1024, 202: 1},
-    Kind.RECEIVED: {139: 1024, 204: 1},
-    Kind.ERRORS: {161: 1, 208: 1},  # replays, and receive errors
+    CounterKind.SENT: {138: 1024, 202: 1},
+    CounterKind.RECEIVED: {139: 1024, 204: 1},
+    CounterKind.ERRORS: {161: 1, 208: 1},  # replays, and receive errors
 }
 _NVML_LINK_STATE_FIELD = 165
 _NVML_ALL_LINKS = 0xFFFFFFFF  # in place of a link's number, it asks for the sum over all links
@@ -194,7 +197,7 @@ _NVML_ALL_LINKS = 0xFFFFFFFF  # in place of a link's number, it asks for the sum
 class _NvmlCounter(NamedTuple):
     """One value that each sample asks NVML for."""
 
-    kind: Kind
+    kind: CounterKind
     unit: int  # the factor that turns the value into bytes or events
     field: int
     link: int  # a link's number, or _NVML_ALL_LINKS
@@ -214,15 +217,15 @@ class NvLinks:
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
-        self._links = list(nvml.far_ends(handle))
-        self._link_rate = nvml.read_card(handle).link_rate
+        self._links = list(nvml.nvlink_remotes(handle))
+        self._link_rate = nvml.read_gpu_info(handle).link_rate
         self._counters = [counter for kind in _NVML_FIELDS for counter in self._find_counters(kind)]
         self._queries = [(counter.field, counter.link) for counter in self._counters]
         # From Hopper on, the links' states are fields too, so they need no calls of their own.
         if self._links_with_field(_NVML_LINK_STATE_FIELD, self._links) == self._links:
             self._queries += [(_NVML_LINK_STATE_FIELD, link) for link in self._links]
 
-    def _find_counters(self, kind: Kind) -> list[_NvmlCounter]:
+    def _find_counters(self, kind: CounterKind) -> list[_NvmlCounter]:
         """Take the first field that the driver has: as a sum if possible, or else link by link."""
         for field, unit in _NVML_FIELDS[kind].items():
             for links in ([_NVML_ALL_LINKS], self._links):
@@ -234,7 +237,7 @@ class NvLinks:
         values = nvml.field_values(self._handle, [(field, link) for link in links])
         return [link for link, value in zip(links, values, strict=True) if value is not None]
 
-    def read(self) -> Sample:
+    def read(self) -> CounterSample:
         """Read the GPU's NVLink counters, and the total rate of the links that are up."""
         values = nvml.field_values(self._handle, self._queries)
         counts = {
@@ -243,10 +246,11 @@ class NvLinks:
             if value is not None
         }
         states = values[len(self._counters) :] or [
-            nvml.ask(pynvml.nvmlDeviceGetNvLinkState, self._handle, link) for link in self._links
+            nvml.try_call(pynvml.nvmlDeviceGetNvLinkState, self._handle, link)
+            for link in self._links
         ]
         if not states or None in states:
-            return Sample(counts, None)
+            return CounterSample(counts, None)
         # Only state 0 is down. A link that sleeps to save power has another state.
         num_links_up = sum(map(bool, states))
-        return Sample(counts, num_links_up * self._link_rate)
+        return CounterSample(counts, num_links_up * self._link_rate)

@@ -127,7 +127,7 @@ class RateEstimator:
             return set()
         return (self.tracked[cable].common_cables & self.tracked.keys()) - {cable}
 
-    def follow_up(self, capped: Collection[int] = ()) -> list[Probe]:
+    def follow_up_probes(self, capped: Collection[int] = ()) -> list[Probe]:
         """Advance the tracked cables' countdowns by one call, and build the probes that are due.
 
         Args:
@@ -167,7 +167,7 @@ class RateEstimator:
         }
         return [prober.build_probe(pairs, assumed_shares) for pairs in rounds if pairs]
 
-    def learn(
+    def record_probes(
         self,
         probes: list[Probe],
         seconds: np.ndarray,
@@ -188,7 +188,7 @@ class RateEstimator:
         timings = [
             timing
             for i, probe in enumerate(probes)
-            for timing in self.prober.read(probe, seconds[:, i])
+            for timing in self.prober.evaluate(probe, seconds[:, i])
             if timing.shares.keys().isdisjoint(capped)
         ]
         self._update_efficiency(timings)

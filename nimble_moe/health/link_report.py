@@ -22,17 +22,17 @@ not been processed yet, which is one or two calls earlier.
 from nimble_moe.health.probes import MAX_PROBES
 from nimble_moe.health.symptoms import CounterSymptoms
 
-FORCED = 0
-READY = 1
-EXCHANGE = 2
-WAITED = 3
-AWAY = 4
-CLOCK = 5
-SYMPTOMS = slice(6, 6 + 2 * len(CounterSymptoms._fields))
-PROBES = slice(SYMPTOMS.stop, SYMPTOMS.stop + MAX_PROBES)
+REPORT_FLAGS = 0
+REPORT_HAS_TIMES = 1
+REPORT_EXCHANGE_US = 2
+REPORT_GATHER_US = 3
+REPORT_COMPUTE_US = 4
+REPORT_CLOCK = 5
+REPORT_SYMPTOMS = slice(6, 6 + 2 * len(CounterSymptoms._fields))
+REPORT_PROBE_US = slice(REPORT_SYMPTOMS.stop, REPORT_SYMPTOMS.stop + MAX_PROBES)
 
 # Keep this length the same between releases. It sets the size of the gather by which ranks compare
 # their versions, so ranks that differ in it could not even report the mismatch.
-NOTES = PROBES.stop
+LINK_REPORT_LENGTH = REPORT_PROBE_US.stop
 
-CLOCK_TICK = 0.1
+CLOCK_TICK_SECONDS = 0.1

@@ -73,7 +73,7 @@ class Prober:
         self._is_network_link = np.array([link.network for link in fabric.links] + [False])
 
     @cached_property
-    def survey(self) -> list[Probe]:
+    def full_scan(self) -> list[Probe]:
         """Probes that cross every cable at least once, as far as MAX_PROBES probes can."""
         crosses_network = self._crosses_network
         rail_of = self.fabric.rail_of
@@ -124,7 +124,7 @@ class Prober:
         Returns:
             One of the pairs of `full_scan`, or no pair if none fits.
         """
-        pairs = [pair for probe in self.survey for pair in probe.pairs]
+        pairs = [pair for probe in self.full_scan for pair in probe.pairs]
         for a, b in pairs[rotation % len(pairs) :] + pairs:
             if self.path_kind(a, b) != kind:
                 continue
@@ -149,7 +149,7 @@ class Prober:
             sizes.append(min(max(int(rate * self.seconds), _MIN_PROBE_BYTES), self.max_bytes))
         return Probe(pairs, sizes)
 
-    def read(self, probe: Probe, seconds: np.ndarray) -> Iterator[PathTiming]:
+    def evaluate(self, probe: Probe, seconds: np.ndarray) -> Iterator[PathTiming]:
         """Work out what each path of a probe delivered.
 
         A pair's time is that of its slower rank, since either may be the one that waits for a slow

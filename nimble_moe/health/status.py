@@ -73,7 +73,7 @@ class GroupHealth:
     is_logging_rank: bool
     links: dict[str, SlowLink] = field(default_factory=dict)
     late: LateRank | None = None
-    direct_because: str = ""
+    direct_reason: str = ""
     fell_back: bool = False
 
     def set_links(self, links: dict[str, SlowLink]) -> None:
@@ -102,9 +102,9 @@ class GroupHealth:
 
     def set_direct(self, reason: str) -> None:
         """Record why direct routes are forced, and log a change. "" means that they are not."""
-        if reason != self.direct_because:
+        if reason != self.direct_reason:
             self._log(f"routes are direct: {reason}." if reason else "routes are planned again.")
-        self.direct_because = reason
+        self.direct_reason = reason
 
     def _log(self, line: str) -> None:
         if self.is_logging_rank:

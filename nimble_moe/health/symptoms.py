@@ -13,7 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nimble_moe.health.counters import Interface, Kind, NvLinks, RdmaPort, Sample, Source
+from nimble_moe.health.counters import (
+    CounterKind,
+    CounterSample,
+    CounterSource,
+    NetworkInterface,
+    NvLinks,
+    RdmaPort,
+)
 from nimble_moe.topology import Topology, discovery, nvml, sysfs
 from nimble_moe.topology.rates import format_bytes
 
@@ -94,7 +101,7 @@ class _Totals(NamedTuple):
     congestion: float
 
 
-class CounterWindow:
+class SymptomTracker:
     """Samples the counters of one device, and averages them over the last few samples.
 
     Args:
@@ -102,12 +109,12 @@ class CounterWindow:
         rate: The nominal rate of the whole device, in bytes a second.
     """
 
-    def __init__(self, sources: list[Source], rate: float) -> None:
+    def __init__(self, sources: list[CounterSource], rate: float) -> None:
         self.sources = sources
         self.rate = rate
         # The time and the value of each counter's last reading, by port, kind and name.
-        self._last_readings: dict[tuple[int, Kind, str], tuple[float, int]] = {}
-        self._totals = dict.fromkeys(Kind, 0)  # the sums of all plausible rises
+        self._last_readings: dict[tuple[int, CounterKind, str], tuple[float, int]] = {}
+        self._totals = dict.fromkeys(CounterKind, 0)  # the sums of all plausible rises
         self._other_bytes_sent = self._other_bytes_received = -float("inf")
         self._history: deque[_Totals] = deque(maxlen=_AVERAGED_SAMPLES + 1)
 
@@ -129,16 +136,16 @@ class CounterWindow:
         # nimble-moe counts its bytes when it issues them, so these differences dip while the bytes
         # are in flight. A running maximum hides the dips.
         totals = self._totals
-        self._other_bytes_sent = max(self._other_bytes_sent, totals[Kind.SENT] - (sent or 0))
+        self._other_bytes_sent = max(self._other_bytes_sent, totals[CounterKind.SENT] - (sent or 0))
         self._other_bytes_received = max(
-            self._other_bytes_received, totals[Kind.RECEIVED] - received
+            self._other_bytes_received, totals[CounterKind.RECEIVED] - received
         )
         newest = _Totals(
             time=now,
             other_bytes_sent=self._other_bytes_sent,
             other_bytes_received=self._other_bytes_received,
-            errors=totals[Kind.ERRORS],
-            congestion=totals[Kind.CONGESTION],
+            errors=totals[CounterKind.ERRORS],
+            congestion=totals[CounterKind.CONGESTION],
         )
         self._history.append(newest)
         oldest = self._history[0]
@@ -157,7 +164,7 @@ class CounterWindow:
             congestion=_to_int32(per_second(newest.congestion - oldest.congestion)),
         )
 
-    def _add_rises(self, samples: list[Sample], now: float) -> None:
+    def _add_rises(self, samples: list[CounterSample], now: float) -> None:
         """Add each counter's rise to the totals, unless it has wrapped, been reset or jumped."""
         for port, sample in enumerate(samples):
             for (kind, name), count in sample.counts.items():
@@ -167,7 +174,7 @@ class CounterWindow:
                 if 0 <= rise <= _MAX_RISE_PER_SECOND * (now - last_time):
                     self._totals[kind] += rise
 
-    def _shortfall(self, samples: list[Sample]) -> float:
+    def _shortfall(self, samples: list[CounterSample]) -> float:
         """The fraction of the nominal rate that is missing. The slowest port limits all ports."""
         rates = [sample.rate for sample in samples if sample.rate is not None]
         return max(1 - min(rates) * len(samples) / self.rate, 0) if rates else 0
@@ -177,14 +184,14 @@ def _to_int32(value: float) -> int:
     return min(round(value), _INT32_MAX)
 
 
-def _read_or_empty(source: Source) -> Sample:
+def _read_or_empty(source: CounterSource) -> CounterSample:
     try:
         return source.read()
     except Exception:  # a driver may raise anything, and that must cost only this source's counters
-        return Sample({}, None)
+        return CounterSample({}, None)
 
 
-def nic_sources(topology: Topology, rank: int, uuid: str | None) -> list[Source]:
+def nic_sources(topology: Topology, rank: int, uuid: str | None) -> list[CounterSource]:
     """Find the counters of the ports that this process sends through.
 
     Args:
@@ -213,14 +220,14 @@ def nic_sources(topology: Topology, rank: int, uuid: str | None) -> list[Source]
     return _interfaces_named_in(socket_ifname)
 
 
-def _interfaces_named_in(socket_ifname: str) -> list[Source]:
+def _interfaces_named_in(socket_ifname: str) -> list[CounterSource]:
     if "^" in socket_ifname:  # it lists only the interfaces that are not used
         return []
     names = socket_ifname.removeprefix("=").split(",")
-    return [Interface(name) for name in names if name not in ("", "lo")]
+    return [NetworkInterface(name) for name in names if name not in ("", "lo")]
 
 
-def nvlink_sources(uuid: str | None) -> list[Source]:
+def nvlink_sources(uuid: str | None) -> list[CounterSource]:
     """Find the counters of a GPU's NVLinks.
 
     Args:
@@ -231,5 +238,5 @@ def nvlink_sources(uuid: str | None) -> list[Source]:
     """
     if uuid is not None:
         with suppress(Exception):  # a driver may raise anything, and counters are optional
-            return [NvLinks(nvml.handle_of(uuid))]
+            return [NvLinks(nvml.handle_by_uuid(uuid))]
     return []

@@ -20,11 +20,11 @@ from megatron.core.transformer.moe.moe_utils import get_align_size_for_quantizat
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch import Tensor
 
-from nimble_kernels.tables import pad_rows, stretches, upload
+from nimble_kernels.tables import concat_ranges, pad_rows, upload
 from nimble_moe.config import Config
 from nimble_moe.dispatch.dispatcher import Dispatcher, Routed
 from nimble_moe.errors import ExpertOutOfRange, NimbleError
-from nimble_moe.group.context import transport_for
+from nimble_moe.group.registry import transport_for
 
 
 class DedupDispatcher(MoEAlltoAllTokenDispatcher):
@@ -207,4 +207,4 @@ def _group_by_expert(
     padded_counts = (counts.sum(0) + alignment - 1) // alignment * alignment
     expert_starts = padded_counts.cumsum() - padded_counts
     rows_of_earlier_shards = counts.cumsum(0) - counts
-    return stretches(expert_starts + rows_of_earlier_shards, counts, device), padded_counts
+    return concat_ranges(expert_starts + rows_of_earlier_shards, counts, device), padded_counts

@@ -12,15 +12,15 @@ from typing import Any
 from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
 
-from nimble_moe.alltoall.drop_in import Route, send
+from nimble_moe.alltoall.autograd import AllToAllRoute, all_to_all_with_route
 from nimble_moe.alltoall.splits import SplitSizes
 from nimble_moe.config import Config
-from nimble_moe.group.accounts import recomputing
 from nimble_moe.group.binding import GroupBinding
+from nimble_moe.group.layers import is_recomputing
 from nimble_moe.patching import patch_attribute
 from nimble_moe.telemetry.timestamps import AsyncHostCopy
 from nimble_moe.transport.custom_ops import hidden_from_modes
-from nimble_moe.transport.streams import capturing
+from nimble_moe.transport.streams import is_capturing
 
 
 class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
@@ -40,7 +40,7 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
         super().__init__(*args, **kwargs)
         self._nimble_config = nimble_config
         self._binding = GroupBinding(self.ep_group, nimble_config)
-        self._route: Route | None = None  # of the latest dispatch
+        self._route: AllToAllRoute | None = None  # of the latest dispatch
         self._pending_counts: deque[AsyncHostCopy] = deque()  # expert loads, on the way to the host
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
 
         def gather(counts: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             gathered = stock_gather(counts, *args, **kwargs)
-            if not (recomputing() or capturing(gathered)):
+            if not (is_recomputing() or is_capturing(gathered)):
                 with hidden_from_modes():
                     self._pending_counts.append(AsyncHostCopy(gathered))
             return gathered
@@ -89,8 +89,8 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
     ) -> Tensor:
         """Stand in for Megatron's all_to_all: first for the tokens, then for the probabilities."""
         if self._route is not None:  # the probabilities reuse the tokens' route
-            return self._route.there(rows)
-        output, self._route = send(
+            return self._route.dispatch(rows)
+        output, self._route = all_to_all_with_route(
             rows, output_splits, input_splits, group, self._nimble_config, self.layer_name()
         )
         return output
@@ -100,4 +100,4 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
     ) -> Tensor:
         """Stand in for Megatron's all_to_all. The route already knows the group and the splits."""
         assert self._route is not None, "token_combine came before token_dispatch"
-        return self._route.back(rows)
+        return self._route.combine(rows)

@@ -19,8 +19,8 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 
 from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
-from nimble_moe.group.context import context_for, joining_group, transport_for
-from nimble_moe.group.log_once import is_first
+from nimble_moe.group.log_once import is_first_in_job
+from nimble_moe.group.registry import context_for, joining_group, transport_for
 from nimble_moe.group.traffic_class import check_service_level_on_all_ranks, with_traffic_class
 from nimble_moe.megatron import reporting
 from nimble_moe.megatron.dedup import DedupDispatcher
@@ -126,7 +126,7 @@ def _build_dispatcher(nimble_config: Config, *args: Any, config: Any, pg_collect
     dispatcher = build(*args, config=config, pg_collection=pg_collection)
 
     summary_key = f"megatron/{nimble_config.mode}/{exact_reason}/{transport.size}"
-    if transport.rank == 0 and is_first(summary_key):
+    if transport.rank == 0 and is_first_in_job(summary_key):
         print(f"nimble-moe: {summary}", flush=True)  # not logged, since most programs hide INFO
     return dispatcher
 

@@ -31,7 +31,7 @@ class HostCosts(NamedTuple):
     per_collective: float
     per_slice: float
 
-    def ahead(self, ranks: int, chunks: int) -> float:
+    def setup_seconds(self, ranks: int, chunks: int) -> float:
         """Return the host's time before a dispatch's first rows leave, while the GPU idles."""
         per_rank = self.setup_per_rank + self.setup_per_rank_and_chunk * (chunks - 1)
         return self.setup_fixed + per_rank * ranks

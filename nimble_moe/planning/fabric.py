@@ -42,7 +42,7 @@ class Fabric:
     def __init__(self, topology: Topology, ranks: Sequence[int] | None = None) -> None:
         self.topology = topology
         self.size = topology.ranks if ranks is None else len(ranks)
-        check_size(self.size)
+        check_group_size(self.size)
         self.ranks = tuple(range(self.size) if ranks is None else map(int, ranks))
         valid = {rank for rank in self.ranks if 0 <= rank < topology.ranks}
         if not self.ranks or len(valid) != self.size:
@@ -146,7 +146,7 @@ class Fabric:
         return np.array([row + [-1] * (width - len(row)) for row in rows], np.int32)
 
 
-def check_size(ranks: int) -> None:
+def check_group_size(ranks: int) -> None:
     """Refuse a group that is too large to plan for, before any table is built.
 
     Raises:

@@ -39,7 +39,7 @@ class RoundSplits(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ArenaLayout:
     """Where one rank's messages and hops lie in its arena.
 
     Attributes:
@@ -55,14 +55,14 @@ class Layout:
 
     arena_rows: int
     rounds: list[RoundSplits | None]
-    leaves_from: np.ndarray
-    arrives_at: np.ndarray
+    send_offsets: np.ndarray
+    receive_offsets: np.ndarray
     direct: bool
     relayed_rows: tuple[int, int]
     totals: np.ndarray
 
 
-def build_layout(schedule: Schedule, rank: int) -> Layout:
+def build_layout(schedule: Schedule, rank: int) -> ArenaLayout:
     """Lay out one rank's arena.
 
     Args:
@@ -81,7 +81,7 @@ def build_layout(schedule: Schedule, rank: int) -> Layout:
         for send_splits, receive_splits, used in zip(*splits.tolist(), in_use, strict=True)
     ]
     arena_rows, direct = send_rows + receive_rows, schedule.plan.direct
-    return Layout(arena_rows, rounds, offsets[SEND], offsets[RECEIVE], direct, relayed, totals)
+    return ArenaLayout(arena_rows, rounds, offsets[SEND], offsets[RECEIVE], direct, relayed, totals)
 
 
 @compiled

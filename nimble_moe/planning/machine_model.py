@@ -73,7 +73,7 @@ class MachineModel:
             host: the host's costs in the dispatcher that is being timed.
             planning: the solver's seconds, on the planner's route.
         """
-        setup = host.ahead(self._fabric.size, trip.dispatch.chunks) + planning
+        setup = host.setup_seconds(self._fabric.size, trip.dispatch.chunks) + planning
         parts = [TimeBreakdown(links=0.0, latency=self.costs.gather_seconds, host=setup)]
         parts += [self._one_direction(work, host) for work in trip]
         return TimeBreakdown(*np.sum(parts, axis=0).tolist())

@@ -16,10 +16,10 @@ from nimble_moe.planning.bundles import (
 from nimble_moe.planning.jit import compiled
 from nimble_moe.planning.planner import Plan
 
-MOST_RANKS = 64  # a larger group takes minutes to solve
+MAX_LP_RANKS = 64  # a larger group takes minutes to solve
 
 
-class Program:
+class LinearProgram:
     """The LP for a plan's traffic, in which each flow is split by itself over all of its paths.
 
     The variables are the paths' shares and, last, the peak time as a multiple of `plan.seconds`.
@@ -77,7 +77,7 @@ class Program:
 
 def optimum(plan: Plan) -> Plan:
     """Return the best split of a plan's traffic. Its `seconds` is the LP bound."""
-    return Program(plan).solve() if plan.seconds else plan
+    return LinearProgram(plan).solve() if plan.seconds else plan
 
 
 @compiled

@@ -31,7 +31,7 @@ from nimble_moe.planning.costs import Costs
 from nimble_moe.planning.jit import compiled, inner
 from nimble_moe.planning.planner import Plan
 
-MOST_ROUNDS = 1024
+MAX_ROUNDS = 1024
 _GROWTH_RATES = (1.0, 1.5, 2.0, 3.0)  # a chunk's size over that of its outer neighbour
 _MAX_CHUNK_RATIO = 48.0  # the largest chunk's size over the smallest's
 _NUM_LEADS, _NUM_TAILS = 2, 3  # how many values a path's lead and tail can have
@@ -121,11 +121,11 @@ def _choose_pipeline(
     limits = _Limits(round_overhead, forced_rounds, largest_chunk)
     usage = allocate_link_usage(table)
     open_weight = np.ones((_NUM_LEADS, _NUM_TAILS))
-    scratch = np.empty((2, MOST_ROUNDS))
+    scratch = np.empty((2, MAX_ROUNDS))
     link_seconds = np.zeros((max(len(rates), 1), _NUM_LEADS, _NUM_TAILS, NUM_STAGES))
     lead, tail = _add_link_seconds(traffic, open_weight, usage, link_seconds)
     profile = _LinkProfile(link_seconds, _find_bottlenecks(link_seconds), lead, tail)
-    rounds, growth, seconds = _search(profile, limits, np.empty(MOST_ROUNDS), open_weight, scratch)
+    rounds, growth, seconds = _search(profile, limits, np.empty(MAX_ROUNDS), open_weight, scratch)
     weights = np.empty(rounds)
     _set_weights(weights, lead, tail, growth)
     if lead + tail > 0:  # predict again, now that it is known how much more the short paths carry
@@ -162,15 +162,15 @@ def _search(
             for t in range(lead, rounds - tail):
                 total += weights[t]
                 largest = max(largest, weights[t])
-            if largest <= limits.largest_chunk * total or rounds >= MOST_ROUNDS:
+            if largest <= limits.largest_chunk * total or rounds >= MAX_ROUNDS:
                 seconds = _predict(profile, weights, open_weight, scratch)
                 seconds += rounds * limits.round_overhead
                 if seconds < best_seconds:
                     best_rounds, best_growth, best_seconds = rounds, growth, seconds
-                if limits.forced_rounds or seconds >= previous_seconds or rounds >= MOST_ROUNDS:
+                if limits.forced_rounds or seconds >= previous_seconds or rounds >= MAX_ROUNDS:
                     break
                 previous_seconds = seconds
-            rounds = min(rounds + 1 + rounds // 6, MOST_ROUNDS)
+            rounds = min(rounds + 1 + rounds // 6, MAX_ROUNDS)
         if limits.forced_rounds or lead + tail == 0:
             break
     return best_rounds, best_growth, best_seconds

@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nimble_moe.config import SPREADING, Config, default_config
+from nimble_moe.config import SPREADING_ROUTES, Config, default_config
 from nimble_moe.errors import NimbleError
 from nimble_moe.planning.bundles import (
     BundleTable,
@@ -134,7 +134,9 @@ class _SimpleSplits:
         split_each_flow = should_split_each_flow(fabric) or policy == "destination_rail"
         self.table = build_bundles(fabric, per_node, split_each_flow)
         self.direct = self._policy_shares(fabric, "direct")
-        self.fixed = self._policy_shares(fabric, "source_rail" if policy in SPREADING else policy)
+        self.fixed = self._policy_shares(
+            fabric, "source_rail" if policy in SPREADING_ROUTES else policy
+        )
         self.previous = self.direct
 
     def _policy_shares(self, fabric: Fabric, policy: str) -> np.ndarray:
@@ -225,7 +227,7 @@ class Planner:
             plain.live_rates,
         )
         splits = self._splits[demand.shape[1] > self.fabric.size]
-        if config.routes not in SPREADING:
+        if config.routes not in SPREADING_ROUTES:
             is_direct = not _relays_any_traffic(table, splits.fixed, demand)
             return Plan(self.fabric, table, demand, splits.fixed, is_direct, live_rates)
         simple = splits.direct, splits.fixed, splits.previous

@@ -61,7 +61,7 @@ def find_rails(fabric: Fabric) -> Rails:
     return Rails(fabric.node_of, fabric.nic_of, members, target_of, pairs, own_pair)
 
 
-def lane_shares(fabric: Fabric, rails: Rails, rates: np.ndarray) -> np.ndarray:
+def rail_pair_shares(fabric: Fabric, rails: Rails, rates: np.ndarray) -> np.ndarray:
     """Give each rail pair a share of the rows between two nodes, in proportion to its slower NIC.
 
     Args:

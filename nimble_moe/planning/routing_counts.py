@@ -6,7 +6,7 @@ The simulator and the warm-up use these in place of the counting kernels and the
 import numpy as np
 
 from nimble_moe.planning.token_blocks import NUM_SETS, BlockCounts
-from nimble_moe.planning.token_memory import volume_of
+from nimble_moe.planning.token_memory import summarize_volume
 from nimble_moe.planning.token_planner import TokenPlanner, TokenTraffic
 from nimble_moe.workloads.routing import Routing
 
@@ -28,7 +28,7 @@ def token_traffic(planner: TokenPlanner, routing: Routing, row_bytes: int) -> To
     counts = count_routing(planner, routing, dedup)
     choices_per_row = routing.expert_ids[0].shape[1] if dedup else 1
     wire_bytes = row_bytes + _CHOICE_BYTES * choices_per_row, row_bytes
-    volume = volume_of(counts.summary, planner.rails.node_of)
+    volume = summarize_volume(counts.summary, planner.rails.node_of)
     return TokenTraffic(planner, counts, volume, wire_bytes)
 
 
@@ -59,7 +59,7 @@ def _summarize(planner: TokenPlanner, routing: Routing, list_rows: np.ndarray) -
     """Return the sources' summaries, as if there were a single expert and no invalid ids."""
     copies = routing.copies().sum(axis=1, keepdims=True)
     rows = np.hstack([copies, np.zeros_like(copies), list_rows])
-    masks = np.stack([planner.sets_of(rank, 1) for rank in range(planner.fabric.size)])
+    masks = np.stack([planner.summary_masks(rank, 1) for rank in range(planner.fabric.size)])
     is_in_set = (masks[:, None] >> np.arange(NUM_SETS)[:, None]) & 1  # [sources, sets, lists]
     rows_by_set = rows[:, None] * is_in_set
     return np.stack([rows_by_set.sum(2), rows_by_set.max(2), (rows_by_set > 0).sum(2)], axis=1)

@@ -89,7 +89,9 @@ class _FlowPaths(NamedTuple):
     deficit: np.ndarray  # [paths] float64: the rows by which rounding has left it short so far
 
 
-def cut(plan: Plan, pipeline: Pipeline, units: np.ndarray, rank: int = ALL_RANKS) -> Schedule:
+def build_byte_schedule(
+    plan: Plan, pipeline: Pipeline, units: np.ndarray, rank: int = ALL_RANKS
+) -> Schedule:
     """Assign every row of an all-to-all to a path and a round.
 
     Args:

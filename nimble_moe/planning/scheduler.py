@@ -16,10 +16,10 @@ from nimble_moe.config import AUTO_TAKES_WINDOWS, Config
 from nimble_moe.planning.costs import Costs
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.layout import build_layout
-from nimble_moe.planning.pipeline import MOST_ROUNDS, choose_pipeline
+from nimble_moe.planning.pipeline import MAX_ROUNDS, choose_pipeline
 from nimble_moe.planning.planner import Plan, Planner
 from nimble_moe.planning.round_costs import stock_buffer_rows
-from nimble_moe.planning.schedule import ALL_RANKS, Schedule, cut
+from nimble_moe.planning.schedule import ALL_RANKS, Schedule, build_byte_schedule
 from nimble_moe.topology import Topology
 
 _MAX_WINDOW_BYTES = 244 << 20  # under 256 MB, in the 2 MiB pages that CUDA maps
@@ -70,7 +70,7 @@ class RouteDecision(NamedTuple):
     schedule: Schedule | None
     direct: Plan
     seconds: float
-    ahead: float = 0.0
+    setup_seconds: float = 0.0
 
     @property
     def relays(self) -> bool:
@@ -113,7 +113,7 @@ class Scheduler:
         # The arena's bytes over the largest chunk's, in the last schedule.
         self._arena_per_chunk_byte = 1e-9
 
-    def for_bytes(self, units: np.ndarray, unit_bytes: int) -> Schedule | None:
+    def schedule_bytes(self, units: np.ndarray, unit_bytes: int) -> Schedule | None:
         """Return the schedule of `decide_bytes` on healthy links, or None for one direct round."""
         return self.decide_bytes(units, unit_bytes).schedule
 
@@ -146,12 +146,12 @@ class Scheduler:
         if plan.direct:
             return one_round
         rounds = self.config.rounds or rounds
-        relayed = self.in_rounds(plan, direct, units, unit_bytes, rounds)
+        relayed = self.schedule_in_rounds(plan, direct, units, unit_bytes, rounds)
         if relayed and (self._is_forced or relayed.seconds < one_round.seconds):
             return relayed
         return one_round
 
-    def in_rounds(
+    def schedule_in_rounds(
         self, plan: Plan, direct: Plan, units: np.ndarray, unit_bytes: int, rounds: int
     ) -> RouteDecision | None:
         """Schedule a plan within the memory budget, and predict its time.
@@ -189,11 +189,11 @@ class Scheduler:
         """Return the quickest schedule whose arena fits, or else the one with the most rounds."""
         # The arena grows with the chunks. The last step's ratio usually makes the first try fit.
         volume = max(float(plan.demand.sum()), 1.0)
-        min_chunk = 1 / MOST_ROUNDS
+        min_chunk = 1 / MAX_ROUNDS
         max_chunk = min(max(0.95 * budget / (self._arena_per_chunk_byte * volume), min_chunk), 1.0)
         while True:
             pipeline = choose_pipeline(plan, self.costs, rounds, max_chunk)
-            schedule = cut(plan, pipeline, units, self.rank)
+            schedule = build_byte_schedule(plan, pipeline, units, self.rank)
             needed = schedule.buffer_rows * unit_bytes
             self._arena_per_chunk_byte = max(needed, 1) / (pipeline.largest_chunk * volume)
             if needed <= budget or max_chunk <= min_chunk:
@@ -234,7 +234,7 @@ def warm_up() -> None:
     config = Config(mode="exact", fp8=False, routes="planned", rounds=3, min_bytes=0)
     units = np.zeros((topology.ranks,) * 2, np.int64)
     units[0, -1] = 8
-    schedule = Scheduler(topology, None, config, Costs(1.0, 1.0, 1.0)).for_bytes(units, 1)
+    schedule = Scheduler(topology, None, config, Costs(1.0, 1.0, 1.0)).schedule_bytes(units, 1)
     assert schedule is not None
     build_layout(schedule, 0)
     Planner(topology, config=replace(config, routes="direct"))

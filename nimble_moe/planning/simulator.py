@@ -15,14 +15,14 @@ import numpy as np
 from nimble_moe.config import Config
 from nimble_moe.planning.costs import GPU_COSTS, SLOWEST_INTRA_NODE_RATE, Costs
 from nimble_moe.planning.machine_model import MachineModel, TimeBreakdown
-from nimble_moe.planning.optimum import MOST_RANKS, optimum
+from nimble_moe.planning.optimum import MAX_LP_RANKS, optimum
 from nimble_moe.planning.pipeline import choose_pipeline
 from nimble_moe.planning.planner import Plan, Planner
 from nimble_moe.planning.published import WORST_PEER_RATE
 from nimble_moe.planning.round_costs import slower_plan, stock_plans
 from nimble_moe.planning.route_names import ONE_HOP, PLANNER
 from nimble_moe.planning.routing_counts import count_routing, token_traffic
-from nimble_moe.planning.schedule import cut
+from nimble_moe.planning.schedule import build_byte_schedule
 from nimble_moe.planning.scheduler import RouteDecision, Scheduler, window_size
 from nimble_moe.planning.token_planner import Candidate, TokenPlanner
 from nimble_moe.planning.work import route_work, stock_work
@@ -44,12 +44,12 @@ SCENARIOS = {
 }
 
 
-def rows_of(workload: Workload) -> np.ndarray:
+def stock_rows(workload: Workload) -> np.ndarray:
     """Return [senders, receivers] integers: the rows that the stock path sends for a workload."""
     return workload.copies() if isinstance(workload, Routing) else workload
 
 
-class Estimate(NamedTuple):
+class StepEstimate(NamedTuple):
     """The simulator's result for one step on one machine.
 
     Attributes:
@@ -87,13 +87,13 @@ class Simulator:
         if not self._token_planner.why_no_windows():
             self._token_planner.window_bytes = window_size(self._token_planner.config)
 
-    def step(self, workload: Workload, row_bytes: int) -> Estimate:
+    def step(self, workload: Workload, row_bytes: int) -> StepEstimate:
         """Predict one step, on a machine whose costs are those that the job assumes."""
         return self.estimates(workload, row_bytes, [self.costs])[0]
 
     def estimates(
         self, workload: Workload, row_bytes: int, scenarios: Sequence[Costs]
-    ) -> list[Estimate]:
+    ) -> list[StepEstimate]:
         """Predict one step on several machines.
 
         Args:
@@ -118,11 +118,11 @@ class Simulator:
 
     def _all_to_all_options(
         self, rows: np.ndarray, row_bytes: int, machines: list[MachineModel]
-    ) -> list[list[Estimate]]:
+    ) -> list[list[StepEstimate]]:
         """Return [candidates][machines]. A group that keeps going direct pays for no gather."""
         sent, config = rows * row_bytes, self.config
         plan = self._scheduler.planner.direct(sent)
-        direct = [Estimate(machine.all_to_all(sent), _ONE_ROUND, plan) for machine in machines]
+        direct = [StepEstimate(machine.all_to_all(sent), _ONE_ROUND, plan) for machine in machines]
         if config is None or not (decision := self._scheduler.decide_bytes(rows, row_bytes)).relays:
             return [direct]
         relayed = self._relayed_all_to_all(decision, rows, row_bytes, machines)
@@ -135,7 +135,7 @@ class Simulator:
         rows: np.ndarray,
         row_bytes: int,
         machines: list[MachineModel],
-    ) -> list[Estimate]:
+    ) -> list[StepEstimate]:
         """Break down the job's own prediction, and adjust its links and latency to each machine."""
         schedule, costs = decision.schedule, self.costs
         assert schedule is not None
@@ -145,7 +145,7 @@ class Simulator:
         latency = rounds * costs.round_seconds + costs.gather_seconds
         host = decision.seconds - links - memory - latency
         # A machine slows the rounds by as much as it would slow one exchange of all their hops.
-        sent = cut(plan, choose_pipeline(plan, costs, rounds=1), rows).sent()
+        sent = build_byte_schedule(plan, choose_pipeline(plan, costs, rounds=1), rows).sent()
         at_full_rate = (plan.fabric.loads(sent) / plan.fabric.rates).max()
         estimates = []
         for machine in machines:
@@ -155,23 +155,23 @@ class Simulator:
                 memory=memory,
                 host=host,
             )
-            estimates.append(Estimate(breakdown, Candidate(PLANNER, rounds), plan))
+            estimates.append(StepEstimate(breakdown, Candidate(PLANNER, rounds), plan))
         return estimates
 
     def _stock_dispatch(
         self, routing: Routing, row_bytes: int, machines: list[MachineModel]
-    ) -> list[Estimate]:
+    ) -> list[StepEstimate]:
         rows = routing.copies()
         trip = stock_work(rows, _tokens_per_rank(routing), routing.num_experts, row_bytes)
         plan = slower_plan(*stock_plans(self._scheduler.planner, rows, row_bytes))
         return [
-            Estimate(machine.round_trip(trip, machine.costs.stock_host), _ONE_ROUND, plan)
+            StepEstimate(machine.round_trip(trip, machine.costs.stock_host), _ONE_ROUND, plan)
             for machine in machines
         ]
 
     def _dispatch_options(
         self, routing: Routing, row_bytes: int, machines: list[MachineModel]
-    ) -> list[list[Estimate]]:
+    ) -> list[list[StepEstimate]]:
         """Return [candidates][machines]."""
         planner = self._token_planner
         traffic = token_traffic(planner, routing, row_bytes)
@@ -181,14 +181,14 @@ class Simulator:
         tokens, copies = _tokens_per_rank(routing), routing.copies().sum(axis=0)
         options = []
         for route in dict.fromkeys(each.route for each in candidates):
-            fewest_chunks = traffic.fewest_chunks(route)
-            chunks = [max(each.chunks, fewest_chunks) for each in candidates if each.route == route]
+            min_chunks = traffic.min_chunks(route)
+            chunks = [max(each.chunks, min_chunks) for each in candidates if each.route == route]
             plan = planner.planner.direct(traffic.load(route).sent * row_bytes)
             planning = traffic.planning_seconds(route)
             for trip in route_work(traffic, route, chunks, tokens, copies):
                 candidate = Candidate(route, trip.dispatch.chunks)
                 times = (each.round_trip(trip, each.costs.host, planning) for each in machines)
-                options.append([Estimate(breakdown, candidate, plan) for breakdown in times])
+                options.append([StepEstimate(breakdown, candidate, plan) for breakdown in times])
         return options
 
 
@@ -240,7 +240,7 @@ def bound(topology: Topology, workload: Workload, row_bytes: int) -> float:
     else:
         plan = planner.plan(workload * row_bytes)
         directions = 1
-    return directions * (optimum(plan).seconds if size <= MOST_RANKS else plan.bound)
+    return directions * (optimum(plan).seconds if size <= MAX_LP_RANKS else plan.bound)
 
 
 def break_even(topology: Topology, costs: Costs, config: Config, workload: Workload) -> int | None:

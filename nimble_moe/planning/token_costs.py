@@ -26,13 +26,13 @@ from nimble_moe.planning.round_costs import (
     window_duration,
 )
 from nimble_moe.planning.token_blocks import EXPERTS, ROWS, BlockCounts, chunk_shares, rows_in
-from nimble_moe.planning.token_split import END_BLOCK, ENTER, FIRST_BLOCK, LEAVE, SOURCE, TARGET
+from nimble_moe.planning.token_split import EGRESS, END_BLOCK, FIRST_BLOCK, INGRESS, SOURCE, TARGET
 
 _DISPATCH, _COMBINE = range(2)
 _OWN_SENT, _RELAY_SENT, _RELAY_RECEIVED = range(3)
 
 
-class Prediction(NamedTuple):
+class PredictedTimes(NamedTuple):
     """A route's predicted times, without the count gather and the host's work before round one.
 
     Attributes:
@@ -40,13 +40,13 @@ class Prediction(NamedTuple):
         combine_seconds: the time of its combine.
     """
 
-    there: float
+    dispatch_seconds: float
     combine_seconds: float
 
     @property
     def total(self) -> float:
         """The seconds of the dispatch and the combine together."""
-        return self.there + self.combine_seconds
+        return self.dispatch_seconds + self.combine_seconds
 
 
 class _RowTotals(NamedTuple):
@@ -99,7 +99,7 @@ class RouteLoad:
         touched = totals.copied[_OWN_SENT] + sent.sum(0) + counts.summary[:, ROWS, EXPERTS].mean()
         return cls(sent, link_seconds, int(forwarded.sum()), forwarded.max(), touched.max() / 2)
 
-    def predict(self, chunks: int, row_bytes: tuple[int, int], costs: Costs) -> Prediction:
+    def predict(self, chunks: int, row_bytes: tuple[int, int], costs: Costs) -> PredictedTimes:
         """Predict both directions. `row_bytes` are those of a dispatch and of a combine."""
         shares = chunk_shares(chunks)
         copying = self.overlapped / costs.copy_rate
@@ -110,7 +110,7 @@ class RouteLoad:
             per_byte = max(sum(rounds), (1 - exposed) * copying) + exposed * copying
             per_byte += self.forwarded / costs.copy_rate
             seconds.append(per_byte * size + len(rounds) * costs.round_seconds)
-        return Prediction(*seconds)
+        return PredictedTimes(*seconds)
 
 
 class WindowLoad(RouteLoad):
@@ -118,7 +118,7 @@ class WindowLoad(RouteLoad):
 
     windows = True
 
-    def predict(self, chunks: int, row_bytes: tuple[int, int], costs: Costs) -> Prediction:
+    def predict(self, chunks: int, row_bytes: tuple[int, int], costs: Costs) -> PredictedTimes:
         """Predict both directions. `row_bytes` are those of a dispatch and of a combine."""
         shares = chunk_shares(chunks)
         copying = (self.overlapped + self.forwarded) / costs.copy_rate
@@ -127,7 +127,7 @@ class WindowLoad(RouteLoad):
         per_byte = np.maximum(on_links, copying - exposed) + exposed
         fences, collectives = count_window_syncs(chunks, bool(self.link_seconds[:, 1:].any()))
         latency = fences * costs.fence_seconds + collectives * costs.round_seconds
-        return Prediction(*(per_byte * row_bytes + latency).tolist())
+        return PredictedTimes(*(per_byte * row_bytes + latency).tolist())
 
 
 def stock_round_trip(
@@ -195,10 +195,10 @@ def _add_up(
         rows = rows_in(counts, source, target, first, end)
         holder, hop = source, 0
         # The stops are the three waypoints, and then the target if it is a GPU.
-        for column in range(LEAVE, ENTER + 1 + (target < size)):
-            stop = pieces[i, column] if column <= ENTER else target
+        for column in range(EGRESS, INGRESS + 1 + (target < size)):
+            stop = pieces[i, column] if column <= INGRESS else target
             if stop != holder:
-                window_hop = HOP_TO_RAIL if column == LEAVE else 0
+                window_hop = HOP_TO_RAIL if column == EGRESS else 0
                 _add_hop(crossed, totals, window_hop if windows else hop, holder, stop, rows)
                 copied[_RELAY_SENT if hop else _OWN_SENT, holder] += rows
                 if stop != target:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nimble_moe.planning.jit import compiled
-from nimble_moe.planning.pipeline import MOST_ROUNDS
+from nimble_moe.planning.pipeline import MAX_ROUNDS
 from nimble_moe.planning.route_names import DESTINATION_RAIL, ONE_HOP, SOURCE_RAIL, WINDOWS
 from nimble_moe.planning.token_blocks import (
     EXPERTS,
@@ -48,11 +48,11 @@ class TokenVolume(NamedTuple):
     copies: int
     out_of_range: int
     pairs: int
-    from_gpu: int
-    to_gpu: int
+    max_from_gpu: int
+    max_to_gpu: int
     max_from_gpu_by_node: int
-    from_node: int
-    to_node: int
+    max_from_node: int
+    max_to_node: int
     max_gpu_to_one_node: int
     min_gpu_to_other_nodes: int
     fan_out: float
@@ -65,7 +65,7 @@ class BufferRows(NamedTuple):
     received: float
 
 
-def volume_of(summary: np.ndarray, node_of: np.ndarray) -> TokenVolume:
+def summarize_volume(summary: np.ndarray, node_of: np.ndarray) -> TokenVolume:
     """Reduce the sources' summaries to the size of the whole dispatch.
 
     Args:
@@ -85,7 +85,7 @@ def _volume(summary: np.ndarray, node_of: np.ndarray) -> tuple:
     by_node = np.zeros((2, len(node_of)), np.int64)
     node_rows, node_longest = by_node[0], by_node[1]
     copies = out_of_range = pairs = remote_copies = sum_longest = num_nodes = 0
-    from_gpu = max_from_gpu_by_node = max_gpu_to_one_node = 0
+    max_from_gpu = max_from_gpu_by_node = max_gpu_to_one_node = 0
     min_gpu_to_other_nodes = min_longest = _HUGE
     for source in range(len(summary)):
         rows, longest, node = summary[source, ROWS], summary[source, LONGEST], node_of[source]
@@ -93,7 +93,7 @@ def _volume(summary: np.ndarray, node_of: np.ndarray) -> tuple:
         out_of_range += rows[OUT_OF_RANGE]
         pairs += summary[source, NONEMPTY, OTHER_GPUS]
         remote_copies += rows[OTHER_GPUS] - rows[LOCAL_PEERS]
-        from_gpu = max(from_gpu, rows[OTHER_GPUS])
+        max_from_gpu = max(max_from_gpu, rows[OTHER_GPUS])
         max_from_gpu_by_node = max(max_from_gpu_by_node, rows[LOCAL_PEERS] + rows[OTHER_NODES])
         max_gpu_to_one_node = max(max_gpu_to_one_node, longest[OTHER_NODES])
         min_gpu_to_other_nodes = min(min_gpu_to_other_nodes, rows[OTHER_NODES])
@@ -103,26 +103,26 @@ def _volume(summary: np.ndarray, node_of: np.ndarray) -> tuple:
         node_longest[node] += longest[OTHER_NODES]
         num_nodes = max(num_nodes, node + 1)
 
-    network_rows = from_node = sum_node_longest = 0
+    network_rows = max_from_node = sum_node_longest = 0
     min_node_longest = _HUGE
     for node in range(num_nodes):
         network_rows += node_rows[node]
-        from_node = max(from_node, node_rows[node])
+        max_from_node = max(max_from_node, node_rows[node])
         sum_node_longest += node_longest[node]
         min_node_longest = min(min_node_longest, node_longest[node])
 
     # At worst every sender's longest list is for one receiver, which sends nothing to itself.
-    to_gpu = sum_longest - min_longest
-    to_node = sum_node_longest - min_node_longest
+    max_to_gpu = sum_longest - min_longest
+    max_to_node = sum_node_longest - min_node_longest
     return (
         copies,
         out_of_range,
         pairs,
-        from_gpu,
-        to_gpu,
+        max_from_gpu,
+        max_to_gpu,
         max_from_gpu_by_node,
-        from_node,
-        to_node,
+        max_from_node,
+        max_to_node,
         max_gpu_to_one_node,
         min_gpu_to_other_nodes,
         remote_copies / max(network_rows, 1),
@@ -142,22 +142,22 @@ def buffer_rows(
     """
     nodes, gpus = shape
     if route == ONE_HOP:
-        return BufferRows(volume.from_gpu, volume.to_gpu)
+        return BufferRows(volume.max_from_gpu, volume.max_to_gpu)
     if route == DESTINATION_RAIL:
-        for_one_rail = min(volume.to_gpu, volume.from_node * volume.fan_out)
-        relayed = max(volume.from_gpu, for_one_rail)
-        return BufferRows(volume.from_gpu + relayed, volume.to_gpu + relayed)
+        for_one_rail = min(volume.max_to_gpu, volume.max_from_node * volume.fan_out)
+        relayed = max(volume.max_from_gpu, for_one_rail)
+        return BufferRows(volume.max_from_gpu + relayed, volume.max_to_gpu + relayed)
 
     # A rank sends `relayed` rows for its local peers, and receives `incoming` rows as a gateway.
     if route == SOURCE_RAIL:
         relayed = 0.0
-        incoming = float(min(volume.to_node, (nodes - 1) * volume.max_gpu_to_one_node))
+        incoming = float(min(volume.max_to_node, (nodes - 1) * volume.max_gpu_to_one_node))
     else:
-        relayed = max(volume.from_node * relay_share - volume.min_gpu_to_other_nodes, 0)
-        incoming = volume.to_node * relay_share
+        relayed = max(volume.max_from_node * relay_share - volume.min_gpu_to_other_nodes, 0)
+        incoming = volume.max_to_node * relay_share
     delivered = incoming * volume.fan_out * (gpus - 1) / gpus
     # On the window route, a rank reads its local peers' rows in place, with no receive buffer.
-    from_local_peers = 0.0 if route == WINDOWS else volume.to_gpu + relayed
+    from_local_peers = 0.0 if route == WINDOWS else volume.max_to_gpu + relayed
     sent = volume.max_from_gpu_by_node + relayed + delivered
     return BufferRows(sent, from_local_peers + incoming)
 
@@ -181,11 +181,11 @@ def arena_rows(rows: BufferRows, ranks: int, blocks: int, chunks: int) -> float:
     return rows.sent * min(2 * send_share, 1) + rows.received * min(2 * receive_share, 1)
 
 
-def fewest_chunks(rows: BufferRows, ranks: int, blocks: int, budget: float) -> int:
+def min_chunks(rows: BufferRows, ranks: int, blocks: int, budget: float) -> int:
     """Return the fewest chunks whose arena has at most `budget` rows, or else the most possible."""
     if rows.sent + rows.received <= budget:
         return 1
-    max_chunks = min(MOST_ROUNDS, ranks * blocks)
+    max_chunks = min(MAX_ROUNDS, ranks * blocks)
     chunks = min(int(2 * (rows.sent + rows.received) / max(budget, 1)) + 1, max_chunks)
     while chunks < max_chunks and arena_rows(rows, ranks, blocks, chunks) > budget:
         chunks = min(chunks + 1 + chunks // 16, max_chunks)

@@ -15,7 +15,7 @@ from nimble_moe.planning.bundles import sends_per_node
 from nimble_moe.planning.costs import Costs
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.planner import Plan, Planner
-from nimble_moe.planning.rails import find_rails, lane_shares, max_relay_share
+from nimble_moe.planning.rails import find_rails, max_relay_share, rail_pair_shares
 from nimble_moe.planning.route_names import (
     DESTINATION_RAIL,
     ONE_HOP,
@@ -37,8 +37,8 @@ from nimble_moe.planning.token_blocks import (
     block_count,
     chunk_edges,
 )
-from nimble_moe.planning.token_costs import Prediction, RouteLoad, WindowLoad
-from nimble_moe.planning.token_memory import BufferRows, TokenVolume, buffer_rows, fewest_chunks
+from nimble_moe.planning.token_costs import PredictedTimes, RouteLoad, WindowLoad
+from nimble_moe.planning.token_memory import BufferRows, TokenVolume, buffer_rows, min_chunks
 from nimble_moe.planning.token_split import split, split_by_plan
 from nimble_moe.topology import Topology
 
@@ -158,7 +158,7 @@ class TokenPlanner:
         may_detour = route == PLANNER and self.fabric.topology.network.kind == "dragonfly"
         return _HOPS[route] + may_detour
 
-    def sets_of(self, rank: int, experts: int) -> np.ndarray:
+    def summary_masks(self, rank: int, experts: int) -> np.ndarray:
         """Say which sets of a rank's summary each of its lists belongs to.
 
         Args:
@@ -204,7 +204,7 @@ class TokenPlanner:
             needed += far[near == rank].tolist()
         return np.unique(needed)
 
-    def lane_shares(self) -> RailShares:
+    def rail_pair_shares(self) -> RailShares:
         """Return the closed form's shares for the links' present state."""
         now, before = self.conditions(self.fabric), self._share_conditions
         if now.rates is not before.rates or now.avoided is not before.avoided:
@@ -217,7 +217,7 @@ class TokenPlanner:
         return Planner(self.fabric.topology.for_round_trips(), self.fabric.ranks, self.config)
 
     def _update_rail_shares(self, conditions: LinkConditions) -> None:
-        shares = lane_shares(self.fabric, self.rails, conditions.planning_rates(self.fabric))
+        shares = rail_pair_shares(self.fabric, self.rails, conditions.planning_rates(self.fabric))
         self._rail_shares = RailShares(shares, max_relay_share(self.rails, shares))
         self._share_conditions = conditions
 
@@ -250,13 +250,13 @@ class TokenTraffic:
         self.volume = volume
         self.row_bytes = row_bytes
         stock_bytes = 2 * volume.copies * row_bytes[1] / planner.fabric.size
-        self.room = buffer_budget(planner.config, stock_bytes) // max(row_bytes)
+        self.arena_budget = buffer_budget(planner.config, stock_bytes) // max(row_bytes)
         self._loads: dict[str, RouteLoad] = {}
 
     def routes(self) -> list[str]:
         """Return the group's routes. Up to `min_bytes`, only those that spread nothing remain."""
         routes, config = self.planner.routes(), self.planner.config
-        max_rows = max(self.volume.from_gpu, self.volume.to_gpu)
+        max_rows = max(self.volume.max_from_gpu, self.volume.max_to_gpu)
         if len(routes) == 1 or max_rows * self.row_bytes[1] > config.min_bytes:
             return routes
         if self.planner.by_node and config.mode == "dedup":
@@ -267,17 +267,17 @@ class TokenTraffic:
         """Estimate the rows that the busiest rank sends and receives on a route."""
         planner = self.planner
         spreads = route in (RAILS, PLANNER, WINDOWS)
-        relay_share = planner.lane_shares().max_relay_share if spreads else 1.0
+        relay_share = planner.rail_pair_shares().max_relay_share if spreads else 1.0
         return buffer_rows(self.volume, route, planner.rails.members.shape, relay_share)
 
-    def fewest_chunks(self, route: str) -> int:
+    def min_chunks(self, route: str) -> int:
         """Return the fewest chunks that keep a route's arena, or its window, within budget."""
-        budget = float(self.room)
+        budget = float(self.arena_budget)
         if route == WINDOWS:
             budget = _WINDOW_FILL * self.planner.window_bytes / max(self.row_bytes)
             budget = min(budget, _MAX_WINDOW_ROWS)
         ranks = self.planner.fabric.size
-        return fewest_chunks(self.buffer_rows(route), ranks, self.counts.blocks, budget)
+        return min_chunks(self.buffer_rows(route), ranks, self.counts.blocks, budget)
 
     def pieces(self, route: str, chunks: int, rank: int) -> np.ndarray:
         """Split the dispatch into pieces.
@@ -294,7 +294,7 @@ class TokenTraffic:
         edges = chunk_edges(planner.fabric.size, counts.blocks, chunks)
         if route == PLANNER:
             return split_by_plan(self.plan.routes, self.plan.shares, counts, edges)
-        shares = planner.lane_shares().shares
+        shares = planner.rail_pair_shares().shares
         return split(planner.rails, counts, edges, ROUTES.index(route), shares, planner.slack, rank)
 
     @cached_property
@@ -321,13 +321,13 @@ class TokenTraffic:
         """Predict the host's time in the solver, which only the planner's route runs."""
         return self.planner.costs.plan_seconds(self.counts.at.size) if route == PLANNER else 0.0
 
-    def predict(self, candidate: Candidate) -> Prediction:
+    def predict(self, candidate: Candidate) -> PredictedTimes:
         """Predict a candidate's times, with more chunks than it names if memory needs them."""
         route = candidate.route
-        chunks = max(candidate.chunks, self.fewest_chunks(route))
+        chunks = max(candidate.chunks, self.min_chunks(route))
         times = self.load(route).predict(chunks, self.row_bytes, self.planner.costs)
         if planning := self.planning_seconds(route):
-            return Prediction(times.there + planning, times.combine_seconds)
+            return PredictedTimes(times.dispatch_seconds + planning, times.combine_seconds)
         return times
 
     def candidates(self, routes: list[str]) -> list[Candidate]:
@@ -364,7 +364,7 @@ class TokenTraffic:
         """Return the model's best number of chunks, and about half and twice as many."""
         if rounds := self.planner.config.rounds:
             return [Candidate(route, max(rounds - self.planner.hops(route) + 1, 1))]
-        low, high = self.fewest_chunks(route), self.counts.blocks // 4
+        low, high = self.min_chunks(route), self.counts.blocks // 4
         allowed = [low, *(chunks for chunks in _CHUNKS if low < chunks <= high)]
         best = min(allowed, key=lambda chunks: self.predict(Candidate(route, chunks)).total)
         others = {max(best // 2, low), 2 * best if 2 * best <= high else best} - {best}

@@ -48,7 +48,7 @@ from nimble_moe.planning.token_blocks import OTHER_NODES, ROWS, BlockCounts, row
 
 # The columns of a piece. Its blocks are FIRST_BLOCK to END_BLOCK - 1.
 _NUM_COLUMNS = 8
-CHUNK, SOURCE, TARGET, FIRST_BLOCK, END_BLOCK, LEAVE, VIA, ENTER = range(_NUM_COLUMNS)
+CHUNK, SOURCE, TARGET, FIRST_BLOCK, END_BLOCK, EGRESS, TRANSIT, INGRESS = range(_NUM_COLUMNS)
 
 _ONE_HOP, _DESTINATION_RAIL, _RAILS, _WINDOWS = map(
     ROUTES.index, (ONE_HOP, DESTINATION_RAIL, RAILS, WINDOWS)
@@ -386,10 +386,5 @@ def _add_piece(
     if count < len(pieces):
         piece = pieces[count]
         piece[CHUNK], piece[SOURCE], piece[TARGET], piece[FIRST_BLOCK], piece[END_BLOCK] = blocks
-        piece[LEAVE], piece[VIA], piece[ENTER] = waypoints
+        piece[EGRESS], piece[TRANSIT], piece[INGRESS] = waypoints
     return count + 1
-
-
-# These names have moved, and stay importable from here until their users import the new modules.
-from nimble_moe.planning.route_names import PLANNER, SOURCE_RAIL  # noqa: E402, F401
-from nimble_moe.planning.token_blocks import OUT_OF_RANGE, chunk_edges  # noqa: E402, F401

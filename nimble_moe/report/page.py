@@ -92,7 +92,7 @@ def render_chart(document: dict[str, Any], source: str) -> Figure:
     return draw_gains(document["cases"], document["times_are"])
 
 
-def limit(case: Figures) -> str:
+def describe_bottleneck(case: Figures) -> str:
     """Say what holds nimble-moe back in one case of a document, and what would help."""
     nimble = case["entrants"][NIMBLE]
     busiest = case.get("busiest")
@@ -149,7 +149,7 @@ def _damaged(source: str, cause: Exception) -> NimbleError:
 
 def _summarize(case: Figures) -> str:
     """Write the paragraph above a case's pictures."""
-    sentences = [describe_totals(case), limit(case)]
+    sentences = [describe_totals(case), describe_bottleneck(case)]
     low, high = case.get("over_direct_range", (1, 1))
     if low < high:
         gains = format_range([low, high], format_ratio)

@@ -88,7 +88,7 @@ class GroupStats:
         self.ranks = ranks
         self.observing = observing
         self.health = GroupHealth(is_logging_rank)
-        self.budget = TimeBudget(0.002)
+        self.snapshot_budget = TimeBudget(0.002)
         self.num_updates = 0
         self.routed_rows = 0
         self.route: tuple[int, int] | None = None
@@ -139,7 +139,7 @@ class GroupStats:
         numbers = _mean_by_key(self._recent_figures.copy())
         numbers["routed_rows"] = self.routed_rows
         numbers["observing"] = int(self.observing)
-        numbers["health/direct_groups"] = int(bool(health.direct_because) or health.fell_back)
+        numbers["health/direct_groups"] = int(bool(health.direct_reason) or health.fell_back)
         if self.route is not None:
             numbers["route/chosen"], numbers["route/chunks"] = self.route
         for route, seconds in self.route_seconds.items():
@@ -155,7 +155,7 @@ class GroupStats:
         """Return the last snapshot's heat maps, if any, and the expert loads under "experts"."""
         loads = {name: load.recent().sum(axis=0) for name, load in self._layers.copy().items()}
         heat_maps = self._last_snapshot.pictures() if self._last_snapshot else {}
-        return heat_maps | {"experts": relative(loads)}
+        return heat_maps | {"experts": relative_loads(loads)}
 
 
 def _mean_by_key(samples: deque[dict[str, float]]) -> dict[str, float]:
@@ -164,7 +164,7 @@ def _mean_by_key(samples: deque[dict[str, float]]) -> dict[str, float]:
     return {key: sum([sample[key] for sample in samples]) / len(samples) for key in samples[0]}
 
 
-def relative(loads: dict[str, np.ndarray]) -> dict[str, list[float]]:
+def relative_loads(loads: dict[str, np.ndarray]) -> dict[str, list[float]]:
     """Return the data of the heat map of experts.
 
     Args:

@@ -19,7 +19,7 @@ _SUMMED_PREFIXES = ("bytes/", "routed_rows", "health/")
 _MAX_NAMED_SERIES = 16  # slow links and late ranks that are reported by name at one time
 
 # For each link or rank that is reported by name: the values to report after it has recovered.
-_named: dict[str, dict[str, float]] = {}
+_named_series: dict[str, dict[str, float]] = {}
 
 
 def metrics(whole_job: bool = False) -> dict[str, int | float]:
@@ -35,14 +35,14 @@ def metrics(whole_job: bool = False) -> dict[str, int | float]:
         A flat dict, all of whose keys start with "nimble/".
     """
     if not whole_job:
-        return flatten([process_metrics()])
+        return flatten_metrics([process_metrics()])
     # Imported here because the publisher needs torch, and the metrics of one process do not.
     from nimble_moe.telemetry.publisher import job_metrics
 
-    return flatten(job_metrics())
+    return flatten_metrics(job_metrics())
 
 
-def flatten(processes: list[ProcessMetrics]) -> dict[str, int | float]:
+def flatten_metrics(processes: list[ProcessMetrics]) -> dict[str, int | float]:
     """Merge the metrics of several processes, and add this process's totals.
 
     Args:
@@ -140,20 +140,22 @@ def _link_and_rank_metrics(links: list[SlowLink], late_ranks: list[LateRank]) ->
         after_recovery[name] = {"ms": 0.0}
     _start_named_series(after_recovery)
     recovered = {
-        f"{name}/{key}": value for name, values in _named.items() for key, value in values.items()
+        f"{name}/{key}": value
+        for name, values in _named_series.items()
+        for key, value in values.items()
     }
     return {key: current.get(key, value) for key, value in recovered.items()}
 
 
 def _start_named_series(unhealthy: dict[str, dict[str, float]]) -> None:
     """Start a series for each new name. At the limit, the oldest recovered series makes room."""
-    for name in [name for name in unhealthy if name not in _named]:
-        if len(_named) == _MAX_NAMED_SERIES:
-            oldest_recovered = next((old for old in _named if old not in unhealthy), None)
+    for name in [name for name in unhealthy if name not in _named_series]:
+        if len(_named_series) == _MAX_NAMED_SERIES:
+            oldest_recovered = next((old for old in _named_series if old not in unhealthy), None)
             if oldest_recovered is None:
                 return
-            del _named[oldest_recovered]
-        _named[name] = unhealthy[name]
+            del _named_series[oldest_recovered]
+        _named_series[name] = unhealthy[name]
 
 
 @lru_cache(maxsize=1024)

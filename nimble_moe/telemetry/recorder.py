@@ -19,7 +19,7 @@ from torch import Tensor
 
 from nimble_moe.telemetry.periodic_thread import PeriodicThread
 from nimble_moe.telemetry.timestamps import AsyncHostCopy
-from nimble_moe.workloads.recording import frame
+from nimble_moe.workloads.recording import encode_frame
 
 log = logging.getLogger("nimble_moe")
 _TICK_SECONDS = 0.25
@@ -127,7 +127,7 @@ class Recorder:
                 self._stop("another program has changed it")
                 return
             while self._unwritten:
-                data = frame(*self._unwritten.popleft())
+                data = encode_frame(*self._unwritten.popleft())
                 if not self._bytes_written:
                     data = self._header + data
                 if self._bytes_written + len(data) > self._max_bytes:

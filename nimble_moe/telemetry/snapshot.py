@@ -61,7 +61,7 @@ class TrafficSnapshot:
             "after": downsample(_busy_seconds(self.nimble), np.maximum).tolist(),
         }
 
-    def busiest(self) -> dict[str, Any] | None:
+    def describe_busiest_link(self) -> dict[str, Any] | None:
         """Describe the busiest link of nimble-moe's plan.
 
         Returns:

@@ -31,7 +31,7 @@ class Timestamp:
         """Return whether the stream has reached this point. This never blocks."""
         return self.event is None or self.event.query()
 
-    def since(self, earlier: "Timestamp") -> float:
+    def seconds_since(self, earlier: "Timestamp") -> float:
         """Return the seconds from `earlier` to this timestamp. Both must have passed."""
         if self.event is None or earlier.event is None:
             return self._host_seconds - earlier._host_seconds
@@ -53,7 +53,7 @@ def record_duration(name: str, began: Timestamp, ended: Timestamp) -> None:
     _pending.append((name, began, ended))
     while _pending and _pending[0][2].has_passed():
         name, began, ended = _pending.popleft()
-        durations.add(name, ended.since(began))
+        durations.add(name, ended.seconds_since(began))
 
 
 class AsyncHostCopy:

@@ -9,7 +9,7 @@ from nimble_moe.topology.document_writer import node_to_dict
 from nimble_moe.topology.host import HostInfo
 from nimble_moe.topology.inference import InferredNode, infer_node
 from nimble_moe.topology.limits import check_override_count
-from nimble_moe.topology.rates import write_rate
+from nimble_moe.topology.rates import format_rate
 
 _NETWORK_NOTE = "The switches between nodes cannot be seen, and are assumed not to block."
 
@@ -62,7 +62,7 @@ def describe_cluster(hosts: list[HostInfo], num_nodes: int | None = None) -> dic
         **node_to_dict(usual),
         "odd_nodes": odd_nodes,
         "links": {
-            f"node{i}.{name}": write_rate(rate)
+            f"node{i}.{name}": format_rate(rate)
             for i, item in enumerate(inferred)
             for name, rate in item.overrides.items()
         },

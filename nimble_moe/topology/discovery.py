@@ -66,7 +66,7 @@ def nics_of(uuid: str) -> list[str]:
     Raises:
         NimbleError: If NVML cannot be read, or does not know the GPU.
     """
-    bus = nvml.read_card(nvml.handle_of(uuid)).bus
+    bus = nvml.read_gpu_info(nvml.handle_by_uuid(uuid)).bus
     reports = _make_reports([handle for handle in nvml.all_handles() if handle is not None])
     topology = assemble(reports)
     rank = list(map(_bus_id, reports)).index(bus)
@@ -84,7 +84,7 @@ def report(uuid: str) -> Report:
         The report, or {"failure": reason}.
     """
     try:
-        return _make_reports([nvml.handle_of(uuid)])[0]
+        return _make_reports([nvml.handle_by_uuid(uuid)])[0]
     except Exception as error:
         return {"failure": str(error)[:200] or type(error).__name__}
 
@@ -138,7 +138,7 @@ def _make_reports(handles: list[Any]) -> list[Report]:
     """Make a report for each of these NVML handles."""
     settings = sysfs.nccl_settings()
     ports = sysfs.ports()
-    gpus = [nvml.read_card(handle) for handle in handles]
+    gpus = [nvml.read_gpu_info(handle) for handle in handles]
     if not settings.uses_nvlink:
         gpus = [gpu._replace(nvlinks={}, cluster="") for gpu in gpus]
     locations = _pci_locations(settings, gpus, ports)

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Collection
 from typing import Any
 
-from nimble_moe.errors import NimbleError, unknown
+from nimble_moe.errors import NimbleError, unknown_name_error
 
 
 def check_object(
@@ -24,7 +24,7 @@ def check_object(
         raise NimbleError(f"Expected an object ({{...}}){keys} as {where}.")
     for key in section:
         if optional is not None and key not in required and key not in optional:
-            raise unknown(f"key in {where}:", key, dict.fromkeys([*required, *optional]))
+            raise unknown_name_error(f"key in {where}:", key, dict.fromkeys([*required, *optional]))
     if missing := [f'"{key}"' for key in required if key not in section]:
         raise NimbleError(f"A required key is missing. Add {' and '.join(missing)} to {where}.")
     return section
@@ -35,7 +35,7 @@ def parse_kind(section: Any, where: str, default: str, kinds: Collection[str]) -
     given = check_object(section, f'"{where}"').get("kind", default)
     kind = unicodedata.normalize("NFKC", given).strip().lower() if isinstance(given, str) else ""
     if kind not in kinds:
-        raise unknown(f"{where}.kind", given, kinds)
+        raise unknown_name_error(f"{where}.kind", given, kinds)
     return kind
 
 

@@ -13,7 +13,7 @@ from nimble_moe.topology.devices import Nic, PathType
 from nimble_moe.topology.host import DEFAULT_NIC_RATE, HostInfo
 from nimble_moe.topology.nic_choice import NicChoice, choose_nics
 from nimble_moe.topology.node import Node
-from nimble_moe.topology.rates import format_bytes, write_rate
+from nimble_moe.topology.rates import format_bytes, format_rate
 
 _DEFAULT_PCIE_RATE = 25e9  # generation 4, sixteen lanes
 _GIGABIT = 1e9 / 8
@@ -52,7 +52,7 @@ def infer_node(host: HostInfo, needs_nics: bool) -> InferredNode:
     share = host.typical_nic_rate / min(map(len, choice.rails))
     guess = max(round(share / _GIGABIT), 1) * _GIGABIT
     if not all(known_rates.values()):
-        notes.append(f"NICs are assumed to carry {write_rate(guess, bits=True)}.")
+        notes.append(f"NICs are assumed to carry {format_rate(guess, bits=True)}.")
     nic_rate, nic_overrides = _split_off_overrides(
         {name: rate or guess for name, rate in known_rates.items()}
     )
@@ -134,7 +134,7 @@ def _nic_choice_notes(host: HostInfo, choice: NicChoice, usual_rate: float) -> l
     for i, nic in enumerate(host.nics):
         is_avoided = i not in used and not nic.unused_because and 0 < nic.rate < usual_rate
         if is_avoided and any(gpu.nic_paths[i] <= PathType.PXB for gpu in host.gpus):
-            rate = write_rate(nic.rate, bits=True)
+            rate = format_rate(nic.rate, bits=True)
             notes.append(f"NCCL avoids {nic.name}, which has only {rate}.")
     differing = [f"GPU {i}" for i, nics in enumerate(choice.by_nccl) if nics != choice.rails[i]]
     if differing:

@@ -16,7 +16,7 @@ from nimble_moe.topology.document import parse
 from nimble_moe.topology.document_writer import network_to_dict, node_to_dict
 from nimble_moe.topology.network import Network
 from nimble_moe.topology.node import Node
-from nimble_moe.topology.rates import format_bytes, write_rate
+from nimble_moe.topology.rates import format_bytes, format_rate
 from nimble_moe.topology.reader import read
 
 _MAX_PATH_IN_ERROR = 300  # a longer path is abbreviated
@@ -170,7 +170,7 @@ class Topology:
             "version": 1 if is_simple_node and not added_in_version_2 else 2,
             "nodes": self.nodes,
             **node_to_dict(self.usual_node),
-            "links": {name: write_rate(rate) for name, rate in self.overrides},
+            "links": {name: format_rate(rate) for name, rate in self.overrides},
             **added_in_version_2,
         }
 

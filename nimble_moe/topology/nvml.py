@@ -47,7 +47,7 @@ class _FabricInfo(ctypes.Structure):
     )
 
 
-def ask(function: Callable[..., Any], *arguments: Any, default: Any = None) -> Any:
+def try_call(function: Callable[..., Any], *arguments: Any, default: Any = None) -> Any:
     """Call an NVML function that may fail.
 
     Args:
@@ -64,7 +64,7 @@ def ask(function: Callable[..., Any], *arguments: Any, default: Any = None) -> A
         return default
 
 
-def handle_of(uuid: str) -> Any:
+def handle_by_uuid(uuid: str) -> Any:
     """Look up a GPU by UUID. An index would not do, since NVML and CUDA number GPUs differently.
 
     Args:
@@ -78,7 +78,7 @@ def handle_of(uuid: str) -> Any:
     """
     _init_nvml()
     for prefix in ("", "GPU-", "MIG-"):
-        if (handle := ask(pynvml.nvmlDeviceGetHandleByUUID, prefix + uuid)) is not None:
+        if (handle := try_call(pynvml.nvmlDeviceGetHandleByUUID, prefix + uuid)) is not None:
             return handle
     raise NimbleError(f"NVML does not know the GPU {uuid}")
 
@@ -86,15 +86,16 @@ def handle_of(uuid: str) -> Any:
 def all_handles() -> list[Any]:
     """Return this machine's GPUs by NVML index, with None for a GPU that may not be opened."""
     _init_nvml()
-    count = ask(pynvml.nvmlDeviceGetCount, default=0)
-    return [ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    count = try_call(pynvml.nvmlDeviceGetCount, default=0)
+    return [try_call(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
 
 
 def visible_handles() -> list[Any]:
     """Return the GPUs that CUDA_VISIBLE_DEVICES names, by index or by the start of a UUID."""
     handles = all_handles()
     uuids = [
-        ask(pynvml.nvmlDeviceGetUUID, handle, default="") if handle else "" for handle in handles
+        try_call(pynvml.nvmlDeviceGetUUID, handle, default="") if handle else ""
+        for handle in handles
     ]
     all_indices = ",".join(str(index) for index in range(len(handles)))
     visible = []
@@ -112,7 +113,7 @@ def visible_handles() -> list[Any]:
     return visible
 
 
-def read_card(handle: Any) -> GpuInfo:
+def read_gpu_info(handle: Any) -> GpuInfo:
     """Read a GPU's address, links and rates.
 
     Args:
@@ -124,21 +125,21 @@ def read_card(handle: Any) -> GpuInfo:
     Raises:
         NimbleError: If NVML does not give the PCI address, for which there is no default.
     """
-    if (pci := ask(pynvml.nvmlDeviceGetPciInfo, handle)) is None:
+    if (pci := try_call(pynvml.nvmlDeviceGetPciInfo, handle)) is None:
         raise NimbleError("NVML does not give the GPU's PCI address")
-    major, minor = ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle, default=(7, 0))
+    major, minor = try_call(pynvml.nvmlDeviceGetCudaComputeCapability, handle, default=(7, 0))
     # Not the current generation, which drops while the GPU is idle.
-    generation = ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
-    lanes = ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle, default=16)
+    generation = try_call(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
+    lanes = try_call(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle, default=16)
     cluster, clique = _read_fabric(handle)
     return GpuInfo(
         bus=_bus_id(pci),
-        nvlinks=dict(Counter(far_ends(handle).values())),
+        nvlinks=dict(Counter(nvlink_remotes(handle).values())),
         link_rate=nvlink_rate(10 * major + minor),
         pcie_rate=pcie_rate(_GIGATRANSFERS.get(generation, 0), lanes),
         cluster=cluster,
         clique=clique,
-        nvml_index=ask(pynvml.nvmlDeviceGetIndex, handle, default=0),
+        nvml_index=try_call(pynvml.nvmlDeviceGetIndex, handle, default=0),
         c2c=bool(field_values(handle, [(_C2C_LINK_COUNT, 0)])[0]),
     )
 
@@ -153,7 +154,7 @@ def field_values(handle: Any, fields: list[tuple[int, int]]) -> list[int | None]
     Returns:
         The value of each pair, or None where the GPU has none.
     """
-    values = ask(pynvml.nvmlDeviceGetFieldValues, handle, fields) if fields else None
+    values = try_call(pynvml.nvmlDeviceGetFieldValues, handle, fields) if fields else None
     if values is None:
         return [None] * len(fields)
     return [_field_value(field) for field in values]
@@ -166,7 +167,7 @@ def _field_value(field: Any) -> int | None:
     return field.value.uiVal if is_32_bit else field.value.ullVal
 
 
-def far_ends(handle: Any) -> dict[int, str]:
+def nvlink_remotes(handle: Any) -> dict[int, str]:
     """Find what a GPU's NVLinks connect to. Links that are down or lead to a CPU are left out.
 
     Args:
@@ -177,9 +178,9 @@ def far_ends(handle: Any) -> dict[int, str]:
     """
     remotes = {}
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        if ask(pynvml.nvmlDeviceGetNvLinkState, handle, link):
-            kind = ask(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
-            pci = ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
+        if try_call(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+            kind = try_call(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+            pci = try_call(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
             if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
                 remotes[link] = SWITCH
             elif pci is not None and kind != pynvml.NVML_NVLINK_DEVICE_TYPE_IBMNPU:
@@ -204,7 +205,7 @@ def _read_fabric(handle: Any) -> tuple[str, int]:
     """Return the GPU's `cluster` and `clique`."""
     fabric = _FabricInfo(version=2 << 24 | ctypes.sizeof(_FabricInfo))  # NVML_STRUCT_VERSION
     if hasattr(pynvml, "nvmlDeviceGetGpuFabricInfoV"):
-        ask(pynvml.nvmlDeviceGetGpuFabricInfoV, handle, ctypes.pointer(fabric))
+        try_call(pynvml.nvmlDeviceGetGpuFabricInfoV, handle, ctypes.pointer(fabric))
     cluster = bytes(fabric.clusterUuid)
     has_joined = fabric.state == _FABRIC_STATE_COMPLETED and any(cluster)
     return (cluster.hex() if has_joined else ""), fabric.cliqueId

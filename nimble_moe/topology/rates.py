@@ -50,7 +50,7 @@ def parse_rate(text: object, where: str) -> float:
     return rate
 
 
-def write_rate(rate: float, bits: bool = False) -> str:
+def format_rate(rate: float, bits: bool = False) -> str:
     """Format a rate so that `parse_rate` reads back exactly the same number.
 
     Args:

@@ -16,7 +16,7 @@ from typing import Any
 
 import hjson
 
-from nimble_moe.errors import NimbleError, unknown
+from nimble_moe.errors import NimbleError, unknown_name_error
 from nimble_moe.topology import nccl_xml, smi
 from nimble_moe.topology.cluster import describe_cluster
 from nimble_moe.topology.document import FORMAT_VERSION, parse
@@ -92,7 +92,9 @@ def read_text(name: str) -> str:
         with open(_expand_path(name), "rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
     except FileNotFoundError:
-        raise NimbleError(f"There is no such file. {unknown('preset', name, PRESETS)}") from None
+        raise NimbleError(
+            f"There is no such file. {unknown_name_error('preset', name, PRESETS)}"
+        ) from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise NimbleError(f"The file cannot be read: {cause}.") from None

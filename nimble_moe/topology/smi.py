@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import combinations, pairwise, takewhile
 from typing import NamedTuple
 
-from nimble_moe.errors import NimbleError, unknown
+from nimble_moe.errors import NimbleError, unknown_name_error
 from nimble_moe.topology.devices import Gpu, Nic, PathType, nvlink_rate
 from nimble_moe.topology.host import DEFAULT_NIC_RATE, HostInfo
 from nimble_moe.topology.limits import check_device_counts
@@ -88,7 +88,7 @@ def read(text: str, model: str | None = None) -> Iterator[HostInfo]:
         NimbleError: If the model is unknown, or a table is incomplete or contradicts itself.
     """
     if model is not None and model not in GPU_MODELS:
-        raise unknown("GPU model", model, GPU_MODELS)
+        raise unknown_name_error("GPU model", model, GPU_MODELS)
     rows = _split_rows(text)
     starts = [i for i, row in enumerate(rows) if row.name.upper() == "GPU0" and row.cells[0] == "X"]
     table_texts = _FIRST_ROW.split(text)[1:]

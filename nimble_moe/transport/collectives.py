@@ -32,7 +32,7 @@ from nimble_moe.transport.point_to_point import (
     for_all_peers,
     post_messages,
 )
-from nimble_moe.transport.streams import capturing
+from nimble_moe.transport.streams import is_capturing
 from nimble_moe.transport.watchdog import PendingCollective, Watchdog
 from nimble_moe.transport.works import HostWork
 
@@ -87,8 +87,8 @@ class Transport(WeakGroup):
         self.point_to_point = self.backends.get("cpu") == "gloo"
         self._bytes = np.zeros((2, self.size), np.int64)  # sent, received
         self.bytes_to = self._bytes[0]
-        self.doing = "an exchange"
-        self.finished: Timestamp | None = None
+        self.current_call = "an exchange"
+        self.last_collective_end: Timestamp | None = None
         self._start_on(unwrap(given))
 
     def __deepcopy__(self, memo: dict) -> "Transport":
@@ -171,7 +171,7 @@ class Transport(WeakGroup):
             A work to wait for if the exchange was left running, and otherwise None.
         """
         if not stock:
-            self.count(receive_splits, send_splits, bytes_per_row(sent))
+            self.count_traffic(receive_splits, send_splits, bytes_per_row(sent))
         if sparse and self.can_skip_peers(sent.device):
             self.wait(self.post(received, sent, receive_splits, send_splits, part, sparse))
             return None
@@ -278,11 +278,11 @@ class Transport(WeakGroup):
             self._raise_failure(pending, error)
         self._mark_issued(tensor.device, pending, None)
 
-    def count(self, received: ArrayLike, sent: ArrayLike, row_bytes: int) -> None:
+    def count_traffic(self, received: ArrayLike, sent: ArrayLike, row_bytes: int) -> None:
         """Add to the byte counters the rows `received` from and `sent` to each rank, [size]."""
-        self.count_both(np.array((sent, received), np.int64), row_bytes)
+        self.count_traffic_totals(np.array((sent, received), np.int64), row_bytes)
 
-    def count_both(self, rows: np.ndarray, row_bytes: int) -> None:
+    def count_traffic_totals(self, rows: np.ndarray, row_bytes: int) -> None:
         """Add to the byte counters `rows` [2, size] int64: sent to each rank, then received."""
         self._bytes += rows * row_bytes
 
@@ -294,15 +294,15 @@ class Transport(WeakGroup):
         """Reset the state that belongs to one communicator."""
         self.watchdog = Watchdog(group)
         self.order = CallOrder()
-        self.issued = 0
+        self.num_issued = 0
         self._failure = ""  # the message of the failure that made the group unusable
 
     def _switch_to(self, group: dist.ProcessGroup) -> None:
         """Follow the wrapper to its new group. What was measured about the links still holds."""
         super()._switch_to(group)
-        warn_after = self.watchdog.patience
+        warn_after = self.watchdog.warn_after_seconds
         self._start_on(group)
-        self.watchdog.patience = warn_after
+        self.watchdog.warn_after_seconds = warn_after
 
     def _gather_into(self, records: Tensor, record: Tensor, async_op: bool) -> dist.Work | None:
         """Issue the all-gather of `record` [length] into `records` [size, length]."""
@@ -326,11 +326,13 @@ class Transport(WeakGroup):
             raise ExchangeFailed(
                 f"This process group failed earlier, so create a new one. {self._failure}"
             )
-        if self.watchdog.pending and not capturing(sent):
+        if self.watchdog.pending and not is_capturing(sent):
             self.watchdog.drop_finished()  # a finished Work would keep its output alive
-        self.issued += 1
+        self.num_issued += 1
         splits = [*receive_splits], [*send_splits]
-        pending = PendingCollective(self.issued, self.doing, part, splits, time.monotonic())
+        pending = PendingCollective(
+            self.num_issued, self.current_call, part, splits, time.monotonic()
+        )
         self.watchdog.pending.append(pending)
         return pending
 
@@ -340,7 +342,7 @@ class Transport(WeakGroup):
         """Note that the host has left a collective. It stays queued while it may still run."""
         on_gpu = device.type == "cuda"
         if not (on_gpu and torch.cuda.is_current_stream_capturing()):
-            self.finished = end = Timestamp(device)
+            self.last_collective_end = end = Timestamp(device)
             if work is not None or on_gpu:
                 pending.is_finished = end.has_passed if work is None else work.is_completed
         if pending.is_finished is None:

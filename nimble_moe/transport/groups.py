@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from nimble_moe.errors import NimbleError, name_ranks
+from nimble_moe.errors import NimbleError, format_ranks
 
-DESTROYED = "The process group was destroyed. Build a Dispatcher on the new one."
+DESTROYED_MESSAGE = "The process group was destroyed. Build a Dispatcher on the new one."
 
 
 class WeakGroup:
@@ -54,17 +54,17 @@ class WeakGroup:
             self._switch_to(inner)
             return inner
         if group is None:
-            raise NimbleError(DESTROYED)
+            raise NimbleError(DESTROYED_MESSAGE)
         return group
 
-    def given(self) -> dist.ProcessGroup:
+    def caller_group(self) -> dist.ProcessGroup:
         """Return the object that the caller passed as the group, which may be a wrapper.
 
         Raises:
             NimbleError: The object no longer exists.
         """
         if (given := (self._wrapper or self._group)()) is None:
-            raise NimbleError(DESTROYED)
+            raise NimbleError(DESTROYED_MESSAGE)
         return given
 
     def is_alive(self) -> bool:
@@ -89,7 +89,7 @@ class WeakGroup:
             return torch.device("cpu")
         return torch.device("cuda", torch.cuda.current_device())
 
-    def own_gpu(self) -> str | None:
+    def own_gpu_uuid(self) -> str | None:
         """Return the UUID of this rank's GPU, or None if the group does not send through NCCL."""
         if self.backends.get("cuda") != "nccl":
             return None
@@ -126,7 +126,7 @@ class GroupName(NamedTuple):
             if name == self.name and dist.get_process_group_ranks(group) == self.ranks:
                 return group
         raise NimbleError(
-            f"This layer was saved with a group of {name_ranks(self.ranks)}, which this process "
+            f"This layer was saved with a group of {format_ranks(self.ranks)}, which this process "
             "does not have. Create the groups as the saving job did, or build the layer anew and "
             "load a state dict."
         )
@@ -142,7 +142,7 @@ def unwrap(group: object) -> dist.ProcessGroup:
     if len(inner) == 1:
         return inner.pop()
     if group is None or type(group) is dist.ProcessGroup:
-        raise NimbleError(DESTROYED)
+        raise NimbleError(DESTROYED_MESSAGE)
     raise NimbleError(
         f"The group is a {type(group).__name__}, which holds {len(inner)} live process groups. "
         "A wrapper must hold exactly one as an attribute. If its group was destroyed, recreate "

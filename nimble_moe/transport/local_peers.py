@@ -8,8 +8,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from nimble_moe.errors import ExchangeFailed, name_ranks, shorten
-from nimble_moe.telemetry.publisher import job_store
+from nimble_moe.errors import ExchangeFailed, format_ranks, shorten
+from nimble_moe.telemetry.job_store import job_store
 from nimble_moe.transport.collectives import Transport
 
 _POLL_SECONDS = 0.01
@@ -74,7 +74,7 @@ class LocalPeers:
         while not self.store.check(keys):
             if time.monotonic() > deadline and (late := self._missing_ranks(keys)):
                 limit = f"within {self.seconds:g} s (startup_seconds)"
-                self.store.set(_TIMEOUT_KEY, f"{name_ranks(late)} did not {step} {limit}")
+                self.store.set(_TIMEOUT_KEY, f"{format_ranks(late)} did not {step} {limit}")
             self._raise_if_timed_out()
             time.sleep(_POLL_SECONDS)
         reports = [self.store.get(key).decode() for key in keys]

@@ -62,7 +62,7 @@ class SharedFiles:
         received, sent = self._fence_bytes
         transport.wait(transport.post(received, sent, splits, splits, part, True))
 
-    def charge(self, num_bytes: np.ndarray) -> None:
+    def emulate_traffic(self, num_bytes: np.ndarray) -> None:
         """Send dummy bytes over the testbed's NVLinks, whose rate limits loads and stores bypass.
 
         Args:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from nimble_moe.telemetry.publisher import job_store
+from nimble_moe.telemetry.job_store import job_store
 
 _POLL_SECONDS = 0.05
 _num_gathers: Counter[str] = Counter()  # so far, for each subject

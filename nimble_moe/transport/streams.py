@@ -50,7 +50,7 @@ class CommEvent:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.on_gpu = device.type == "cuda"
-        self.landed: Timestamp | None = None
+        self.end_timestamp: Timestamp | None = None
         self._held: list[Tensor] = []  # the caller's tensors that the work uses
         self._caller: torch.cuda.Stream | None = None  # the stream that was current in `issue`
 
@@ -75,16 +75,16 @@ class CommEvent:
 
     def wait(self) -> None:
         """Make the current stream wait for the work, and release its tensors. The host goes on."""
-        if self.landed is not None and self.landed.event is not None:
+        if self.end_timestamp is not None and self.end_timestamp.event is not None:
             current = torch.cuda.current_stream(self.device)
-            current.wait_event(self.landed.event)
+            current.wait_event(self.end_timestamp.event)
             if current == self._caller:
                 self._held.clear()
             self._release()
 
-    def has_landed(self) -> bool:
+    def has_finished(self) -> bool:
         """Return whether the device has finished the work, without blocking."""
-        return self.landed is None or self.landed.has_passed()
+        return self.end_timestamp is None or self.end_timestamp.has_passed()
 
     def __del__(self) -> None:
         if self._held:  # nobody called `wait`
@@ -93,7 +93,7 @@ class CommEvent:
 
     def _release(self) -> None:
         """Drop the held tensors. First the caller's stream, which will reuse them, has to wait."""
-        end = self.landed
+        end = self.end_timestamp
         if self._held and self._caller is not None and end and end.event:
             self._caller.wait_event(end.event)
         self._held.clear()
@@ -104,7 +104,7 @@ class CommEvent:
             try:
                 yield
             finally:
-                self.landed = Timestamp(self.device)
+                self.end_timestamp = Timestamp(self.device)
 
 
 def without_record_stream(buffer: Tensor) -> Tensor:
@@ -122,7 +122,7 @@ def without_record_stream(buffer: Tensor) -> Tensor:
     return dlpack.from_dlpack(dlpack.to_dlpack(buffer))
 
 
-def capturing(tensor: object) -> bool:
+def is_capturing(tensor: object) -> bool:
     """Test whether a CUDA graph is being captured, which rules out the count gather's host sync.
 
     Args:

@@ -15,7 +15,7 @@ from nimble_moe.errors import NimbleError
 _PYTHON_KEY = torch._C.DispatchKey.Python
 
 
-def awaited(tensor: Tensor) -> Tensor:
+def wait_if_async(tensor: Tensor) -> Tensor:
     """Make the current stream wait if a tensor is the pending result of a functional collective.
 
     Args:
@@ -37,7 +37,7 @@ def materialized(tensor: Tensor) -> Tensor:
         A contiguous tensor of the same shape and dtype whose memory holds the values. It is
         `tensor` itself if that needs no change.
     """
-    tensor = awaited(tensor)
+    tensor = wait_if_async(tensor)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     elif tensor._is_zerotensor():  # some backward passes give these, which have no memory

@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from nimble_moe.errors import name_ranks
+from nimble_moe.errors import format_ranks
+from nimble_moe.telemetry.job_store import job_store
 from nimble_moe.telemetry.periodic_thread import PeriodicThread
-from nimble_moe.telemetry.publisher import job_store
 
 log = logging.getLogger("nimble_moe")
 _CHECK_SECONDS = 0.25
@@ -66,7 +66,7 @@ class Watchdog:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.timeout = _timeout_seconds(group)
-        self.patience = self.timeout / 2
+        self.warn_after_seconds = self.timeout / 2
         self.pending: deque[PendingCollective] = deque()
         self._group = weakref.ref(group)
         self._global_ranks = dist.get_process_group_ranks(group)
@@ -86,7 +86,7 @@ class Watchdog:
         ]
         return (
             f"{collective.call}, {collective.part} (collective {collective.number} of its group), "
-            f"for {name_ranks(peers, _MAX_NAMED_RANKS) if peers else 'the rest of the group'}"
+            f"for {format_ranks(peers, _MAX_NAMED_RANKS) if peers else 'the rest of the group'}"
         )
 
     def drop_finished(self) -> PendingCollective | None:
@@ -110,7 +110,7 @@ class Watchdog:
             self._stalled = None
             log.warning("nimble-moe: rank %d is no longer waiting.", self._global_rank)
             self._report(is_waiting=False)
-        if oldest is None or now - oldest.began < self.patience:
+        if oldest is None or now - oldest.began < self.warn_after_seconds:
             return True
         if self._stalled is None:
             self._stalled = oldest
@@ -144,7 +144,7 @@ class Watchdog:
             is_waiting = {int(rank): int(flag) for rank, flag in map(str.split, lines)}
             missing = [rank for rank in self._global_ranks if not is_waiting.get(rank)]
             if missing:
-                names = name_ranks(missing, _MAX_NAMED_RANKS)
+                names = format_ranks(missing, _MAX_NAMED_RANKS)
                 finding = f"not among those waiting, so dead or stuck: {names}."
             else:
                 finding = (

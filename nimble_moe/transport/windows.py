@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nimble_kernels.windows import MAX_WINDOWS, Windows
+from nimble_kernels.windows import MAX_WINDOWS, MappedWindows
 from nimble_moe.errors import ExchangeFailed
 from nimble_moe.transport.collectives import Transport
 from nimble_moe.transport.local_peers import LocalPeers
@@ -135,7 +135,7 @@ class Window:
             rows = [buffer[self._rows_offset :] for buffer in buffers]
             rows.insert(0, rows.pop(peers.local_index))  # the kernels expect this rank's first
             pointers = torch.tensor([buffer.data_ptr() for buffer in rows], device=self.device)
-        self.rows = Windows(rows, pointers)
+        self.rows = MappedWindows(rows, pointers)
         self.size = size
         self._local_index = peers.local_index
 

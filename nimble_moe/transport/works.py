@@ -34,7 +34,7 @@ class CommWork(dist.Work):
 
     def is_completed(self) -> bool:
         """Return whether the device has finished the exchange."""
-        return self._event.has_landed()
+        return self._event.has_finished()
 
     def result(self) -> list[Tensor]:
         """Return the output in a list, without waiting."""

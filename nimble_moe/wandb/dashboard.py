@@ -46,7 +46,7 @@ _SECTIONS: dict[str, dict[str, list[str]]] = {
 }
 
 
-def workspace(entity: str, project: str) -> Any:
+def build_workspace(entity: str, project: str) -> Any:
     """Build and validate the workspace, without contacting W&B.
 
     Args:

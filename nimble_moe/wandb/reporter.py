@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from nimble_moe.health.status import SlowLink
-from nimble_moe.telemetry.metrics import flatten, slow_links
+from nimble_moe.telemetry.metrics import flatten_metrics, slow_links
 from nimble_moe.telemetry.publisher import job_metrics, job_pictures
 from nimble_moe.telemetry.time_budget import TimeBudget
 
@@ -63,7 +63,7 @@ class Reporter:
         writers = _Writers(run, board, write)
         with self._warn_on_failure("gathering metrics"):
             by_process = job_metrics()
-            metrics = flatten(by_process)
+            metrics = flatten_metrics(by_process)
             per_layer_keys = [key for key in metrics if key.startswith(_PER_LAYER_PREFIXES)]
             per_layer = {key: metrics.pop(key) for key in per_layer_keys}
             self._log_metrics(metrics, step, writers)

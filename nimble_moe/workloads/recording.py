@@ -33,7 +33,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from nimble_moe.errors import NimbleError, name_ranks, quoted, shorten
+from nimble_moe.errors import NimbleError, format_ranks, quoted, shorten
 from nimble_moe.topology import Topology
 from nimble_moe.workloads.limits import MAX_ELEMENTS, MAX_EXPERTS, MAX_FILE_BYTES, MAX_PAIR_BYTES
 from nimble_moe.workloads.routing import Routing
@@ -61,7 +61,7 @@ _DAMAGE_ERRORS = (
 _MIXED_RUNS = "The folder mixes the files of several runs. Keep one run's file for each rank."
 
 
-def frame(metadata: dict[str, Any], array: np.ndarray) -> bytes:
+def encode_frame(metadata: dict[str, Any], array: np.ndarray) -> bytes:
     """Encode one frame.
 
     Args:
@@ -77,7 +77,7 @@ def frame(metadata: dict[str, Any], array: np.ndarray) -> bytes:
     return _FRAME_PREFIX.pack(len(body), zlib.crc32(body)) + body
 
 
-def header(topology: Topology, ranks: list[int], rank: int) -> bytes:
+def encode_header(topology: Topology, ranks: list[int], rank: int) -> bytes:
     """Encode the start of a rank's file.
 
     Args:
@@ -89,7 +89,7 @@ def header(topology: Topology, ranks: list[int], rank: int) -> bytes:
         MAGIC and the header frame.
     """
     metadata = {"version": FORMAT_VERSION, "topology": topology.to_dict(), "rank": rank}
-    return MAGIC + frame(metadata, np.array(ranks, np.int32))
+    return MAGIC + encode_frame(metadata, np.array(ranks, np.int32))
 
 
 class RecordedCall(NamedTuple):
@@ -134,7 +134,7 @@ class Recording:
         except _DAMAGE_ERRORS as error:
             raise _damage_error(self.folder, error) from None
 
-    def as_found(self) -> Topology:
+    def measured_topology(self) -> Topology:
         """Return the topology, with the measured rates of links that were slow at the last call."""
         rates = dict(self.topology.overrides)
         for cable, rate in self[-1].slow_links.items():
@@ -267,7 +267,7 @@ def _join_ranks(folder: Path, files: list[_RankFile]) -> Recording:
     bodies_of_rank = {file.metadata["rank"]: file.bodies for file in files}
     if missing := [rank for i, rank in enumerate(global_ranks) if i not in bodies_of_rank]:
         raise NimbleError(
-            f"The folder lacks {name_ranks(missing)}. Each rank writes its own file, so copy the "
+            f"The folder lacks {format_ranks(missing)}. Each rank writes its own file, so copy the "
             "files from every node into this folder."
         )
     if len(files) > num_ranks:

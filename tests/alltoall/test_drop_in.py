@@ -192,18 +192,18 @@ def test_a_balanced_group_stops_gathering_until_a_recheck_finds_skew():
     balanced, skewed = run_ranks(4, balanced_then_skewed, False)[0]
     assert (
         sum(gathered for gathered, _ in balanced)
-        == gather_backoff.PATIENCE + gather_backoff.PROBE_CALLS
+        == gather_backoff.DIRECT_CALLS_BEFORE_PAUSE + gather_backoff.RECHECK_CALLS
     )
     assert not any(relayed for _, relayed in balanced)
     found = skewed.index((1, 1))
-    assert 0 < found <= gather_backoff.QUIET_CALLS
+    assert 0 < found <= gather_backoff.MAX_PAUSE_CALLS
     assert set(skewed[found:]) == {(1, 1)}
 
 
 def tiny_calls():
     """A rank whose arguments miss the shortcut for tiny calls still matches the other ranks."""
     config, rank = Config(topology=topology_file(2, 2, nvlink=24e6, nic=9e6)), dist.get_rank()
-    for step in range(gather_backoff.PATIENCE + 12):
+    for step in range(gather_backoff.DIRECT_CALLS_BEFORE_PAUSE + 12):
         tensor, splits = torch.randn(3, 8).T, [None, [2] * 4, np.full(4, 2)][(rank + step) % 3]
         tensor = tensor if rank == step % 4 else tensor.contiguous()
         want = stock(tensor.contiguous(), [2] * 4, [2] * 4)
@@ -218,7 +218,13 @@ def tiny_calls():
 def test_tiny_calls_become_the_stock_call():
     assert (
         run_ranks(4, tiny_calls)
-        == [[gather_backoff.PATIENCE, (gather_backoff.PATIENCE + 12) * 72]] * 4
+        == [
+            [
+                gather_backoff.DIRECT_CALLS_BEFORE_PAUSE,
+                (gather_backoff.DIRECT_CALLS_BEFORE_PAUSE + 12) * 72,
+            ]
+        ]
+        * 4
     )
 
 

@@ -5,7 +5,7 @@ import torch
 
 import nimble_moe
 from nimble_moe import Config
-from nimble_moe.planning import routes
+from nimble_moe.planning import bundles
 from tests.support import exchange_cases
 from tests.support.ranks import run_ranks, topology_file
 
@@ -35,7 +35,7 @@ FABRICS = {
 
 
 def exchanges(bundled):
-    routes._FINE_RANKS = routes._FINE_RANKS_WITHOUT_NVLINK = 0 if bundled else 99
+    bundles._MAX_UNBUNDLED_RANKS = bundles._MAX_UNBUNDLED_RANKS_ON_PCIE = 0 if bundled else 99
     relayed = []
     for shape in FABRICS.values():
         topology, before = topology_file(**shape), nimble_moe.metrics()["nimble/relayed_exchanges"]

@@ -144,11 +144,11 @@ def late_peer():
     want = torch.empty(4)
     dist.all_to_all_single(want, tensor)
     for config in (Config(), Config(min_bytes=0, debug=True)):
-        for step in range(12 if config.debug else 2 * gather_backoff.PATIENCE):
+        for step in range(12 if config.debug else 2 * gather_backoff.DIRECT_CALLS_BEFORE_PAUSE):
             output, began = torch.empty(4), time.monotonic()
             if rank == 1:
                 dist.barrier(side)
-            with patch.object(metadata_exchange, "ASYNC_SECONDS", 0.05):
+            with patch.object(metadata_exchange, "ASYNC_WAIT_SECONDS", 0.05):
                 work = all_to_all_single(
                     output, tensor, async_op=rank == 0 or step % 2 == 1, config=config
                 )
@@ -164,4 +164,6 @@ def late_peer():
 
 
 def test_an_asynchronous_call_returns_before_its_peers_have_called():
-    assert 6 <= run_ranks(2, late_peer)[0] < gather_backoff.PATIENCE  # timeouts become rarer
+    assert (
+        6 <= run_ranks(2, late_peer)[0] < gather_backoff.DIRECT_CALLS_BEFORE_PAUSE
+    )  # timeouts become rarer

@@ -20,7 +20,7 @@ from nimble_moe.bench.job import Job
 from nimble_moe.bench.peer_rates import MeasuredRate, PeerRates
 from nimble_moe.bench.results import Links, make_document
 from nimble_moe.cli import main
-from nimble_moe.group.context import transport_for
+from nimble_moe.group.registry import transport_for
 from tests.bench import deep_ep_stand_in
 from tests.support.commands import TORCHRUN, run
 from tests.support.ranks import run_ranks, topology_file

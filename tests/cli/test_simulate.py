@@ -13,7 +13,7 @@ from nimble_moe.bench.case import Size
 from nimble_moe.bench.cases import GENERIC_CASES, make_cases
 from nimble_moe.cli import main
 from nimble_moe.planning.costs import GPU_COSTS
-from nimble_moe.planning.simulator import rows_of
+from nimble_moe.planning.simulator import stock_rows
 from nimble_moe.workloads.files import read_steps
 from nimble_moe.workloads.traffic import one_pair
 from tests.support.commands import NIMBLE, run
@@ -51,7 +51,7 @@ def test_every_generator_and_a_recorded_routing(capsys):
 
 def test_generators_are_what_their_names_say():
     cases = make_cases(list(GENERIC_CASES.keys() - {"balanced-8"}), Topology.load("h100"), Size())
-    rows = {name: rows_of(case.workload(0)) for name, case in cases.items()}
+    rows = {name: stock_rows(case.workload(0)) for name, case in cases.items()}
 
     def skew(name, axis):
         return rows[name].sum(axis).max() / rows[name].sum(axis).mean()

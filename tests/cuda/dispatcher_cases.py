@@ -19,7 +19,7 @@ from torch.utils import checkpoint
 import nimble_moe
 from nimble_moe import Config, Dispatcher, NimbleError, StaticDispatcher
 from nimble_moe.health.controller import LinkHealthController
-from nimble_moe.planning.token_split import ONE_HOP, RAILS, ROUTES, WINDOWS
+from nimble_moe.planning.route_names import ONE_HOP, RAILS, ROUTES, WINDOWS
 from nimble_moe.telemetry import recorder
 from nimble_moe.transport.streams import CommEvent
 from nimble_moe.workloads.recording import read_recording
@@ -206,7 +206,7 @@ def probing_at(call):
     return patch.object(
         LinkHealthController,
         "next_probes",
-        lambda self: self._prober.survey * (next(calls) == call),
+        lambda self: self._prober.full_scan * (next(calls) == call),
     )
 
 

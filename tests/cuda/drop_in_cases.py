@@ -31,7 +31,7 @@ class Exchange:
         # An asynchronous call polls its gather, reads it, and asks whether any rank gave up.
         with (
             cuda_model.host_syncs(allowed=syncs * (3 if async_op else 1)),
-            patch.object(metadata_exchange, "ASYNC_SECONDS", self.gather_timeout),
+            patch.object(metadata_exchange, "ASYNC_WAIT_SECONDS", self.gather_timeout),
         ):
             work = nimble_moe.all_to_all_single(
                 output, self.input * 1, *self.splits, async_op=async_op, config=self.config
@@ -96,7 +96,7 @@ def drop_in_with_a_channels_last_output():
 
 def tiny_drop_in_calls():
     """Once the group has stopped gathering, they need no sync and can be captured."""
-    with patch.object(gather_backoff, "PATIENCE", 2):
+    with patch.object(gather_backoff, "DIRECT_CALLS_BEFORE_PAUSE", 2):
         exchange = Exchange(np.ones((RANKS, RANKS), np.int64), config_for(min_bytes=1 << 20))
         for _ in range(2):
             exchange.start(False, syncs=3)

@@ -28,7 +28,7 @@ from tests.transport import test_host_work
 PACKAGE = Path(nimble_moe.__file__).parent
 SEARCHED = "transport", "exchange", "dispatch", "megatron"
 WAITS = {"wait", "wait_event", "wait_stream", "wait_current_stream", "_release"}
-QUERIES = {"has_passed", "has_landed", "query"}
+QUERIES = {"has_passed", "has_finished", "query"}
 # Guards that are not a call by one of those names: the file, its text, and the text without it.
 LISTED = (
     ("transport/streams.py", "self._held += crossing", "pass"),

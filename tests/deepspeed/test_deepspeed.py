@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nimble_moe.group.context import transport_for
+from nimble_moe.group.registry import transport_for
 from tests.deepspeed import deepspeed_cases as cases
 from tests.deepspeed.deepspeed_cases import (
     Classic,

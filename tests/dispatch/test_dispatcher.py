@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import nimble_moe
 from nimble_moe import Config, Dispatcher
 from nimble_moe.bench.stock import StockDispatcher
-from nimble_moe.group.context import transport_for
+from nimble_moe.group.registry import transport_for
 from nimble_moe.workloads.routing import granite
 from tests.support.oracle import (
     expected_rows,

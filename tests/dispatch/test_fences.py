@@ -15,7 +15,7 @@ from nimble_kernels.row_map import TO_EXPERT
 from nimble_kernels.windows import ROW_BITS, WINDOW_ROWS
 from nimble_moe import Config, Dispatcher
 from nimble_moe.dispatch.window_handle import WindowHandle
-from nimble_moe.planning.token_split import WINDOWS
+from nimble_moe.planning.route_names import WINDOWS
 from nimble_moe.transport.windows import Window
 from nimble_moe.workloads.routing import balanced
 from tests.dispatch.test_routes import pinned
@@ -35,7 +35,7 @@ def accesses(gpus):
         *(each for each in range(RANKS) if each // gpus == rank // gpus and each != rank),
     ]
     fence, gather = Window.fence, Window.gather
-    issue_rounds, run_step = WindowHandle._rounds, WindowHandle._run_step
+    issue_rounds, run_step = WindowHandle._issue_rounds, WindowHandle._run_step
 
     def touch(addresses, wire, writes):
         width = wire.row_bytes // UNIT
@@ -80,7 +80,7 @@ def accesses(gpus):
         with (
             patch.object(Window, "fence", logging_fence),
             patch.object(Window, "gather", logging_gather),
-            patch.object(WindowHandle, "_rounds", logging_rounds),
+            patch.object(WindowHandle, "_issue_rounds", logging_rounds),
             patch.object(WindowHandle, "_run_step", logging_step),
         ):
             dispatcher.dispatch(*batch[:3])  # local peers may still read when the layer begins

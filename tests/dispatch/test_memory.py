@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 
 from nimble_moe import Config, Dispatcher, Topology
-from nimble_moe.dispatch.schedule_tables import RankShare
+from nimble_moe.dispatch.schedule_tables import ScheduleSpec
 from nimble_moe.dispatch.window_schedule import build_window_schedule
 from nimble_moe.planning.costs import GPU_COSTS
+from nimble_moe.planning.route_names import WINDOWS
 from nimble_moe.planning.routing_counts import token_traffic
 from nimble_moe.planning.scheduler import Scheduler, window_size
+from nimble_moe.planning.token_blocks import chunk_edges
 from nimble_moe.planning.token_planner import TokenPlanner
-from nimble_moe.planning.token_split import WINDOWS, chunk_edges
 from nimble_moe.transport.windows import header_bytes
 from nimble_moe.workloads.routing import balanced, granite, skewed, zipf
 from nimble_moe.workloads.traffic import hotspot, one_pair
@@ -55,7 +56,9 @@ def test_working_memory_is_under_half_of_stocks_buffers(mode, topology):
 
 @pytest.mark.parametrize("units", [one_pair(8, 0, 4, 1 << 19), hotspot(8, 1 << 17, 0.9)])
 def test_the_drop_ins_buffers_are_under_half_of_stocks_at_real_link_rates(units):
-    schedule = Scheduler(Topology.load("paper"), None, Config(), GPU_COSTS).for_bytes(units, 512)
+    schedule = Scheduler(Topology.load("paper"), None, Config(), GPU_COSTS).schedule_bytes(
+        units, 512
+    )
     assert schedule.buffer_rows <= (units.sum(0) + units.sum(1)).max() / 2
 
 
@@ -73,10 +76,10 @@ def test_deepseek_v3_fits_one_window_that_is_smaller_than_stocks_send_buffer(nod
     ):
         routing = skewed(0, tokens, zipf(0, 256, skew), 8)
         traffic = token_traffic(planner, routing, row_bytes)
-        chunks = traffic.fewest_chunks(WINDOWS)
+        chunks = traffic.min_chunks(WINDOWS)
         for rank in range(0, size, 8):
             edges = chunk_edges(size, planner.blocks, chunks)[rank]
-            spec = RankShare(rank, tokens[rank], edges, chunks + planner.hops(WINDOWS) - 1, 0)
+            spec = ScheduleSpec(rank, tokens[rank], edges, chunks + planner.hops(WINDOWS) - 1, 0)
             split = traffic.pieces(WINDOWS, chunks, rank), traffic.counts, planner.rails
             (schedule, *_), table = build_window_schedule(*split, np.zeros(256, np.int32), spec)
             assert (

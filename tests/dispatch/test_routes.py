@@ -13,9 +13,8 @@ import torch.distributed as dist
 import nimble_moe
 from nimble_moe import Config, Dispatcher
 from nimble_moe.dispatch import handle
-from nimble_moe.group.context import transport_for
-from nimble_moe.planning.token_planner import Candidate, TokenPlanner, TokenTraffic
-from nimble_moe.planning.token_split import (
+from nimble_moe.group.registry import transport_for
+from nimble_moe.planning.route_names import (
     DESTINATION_RAIL,
     ONE_HOP,
     PLANNER,
@@ -23,6 +22,7 @@ from nimble_moe.planning.token_split import (
     ROUTES,
     WINDOWS,
 )
+from nimble_moe.planning.token_planner import Candidate, TokenPlanner, TokenTraffic
 from nimble_moe.transport import collectives
 from nimble_moe.workloads.routing import balanced
 from tests.alltoall.test_fabrics import FABRICS
@@ -231,15 +231,15 @@ def order_of_work(relay_memory):
     def logged(name, call):
         return lambda *args: (events.append(name), call(*args))[1]
 
-    def rounds(self, rows, launch, reverse, issue_rounds=handle.DispatchHandle._rounds):
+    def rounds(self, rows, launch, reverse, issue_rounds=handle.DispatchHandle._issue_rounds):
         return issue_rounds(self, rows, logged("kernel", launch), reverse)
 
-    with pinned(RAILS, 2) as settings, patch.object(TokenTraffic, "fewest_chunks", lambda *_: 1):
+    with pinned(RAILS, 2) as settings, patch.object(TokenTraffic, "min_chunks", lambda *_: 1):
         config = Config(topology=topology_file(2, 2), relay_memory=relay_memory, **settings)
         dispatcher, tokens = Dispatcher(8, config=config), torch.randn(256, 4, requires_grad=True)
         transport.post = logged("post", transport.post)
         transport.wait = logged("wait", transport.wait)
-        with patch.object(handle.DispatchHandle, "_rounds", rounds):
+        with patch.object(handle.DispatchHandle, "_issue_rounds", rounds):
             routed = dispatcher.dispatch(
                 tokens, ids, torch.ones(256, 7), overlap=logged("shared", id)
             )

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from nimble_moe import Config, Dispatcher, NimbleError, StaticDispatcher
-from nimble_moe.group.context import forget, transport_for
+from nimble_moe.group.registry import drop_contexts, transport_for
 from tests.dispatch.test_windows import random_delays
 from tests.support.oracle import make_batches, random_ids
 from tests.support.ranks import assert_same_bits, run_ranks, topology_file
@@ -135,7 +135,7 @@ def compiled_and_copied():
         for pair in zip(train(compiled, dispatcher, batch)[0], want, strict=True):
             assert_same_bits(*pair)
     assert counter.frame_count == 1
-    forget(transport_for(None))
+    drop_contexts(transport_for(None))
     for pair in zip(train(layer, pickle.loads(saved), batch)[0], want, strict=True):
         assert_same_bits(*pair)
 

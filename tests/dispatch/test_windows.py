@@ -17,7 +17,7 @@ from nimble_moe import Config, Dispatcher, NimbleError
 from nimble_moe.dispatch import window_setup
 from nimble_moe.dispatch.window_handle import WindowHandle
 from nimble_moe.planning import scheduler
-from nimble_moe.planning.token_split import ONE_HOP, WINDOWS
+from nimble_moe.planning.route_names import ONE_HOP, WINDOWS
 from nimble_moe.telemetry import recorder
 from nimble_moe.transport import shared_files
 from nimble_moe.workloads.recording import read_recording

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from nimble_moe import Config, Dispatcher, NimbleError, all_to_all
-from nimble_moe.group.registry import forget, transport_for
+from nimble_moe.group.registry import drop_contexts, transport_for
 from tests.dispatch.test_routes import ONE_HOP, RAILS, pinned
 from tests.group.test_bad_input import expect_everywhere
 from tests.support.oracle import make_batches, make_gains, oracle, run_experts
@@ -62,7 +62,7 @@ def without_debug(path):
         (RAILS, "torch", torch.float16),
     ):
         with pinned(route, 2) as settings:
-            forget(transport_for(None))
+            drop_contexts(transport_for(None))
             dispatcher = Dispatcher(8, config=Config("dedup", path, kernels=kernels, **settings))
             _, routed = two_dispatches(dispatcher, dtype)
             for each in swapped_on_rank_2(routed):

@@ -5,10 +5,10 @@ import numpy as np
 from nimble_moe.group.route_tuner import (
     CALLS_PER_CANDIDATE,
     MIN_CALLS_BETWEEN_TRIALS,
-    Shape,
+    CallShape,
     Tuning,
 )
-from nimble_moe.planning.token_costs import Prediction
+from nimble_moe.planning.token_costs import PredictedTimes
 from nimble_moe.planning.token_planner import Candidate
 
 RAILS_4, RAILS_2, RAILS_8 = (Candidate("rails", chunks) for chunks in (4, 2, 8))
@@ -20,7 +20,7 @@ class Machine:
     """As on GPUs, times arrive two calls late. Traffic varies threefold from call to call."""
 
     def __init__(self, runs_trials=True):
-        self.tuning, self._pending = Tuning(Shape("dispatches", 10), runs_trials), []
+        self.tuning, self._pending = Tuning(CallShape("dispatches", 10), runs_trials), []
         self._rng = np.random.default_rng(0)
 
     def run(self, calls, seconds):
@@ -32,7 +32,7 @@ class Machine:
                 self.tuning.record(*self._pending.pop(0))
             if self.tuning.is_due:
                 self.tuning.start(
-                    {c: Prediction(traffic * s, traffic * s) for c, s in PREDICTED.items()}
+                    {c: PredictedTimes(traffic * s, traffic * s) for c, s in PREDICTED.items()}
                 )
             taken.append(candidate := self.tuning.candidate)
             noise = self._rng.uniform(1, 1.02)

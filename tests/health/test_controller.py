@@ -7,8 +7,8 @@ import pytest
 
 from nimble_moe import Config, Topology
 from nimble_moe.health import link_report
-from nimble_moe.health.controller import Expected, LinkHealthController, Member
-from nimble_moe.health.link_report import NOTES
+from nimble_moe.health.controller import ExchangePrediction, LinkHealthController, RankInfo
+from nimble_moe.health.link_report import LINK_REPORT_LENGTH
 from nimble_moe.health.status import GroupHealth
 from nimble_moe.health.symptoms import CounterSymptoms
 from nimble_moe.planning.costs import GPU_COSTS
@@ -38,7 +38,7 @@ class SimulatedGroup:
         self.fabric = self.planner.fabric
         self.size = topology.ranks
         self.whole_rounds = whole_rounds
-        members = [Member(r, f"host{topology.node_of(r)}", f"mlx5_{r}") for r in range(self.size)]
+        members = [RankInfo(r, f"host{topology.node_of(r)}", f"mlx5_{r}") for r in range(self.size)]
         self.health = GroupHealth(is_logging_rank=True)
         self.controller = LinkHealthController(
             self.fabric, GPU_COSTS, members, self.health, 32 << 20
@@ -70,20 +70,20 @@ class SimulatedGroup:
         self.calls += 1
         if len(self.pending) == 2:
             reports, expected, probes = self.pending.popleft()
-            reports[:, link_report.CLOCK] = self.calls * 5
-            reports[:, link_report.SYMPTOMS] = self.symptoms.reshape(self.size, -1)
-            self.controller.hear(reports, expected, probes)
+            reports[:, link_report.REPORT_CLOCK] = self.calls * 5
+            reports[:, link_report.REPORT_SYMPTOMS] = self.symptoms.reshape(self.size, -1)
+            self.controller.process_reports(reports, expected, probes)
         is_probing = any(probes for _, _, probes in self.pending)
         probes = [] if is_probing else self.controller.next_probes()
         plan = self.planner.plan(self.traffic, rates=self.controller.rates(self.fabric))
         seconds = (plan.loads / self.rates()).max()
-        reports = np.zeros((self.size, NOTES), np.int64)
-        reports[:, link_report.EXCHANGE] = seconds * 1e6
-        reports[:, link_report.WAITED] = self.gather_us
-        reports[:, link_report.AWAY] = self.compute_us
+        reports = np.zeros((self.size, LINK_REPORT_LENGTH), np.int64)
+        reports[:, link_report.REPORT_EXCHANGE_US] = seconds * 1e6
+        reports[:, link_report.REPORT_GATHER_US] = self.gather_us
+        reports[:, link_report.REPORT_COMPUTE_US] = self.compute_us
         for i, probe in enumerate(probes):
-            reports[:, link_report.PROBES.start + i] = self.time_probe(probe) * 1e6
-        expected = Expected(plan.seconds, self.controller.epoch)
+            reports[:, link_report.REPORT_PROBE_US.start + i] = self.time_probe(probe) * 1e6
+        expected = ExchangePrediction(plan.seconds, self.controller.epoch)
         self.pending.append((reports, expected, probes))
         self.probes += len(probes)
         self.reported |= self.health.links.keys()

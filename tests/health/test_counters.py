@@ -9,8 +9,8 @@ import pytest
 
 from nimble_moe import Topology
 from nimble_moe.health import counters
-from nimble_moe.health.counters import Interface, Kind, RdmaPort, Sample
-from nimble_moe.health.symptoms import CounterSymptoms, CounterWindow, nic_sources, nvlink_sources
+from nimble_moe.health.counters import CounterKind, CounterSample, NetworkInterface, RdmaPort
+from nimble_moe.health.symptoms import CounterSymptoms, SymptomTracker, nic_sources, nvlink_sources
 from nimble_moe.topology import discovery, nvml
 from tests.topology.machines import SAMPLES, Machine, needs_samples, table
 
@@ -36,7 +36,7 @@ def test_real_ports(listing, machine):
     assert len(sent_by) > 3
     for path, value in sent_by.items():
         device, _, port = path.split("/")[4:7]
-        sent = total(RdmaPort(f"{device}:{port}").read(), Kind.SENT)
+        sent = total(RdmaPort(f"{device}:{port}").read(), CounterKind.SENT)
         assert sent == (4 * int(value) if value.isdecimal() else 0)
 
 
@@ -45,20 +45,20 @@ def test_roce_and_efa(machine):
     machine.set_port("mlx5_1", **{f"hw_counters/{name}": count for name, count in files.items()})
     machine.set_port("mlx5_1", **{"counters/port_xmit_data": "N/A (no PMA)"})
     sample = RdmaPort("mlx5_1").read()
-    assert ([total(sample, kind) for kind in Kind], sample.rate) == ([7, 0, 5, 11], RATE)
+    assert ([total(sample, kind) for kind in CounterKind], sample.rate) == ([7, 0, 5, 11], RATE)
     machine.set_port("mlx5_1", state="1: DOWN")
     assert RdmaPort("mlx5_1").read().rate == 0
-    assert RdmaPort("absent").read() == Sample({}, None)
+    assert RdmaPort("absent").read() == CounterSample({}, None)
 
 
 def test_an_interface(machine):
     machine.write("proc/net/dev", "head\n  eth0:100 1 2 3 0 0 0 0 900 1 4 0 0 0 0 0\neth00: 5")
     machine.write("proc/net/snmp", "Tcp: InSegs RetransSegs\nTcp: 99 10")
     machine.write("sys/class/net/eth0/speed", 8000)
-    sample = Interface("eth0").read()
-    assert ([total(sample, kind) for kind in Kind], sample.rate) == ([900, 100, 19, 0], 1e9)
+    sample = NetworkInterface("eth0").read()
+    assert ([total(sample, kind) for kind in CounterKind], sample.rate) == ([900, 100, 19, 0], 1e9)
     machine.write("sys/class/net/eth0/speed", -1)
-    assert Interface("eth0").read().rate is None
+    assert NetworkInterface("eth0").read().rate is None
 
 
 @pytest.mark.parametrize(("field", "unit"), [(138, 1024), (202, 1)])
@@ -66,7 +66,10 @@ def test_nvlinks(machine, field, unit):
     machine.counters = {(1, field, link): 10 for link in range(18)} | {(1, 161, 4): 3}
     (source,) = nvlink_sources("1f-beef")
     sample = source.read()
-    assert ([total(sample, kind) for kind in Kind], sample.rate) == ([180 * unit, 0, 3, 0], 450e9)
+    assert ([total(sample, kind) for kind in CounterKind], sample.rate) == (
+        [180 * unit, 0, 3, 0],
+        450e9,
+    )
     assert nvlink_sources("another") == nvlink_sources(None) == []
 
 
@@ -75,12 +78,15 @@ def test_nvml_is_asked_once_a_sample_and_only_for_what_it_has(machine, monkeypat
     machine.counters = {(1, 138, every): 5, (1, 139, every): 7, (1, 202, 0): 99}
     machine.counters |= {(1, field, link): 1 for field in (161, 165) for link in range(18)}
     (source,) = nvlink_sources("1f-beef")
-    machine.asked.clear()
+    machine.num_fields_per_call.clear()
     machine.counters[1, 165, 3] = 0
     monkeypatch.delattr(pynvml, "nvmlDeviceGetNvLinkState")
     sample = source.read()
-    assert ([total(sample, kind) for kind in Kind], sample.rate) == ([5120, 7168, 18, 0], 425e9)
-    assert machine.asked == [38]
+    assert ([total(sample, kind) for kind in CounterKind], sample.rate) == (
+        [5120, 7168, 18, 0],
+        425e9,
+    )
+    assert machine.num_fields_per_call == [38]
 
 
 def test_no_deprecated_nvml_call_is_used():
@@ -118,7 +124,7 @@ class ScriptedSource:
     def read(self):
         if isinstance(count := next(self.received), Exception):
             raise count
-        return Sample({(Kind.RECEIVED, "rx"): int(count * RATE)}, self.rate)
+        return CounterSample({(CounterKind.RECEIVED, "rx"): int(count * RATE)}, self.rate)
 
 
 @pytest.mark.parametrize(
@@ -135,12 +141,12 @@ class ScriptedSource:
     ],
 )
 def test_other_traffic_excludes_own_bytes_and_counter_glitches(received, own_share, other_traffic):
-    tracker = CounterWindow([ScriptedSource(received)], RATE)
+    tracker = SymptomTracker([ScriptedSource(received)], RATE)
     symptoms = [tracker.sample(second, None, own_share * RATE * second) for second in range(5)]
     assert symptoms[-1] == CounterSymptoms(other_traffic=other_traffic)
     assert other_traffic or not any(map(any, symptoms))
 
 
 def test_the_slowest_of_striped_ports_sets_the_rate():
-    tracker = CounterWindow([ScriptedSource([0], RATE), ScriptedSource([0], RATE / 4)], 2 * RATE)
+    tracker = SymptomTracker([ScriptedSource([0], RATE), ScriptedSource([0], RATE / 4)], 2 * RATE)
     assert tracker.sample(0, 0, 0).shortfall == 750

@@ -8,25 +8,20 @@ import numpy as np
 import torch
 
 from nimble_kernels import TORCH, TRITON
-from nimble_kernels.copy_segments import ALIGNMENTS, SEGMENT, Segments
+from nimble_kernels.copy_segments import ALIGNMENTS, BYTE_SEGMENT, ByteSegments
 from nimble_kernels.fp8 import FP8_DTYPES, fp8_row_bytes, quantise
-from nimble_kernels.reduce_rows import SUM_DTYPES, accumulator
-from nimble_kernels.row_map import RowMap, Rows, Step, wire_format
+from nimble_kernels.reduce_rows import SUM_DTYPES, accumulator_dtype
+from nimble_kernels.row_map import ItemRange, PassTensors, RowMap, wire_format
 from nimble_moe import Config, Topology
 from nimble_moe.dispatch.counts import TokenCounter
-from nimble_moe.dispatch.schedule import RankShare, build_schedule
-from nimble_moe.group.metadata_exchange import HEADER
+from nimble_moe.dispatch.schedule import build_schedule
+from nimble_moe.dispatch.schedule_tables import ScheduleSpec
+from nimble_moe.group.metadata_exchange import HEADER_LENGTH
 from nimble_moe.planning.costs import GPU_COSTS
+from nimble_moe.planning.route_names import DESTINATION_RAIL, ONE_HOP, RAILS, ROUTES
+from nimble_moe.planning.token_blocks import BlockCounts, chunk_edges
 from nimble_moe.planning.token_planner import TokenPlanner
-from nimble_moe.planning.token_split import (
-    DESTINATION_RAIL,
-    ONE_HOP,
-    RAILS,
-    ROUTES,
-    BlockCounts,
-    chunk_edges,
-    split,
-)
+from nimble_moe.planning.token_split import split
 from tests.support.ranks import assert_same_bits
 
 HIDDEN_AND_TOP_K = ((1, 1), (7, 3), (128, 8), (1030, 1), (2200, 3))
@@ -68,7 +63,7 @@ def copy_segments(tested, device):
             from_source, read = rng.integers(2), rng.integers(99) * alignment
             table.append((i % 2, from_source, read, rng.integers(2), writes[i], length))
         for step in range(2):
-            segments = Segments(np.array(table, SEGMENT), 2, device)
+            segments = ByteSegments(np.array(table, BYTE_SEGMENT), 2, device)
             check_in_place(tested, "copy_segments", buffers, segments, step)
 
 
@@ -93,8 +88,8 @@ def counts(tested, device):
         # A place is set only where the choice joins a list of that level.
         joins = torch.stack([ids >= 0, ids >= 0, (ids >= 0) & ~on_own_node])
         for kernels in (tested, TORCH):
-            packed, places, before = counter.count(kernels, ids, list(range(HEADER)), False)
-            with_bad_ids = counter.count(kernels, 3 * ids, [7] * HEADER, True)[0]
+            packed, places, before = counter.count(kernels, ids, list(range(HEADER_LENGTH)), False)
+            with_bad_ids = counter.count(kernels, 3 * ids, [7] * HEADER_LENGTH, True)[0]
             results.append((packed, places[joins], before, with_bad_ids))
         for got, want in zip(*results, strict=True):
             assert_same_bits(got, want)
@@ -108,25 +103,29 @@ def dispatch_in_one_process(kernels, device, mode, route, ids):
     planner = token_planner(mode, 4, "testbed-dragonfly:2")
     ranks, top_k = range(4), ids[0].shape[1]
     counters = [TokenCounter(planner, rank, 8, device) for rank in ranks]
-    counted = [each.count(TORCH, ids[r], [0] * HEADER, True) for r, each in enumerate(counters)]
+    counted = [
+        each.count(TORCH, ids[r], [0] * HEADER_LENGTH, True) for r, each in enumerate(counters)
+    ]
     records = torch.stack([packed for packed, _, _ in counted]).cpu().numpy()
-    summary, choices = np.hsplit(records[:, HEADER + 2 :], [15, 23])[:2]
-    at = counters[0]._layouts[True].at
+    summary, choices = np.hsplit(records[:, HEADER_LENGTH + 2 :], [15, 23])[:2]
+    at = counters[0]._layouts[True].list_starts
     known = BlockCounts(records.ravel(), at, summary.reshape(4, 3, 5).copy(), 4)
-    edges, shares = chunk_edges(4, 4, 3), planner.lane_shares()[0]
+    edges, shares = chunk_edges(4, 4, 3), planner.rail_pair_shares()[0]
     wire, states = wire_format(6, top_k if mode == "dedup" else 1, 4, True), []
     for rank in ranks:
         received = choices[:, 2 * rank : 2 * rank + 2].T  # [local expert, source]
         first_rows = (received.cumsum().reshape(2, 4) - received).T.ravel().astype(np.int32)
         pieces = split(planner.rails, known, edges, ROUTES.index(route), shares, 0.0, rank)
-        share = RankShare(rank, len(ids[rank]), edges[rank], 5, 1000 * (rank % 2))
+        share = ScheduleSpec(rank, len(ids[rank]), edges[rank], 5, 1000 * (rank % 2))
         schedule, table = build_schedule(pieces, known, planner.rails, first_rows, share)
         table = torch.from_numpy(table).to(device)
-        links = counters[rank].links(ids[rank], *counted[rank][1:], table, route == RAILS)
+        links = counters[rank].make_slot_inputs(
+            ids[rank], *counted[rank][1:], table, route == RAILS
+        )
         weights = torch.arange(ids[rank].numel(), device=device).view_as(ids[rank]) + rank / 4
         tokens, count = weights[:, :1].repeat(1, 3).half(), int(received.sum())
         arena = table.new_zeros(schedule.arena_rows + 1, wire.row_bytes, dtype=torch.uint8)
-        rows = Rows(
+        rows = PassTensors(
             tokens, arena, tokens.new_zeros(count, 3), wire, weights, weights.new_zeros(count)
         )
         row_map = RowMap(
@@ -201,25 +200,25 @@ def check_pass(tested, name, dtype, shape, device, fp8=False, scaled=False):
         wire = wire_format(payload.shape[1], choices, getattr(weight_dtype, "itemsize", 0), False)
         arena = torch.randint(256, (count, wire.row_bytes), dtype=torch.uint8, device=device)
         arena[:, : payload.shape[1]] = payload
-        arena[:, hidden + -(-hidden // 128) if fp8 else wire.routes_at : wire.routes_at] = 0
+        arena[:, hidden + -(-hidden // 128) if fp8 else wire.routes_offset : wire.routes_offset] = 0
         # In the variant with fp32 weights, some arena rows carry the tag of a different pass.
         has_wrong_tag = torch.rand(count, device=device) < 0.1 * (
             weight_dtype is torch.float32 and not fp8
         )
-        arena.view(torch.int32)[:, wire.routes_at // 4] = TAG + has_wrong_tag
+        arena.view(torch.int32)[:, wire.routes_offset // 4] = TAG + has_wrong_tag
         tensors = [tokens, arena, expert_rows]
         if weight_dtype:
             tensors += [
                 torch.rand(*n, device=device).to(weight_dtype) for n in ((3, top_k), (count,))
             ]
-        scales = torch.rand(count, device=device).to(accumulator(dtype)) if scaled else None
+        scales = torch.rand(count, device=device).to(accumulator_dtype(dtype)) if scaled else None
         rest = (scales,) if name == "reduce_rows" else (None, fp8)
         row_map, results = random_row_map(top_k, choices, device), []
         for kernels in (tested, TORCH):
             copies = [each.clone() for each in tensors]
-            pass_tensors = Rows(*copies[:3], wire, *copies[3:], tag=TAG)
+            pass_tensors = PassTensors(*copies[:3], wire, *copies[3:], tag=TAG)
             launch = getattr(kernels, name)(pass_tensors, row_map, *rest)
-            launch(Step(0, 7, 0, 0))
+            launch(ItemRange(0, 7, 0, 0))
             numbers, rest_of_row = copies.pop(1).tensor_split([payload.shape[1]], dim=1)
             results.append(
                 [*copies, numbers if fp8 else numbers.contiguous().view(dtype), rest_of_row]
@@ -256,7 +255,7 @@ def weight_grads(tested, device):
     """The dot products may differ by rounding, and the rows' gradients may not."""
     for dtype, hidden, _ in shapes(SUM_DTYPES):
         got, rows = (torch.randn(5, hidden, device=device).to(dtype) for _ in range(2))
-        want, weights = got.clone(), torch.rand(5, device=device).to(accumulator(dtype))
+        want, weights = got.clone(), torch.rand(5, device=device).to(accumulator_dtype(dtype))
         dots = tested.weight_grads(got, rows, weights), TORCH.weight_grads(want, rows, weights)
         torch.testing.assert_close(*dots, rtol=1e-4, atol=1e-4)
         assert_same_numbers(tested, got, want)
@@ -268,20 +267,20 @@ def offsets_past_32_bits(tested, device):
     arena = torch.empty(far + 1, hidden + 8, dtype=torch.float16, device=device)
     token = torch.randint(-8, 8, (1, hidden), device=device).half()
     slots, back = torch.tensor([[4 * far, -1]], device=device).int(), torch.zeros_like(token)
-    row_map, step = RowMap(slots, slots.new_zeros(1, 1)), Step(0, 1, 0, 0)
-    rows = Rows(token, arena.view(torch.uint8), back, wire_format(2 * hidden, 1, 0, False))
+    row_map, step = RowMap(slots, slots.new_zeros(1, 1)), ItemRange(0, 1, 0, 0)
+    rows = PassTensors(token, arena.view(torch.uint8), back, wire_format(2 * hidden, 1, 0, False))
     tested.scatter_rows(rows, row_map, None, False)(step)
     tested.reduce_rows(rows._replace(tokens=back), row_map, None)(step)
     assert torch.equal(arena[far:, :hidden], token) and torch.equal(back, token)
 
     flat, target = arena.view(torch.uint8).view(-1), back.zero_().view(torch.uint8).view(-1)
-    segment = np.array([(0, 0, far * arena.stride(0) * 2, 1, 0, hidden * 2)], SEGMENT)
-    tested.copy_segments(flat, flat, target, Segments(segment, 1, device), 0)
+    segment = np.array([(0, 0, far * arena.stride(0) * 2, 1, 0, hidden * 2)], BYTE_SEGMENT)
+    tested.copy_segments(flat, flat, target, ByteSegments(segment, 1, device), 0)
     assert torch.equal(back, token)
 
     wire = wire_format(fp8_row_bytes(hidden), 1, 0, False)
     arena = flat[: (far + 1) * wire.row_bytes].view(far + 1, -1)
-    tested.scatter_rows(Rows(token, arena, back, wire), row_map, None, True)(step)
+    tested.scatter_rows(PassTensors(token, arena, back, wire), row_map, None, True)(step)
     assert torch.equal(arena[far:, : wire.payload], quantise(token))
 
 

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from nimble_kernels import TORCH, TRITON, Kernels, backend
 from nimble_moe import Config, Dispatcher, all_to_all
-from nimble_moe.dispatch.arguments import Signature
+from nimble_moe.dispatch.arguments import CallSignature
 from nimble_moe.group import context
 from nimble_moe.workloads.routing import granite
 from tests.kernels import kernel_cases
@@ -53,7 +53,7 @@ def warm(dispatcher, hidden, top_k, dtype=torch.bfloat16, windows=False):
     assert backend.try_triton(CPU, strict=True) is TRITON
     group = dispatcher._dispatch_context(dispatcher._context, torch.ones(1))
     group.planner.window_bytes |= windows
-    group.warm(TRITON, Signature(hidden, top_k, dtype, torch.float32, True, True))
+    group.compile_kernels(TRITON, CallSignature(hidden, top_k, dtype, torch.float32, True, True))
 
 
 def compiled_for(architecture):

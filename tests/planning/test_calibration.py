@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from nimble_moe import Config, Topology
-from nimble_moe.bench.forecast import show
-from nimble_moe.bench.results import new_console
+from nimble_moe.bench.forecast import print_forecast
+from nimble_moe.bench.formatting import new_console
 from nimble_moe.cli import main
 from nimble_moe.planning.costs import GPU_COSTS, SLOWEST_INTRA_NODE_RATE, HostCosts
 from nimble_moe.planning.fabric import Fabric
@@ -18,7 +18,7 @@ from nimble_moe.planning.machine_model import MachineModel
 from nimble_moe.planning.published import all_to_alls, published_result_for
 from nimble_moe.planning.simulator import SCENARIOS, SLOW_NVLINK, WORST_PEER, Simulator
 from nimble_moe.planning.work import stock_work
-from nimble_moe.report.page import limit
+from nimble_moe.report.page import describe_bottleneck
 from nimble_moe.workloads.models import MODELS
 from nimble_moe.workloads.routing import Routing
 from nimble_moe.workloads.traffic import one_pair
@@ -101,7 +101,7 @@ def test_stock_pays_for_its_host_too():
     for config, host in ((None, GPU_COSTS.stock_host), (Config(), GPU_COSTS.host)):
         simulator = Simulator(Topology.load("h100:1"), GPU_COSTS, config)
         (found,) = simulator.estimates(routing, 8192, [GPU_COSTS])
-        assert found.breakdown.host >= host.ahead(8, 1) > 100e-6
+        assert found.breakdown.host >= host.setup_seconds(8, 1) > 100e-6
 
 
 def test_a_published_result_is_shown_only_if_hardware_and_shapes_match():
@@ -140,8 +140,11 @@ def test_simulate_prints_ranges_and_the_published_result(capsys):
     gains = np.divide(stock["seconds_range"], nimble["seconds_range"])
     assert case["over_direct_range"] == sorted(gains) and case["over_direct"] == gains[0]
     assert nimble["scenarios"]["slow_nvlink"]["over_direct"] < gains.min()
-    assert f"busy for {nimble['waits_for']['links'] / nimble['median_seconds']:.0%}" in limit(case)
-    show(new_console(), case)
+    assert (
+        f"busy for {nimble['waits_for']['links'] / nimble['median_seconds']:.0%}"
+        in describe_bottleneck(case)
+    )
+    print_forecast(new_console(), case)
     printed = capsys.readouterr().out
     assert "{:.2f}x to {:.2f}x over direct".format(*sorted(gains)) in printed
     assert "HybridEP was measured at 3.17 ms" in printed

@@ -13,7 +13,7 @@ from nimble_moe.planning.costs import CPU_COSTS, GPU_COSTS
 from nimble_moe.planning.layout import build_layout
 from nimble_moe.planning.optimum import optimum
 from nimble_moe.planning.pipeline import choose_pipeline
-from nimble_moe.planning.schedule import ALL_RANKS, cut
+from nimble_moe.planning.schedule import ALL_RANKS, build_byte_schedule
 from nimble_moe.planning.scheduler import Scheduler
 from nimble_moe.planning.simulator import bound, break_even, line_rate, predict
 from nimble_moe.topology.presets import PRESETS
@@ -214,7 +214,9 @@ def test_a_schedule_forwards_only_what_has_arrived_and_delivers_each_row_once(to
     units += one_pair(topology.ranks, 1, topology.ranks - 1, 5000)
     plan = Planner(topology, config=Config(min_bytes=0)).plan(units)
     pipeline = choose_pipeline(plan, CPU_COSTS, rounds=6)
-    hops, for_rank = (cut(plan, pipeline, units, rank).hops for rank in (ALL_RANKS, 2))
+    hops, for_rank = (
+        build_byte_schedule(plan, pipeline, units, rank).hops for rank in (ALL_RANKS, 2)
+    )
     columns = ["round", "sender", "receiver", "source", "target", "start", "rows"]
     own_hops = [
         each[(each["sender"] == 2) | (each["receiver"] == 2)][columns] for each in (hops, for_rank)
@@ -238,9 +240,9 @@ def test_every_rank_counts_the_same_rows_though_it_keeps_only_its_own_hops(topol
     units = skewed(0, [900, *[100] * (size - 1)], np.ones(2 * size), top_k=3).copies()
     plan = planner.plan(units * 2048)
     pipeline = choose_pipeline(plan, CPU_COSTS, rounds=6)
-    whole = cut(plan, pipeline, units, ALL_RANKS)
+    whole = build_byte_schedule(plan, pipeline, units, ALL_RANKS)
     for rank in range(size):
-        for_rank = cut(plan, pipeline, units, rank)
+        for_rank = build_byte_schedule(plan, pipeline, units, rank)
         assert np.array_equal(for_rank.rows, whole.rows)
         assert build_layout(for_rank, rank).rounds == build_layout(whole, rank).rounds
 
@@ -249,8 +251,8 @@ def test_fast_links_get_few_rounds_and_small_transfers_none():
     units = one_pair(8, 0, 4, 400_000)
     fast = Scheduler(PAPER, None, Config(), GPU_COSTS)
     slow = Scheduler(TESTBED, None, Config(), CPU_COSTS)
-    assert 3 <= fast.for_bytes(units, 512).rounds < slow.for_bytes(units, 512).rounds
-    assert fast.for_bytes(units // 100, 512) is None
+    assert 3 <= fast.schedule_bytes(units, 512).rounds < slow.schedule_bytes(units, 512).rounds
+    assert fast.schedule_bytes(units // 100, 512) is None
 
 
 @pytest.mark.parametrize("workload", [one_pair(8, 0, 4, 50_000), granite(0, [1024] * 8)])

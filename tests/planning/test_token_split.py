@@ -13,10 +13,10 @@ from nimble_moe.planning.scheduler import LinkConditions
 from nimble_moe.planning.token_blocks import OTHER_NODES, ROWS, BlockCounts, chunk_edges
 from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.planning.token_split import (
+    EGRESS,
     END_BLOCK,
-    ENTER,
     FIRST_BLOCK,
-    LEAVE,
+    INGRESS,
     SOURCE,
     TARGET,
     split,
@@ -62,9 +62,9 @@ def test_the_worked_example_of_the_closed_form():
     summary[:, ROWS, OTHER_NODES] = rows.sum(axis=(1, 2))
     offsets = blocks * np.arange(4 * planner.targets, dtype=np.int32).reshape(4, -1)
     counts = BlockCounts(rows.cumsum(2, np.int32).ravel(), offsets, summary, blocks)
-    shares, edges = planner.lane_shares().shares, chunk_edges(4, blocks, 1)
+    shares, edges = planner.rail_pair_shares().shares, chunk_edges(4, blocks, 1)
     pieces = split(planner.rails, counts, edges, ROUTES.index(RAILS), shares, 0.0, ALL_RANKS)
-    assert pieces[:, [SOURCE, FIRST_BLOCK, END_BLOCK, LEAVE, ENTER]].tolist() == [
+    assert pieces[:, [SOURCE, FIRST_BLOCK, END_BLOCK, EGRESS, INGRESS]].tolist() == [
         [0, 0, 5, 0, 2],
         [1, 0, 8, 1, 3],
         [0, 5, 8, 1, 3],
@@ -74,7 +74,7 @@ def test_the_worked_example_of_the_closed_form():
 def test_even_sources_stay_on_their_rails():
     traffic = traffic_on(Topology.load("h100:8"), balanced(0, [4096] * 64, 256, 8))
     pieces = traffic.pieces(RAILS, 2, ALL_RANKS)
-    assert (pieces[:, LEAVE] == pieces[:, SOURCE]).all()
+    assert (pieces[:, EGRESS] == pieces[:, SOURCE]).all()
     assert {each.route for each in traffic.candidates(traffic.routes())} == {ONE_HOP, RAILS}
 
 
@@ -124,7 +124,7 @@ def test_each_rank_finds_its_own_pieces_from_its_nodes_counts(topology):
             own, node = traffic.pieces(route, 3, rank), size + planner.fabric.node_of[rank]
             passing_rank = [
                 each[
-                    (each[:, [SOURCE, TARGET, LEAVE, ENTER]] == rank).any(1)
+                    (each[:, [SOURCE, TARGET, EGRESS, INGRESS]] == rank).any(1)
                     | (each[:, TARGET] == node)
                 ]
                 for each in (own, whole)

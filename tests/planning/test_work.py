@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nimble_moe import Config, Dispatcher, Topology
 from nimble_moe.dispatch.handle import DispatchHandle
-from nimble_moe.group.context import transport_for
+from nimble_moe.group.registry import transport_for
 from nimble_moe.planning.costs import CPU_COSTS
 from nimble_moe.planning.route_names import ONE_HOP, RAILS, SOURCE_RAIL, WINDOWS
 from nimble_moe.planning.routing_counts import token_traffic
@@ -31,7 +31,7 @@ ROUTES = {ONE_HOP: EVEN, SOURCE_RAIL: EVEN, RAILS: RAGGED, WINDOWS: RAGGED}  # o
 def count_on_each_route(topology):
     """Count collectives and fences, launches, and rows read or written, in both directions."""
     found, transport, counted = {}, transport_for(None), Counter()
-    issue_rounds = DispatchHandle._rounds
+    issue_rounds = DispatchHandle._issue_rounds
 
     def rounds(handle, rows, launch, reverse):
         def counting(step):
@@ -50,7 +50,10 @@ def count_on_each_route(topology):
 
     for (route, tokens), chunks in product(ROUTES.items(), CHUNKS):
         ids = torch.from_numpy(balanced(0, tokens, 8, 4).expert_ids[dist.get_rank()])
-        with pinned(route, chunks) as settings, patch.object(DispatchHandle, "_rounds", rounds):
+        with (
+            pinned(route, chunks) as settings,
+            patch.object(DispatchHandle, "_issue_rounds", rounds),
+        ):
             config = Config(topology=topology, min_bytes=len(found), **settings)  # a new group
             dispatcher = Dispatcher(8, config=config)
             inputs = torch.ones(len(ids), HIDDEN), ids, torch.ones(ids.shape)

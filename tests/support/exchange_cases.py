@@ -10,7 +10,7 @@ import torch.distributed as dist
 import nimble_moe
 from nimble_kernels import TRITON
 from nimble_moe import Config, Dispatcher, StaticDispatcher
-from nimble_moe.group.context import context_for, transport_for
+from nimble_moe.group.registry import context_for, transport_for
 from nimble_moe.workloads.routing import balanced
 from nimble_moe.workloads.traffic import hotspot
 from tests.support.oracle import Batch, expected_rows, make_batches, make_gains, oracle, run_layer

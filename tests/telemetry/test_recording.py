@@ -71,7 +71,7 @@ def test_a_recording_holds_what_was_routed(run_folder):
 
 def test_a_recording_of_version_1_still_opens():
     found = read_recording(Path(__file__).with_name("recording-v1"))
-    assert (len(found), found.as_found().overrides) == (2, (("node1.nic0", 1e9),))
+    assert (len(found), found.measured_topology().overrides) == (2, (("node1.nic0", 1e9),))
     assert [ids.tolist() for ids in found[0].workload.expert_ids] == [[[0, 3]], [[2, -1], [1, 0]]]
     assert found[1].workload.tolist() == [[0, 512], [1024, 0]]
 
@@ -189,7 +189,7 @@ def test_a_call_past_a_limit_is_refused_before_it_is_unpacked(tmp_path, changes,
     body = zlib.compress(json.dumps(facts).encode() + b"\n" + bytes(data))
     topology = read_recording(Path(__file__).with_name("recording-v1")).topology
     for rank in range(2):
-        start = recording.header(topology, [0, 1], rank)
+        start = recording.encode_header(topology, [0, 1], rank)
         frame = struct.pack("<II", len(body), zlib.crc32(body)) + body
         (tmp_path / f"{rank}.nimble").write_bytes(start + frame)
     with pytest.raises(NimbleError, match=message):
@@ -219,7 +219,7 @@ def write_recording(folder, preset):
     routings = [skewed(i, [4096 // ranks * 4] * ranks, zipf(i, experts, 0.5), 8) for i in range(2)]
     folder.mkdir()
     for rank in range(ranks):
-        data = recording.header(replace(topology, hosts=hosts), list(range(ranks)), rank)
+        data = recording.encode_header(replace(topology, hosts=hosts), list(range(ranks)), rank)
         for call, routing in enumerate(routings):
             facts = {
                 "call": call,
@@ -227,7 +227,7 @@ def write_recording(folder, preset):
                 "experts": experts,
                 "row_bytes": 1 << 18,
             }
-            data += recording.frame(
+            data += recording.encode_frame(
                 facts | {"slow": {"node0.nic1": 1e10}}, routing.expert_ids[rank]
             )
         (folder / f"{rank}.nimble").write_bytes(data)

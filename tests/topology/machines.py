@@ -51,7 +51,7 @@ class Machine:
         self.switched = switched
         self.cluster = cluster
         self.counters = {}  # NVML's field values, by (GPU, field id, link)
-        self.asked = []  # the number of fields that each NVML call requested
+        self.num_fields_per_call = []  # the number of fields that each NVML call requested
         rows = [line.split() for line in text.splitlines() if re.match(r"\w+\s.*\bX(\s|$)", line)]
         rows = [row[: 1 + len(rows)] for row in rows]
         self.cells = [row[1:] for row in rows]
@@ -101,7 +101,7 @@ class Machine:
         (self.root / "sys/bus/pci/devices" / self.bus(device)).symlink_to(self.root / folder)
         return self.root / folder
 
-    def far_ends(self, gpu):
+    def nvlink_remotes(self, gpu):
         """Return the remote GPU of each of a GPU's NVLinks, or None for a switch."""
         num_links = [int(cell[2:]) if cell[:2] == "NV" else 0 for cell in self.cells[gpu]]
         if self.switched:
@@ -122,7 +122,7 @@ class Machine:
             )
 
         def end(handle, link):
-            ends = self.far_ends(handle - 1)
+            ends = self.nvlink_remotes(handle - 1)
             return ends[link] if link < len(ends) else unsupported()
 
         def fabric(handle, info):
@@ -136,7 +136,7 @@ class Machine:
                 value.nvmlReturn = pynvml.NVML_ERROR_NOT_SUPPORTED if found is None else 0
                 value.valueType = pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG
                 value.value.ullVal = found or 0
-            self.asked.append(len(wanted))
+            self.num_fields_per_call.append(len(wanted))
             return values
 
         uuids = {f"GPU-{gpu}f-beef": gpu + 1 for gpu in range(self.gpus)}

@@ -164,7 +164,9 @@ def exchange_on_fake_machines(failing_rank):
         machine.set_port(f"mlx5_{nic}", rate="0.0001 Gb/sec")
     patch.setenv("NCCL_HOSTID", f"host{rank % 2}")
     patch.setattr(
-        context.Transport, "own_gpu", lambda _: "none" if rank == failing_rank else f"{rank}f-beef"
+        context.Transport,
+        "own_gpu_uuid",
+        lambda _: "none" if rank == failing_rank else f"{rank}f-beef",
     )
     rows = one_pair(4, 0, 1, 400)
     sent = torch.arange(rows[rank].sum() * 128.0).view(-1, 128)

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nimble_moe
 from nimble_moe import Config, Dispatcher
-from nimble_moe.telemetry.metrics import flatten
+from nimble_moe.telemetry.metrics import flatten_metrics
 from nimble_moe.wandb import Reporter
 from tests.deepspeed import deepspeed_cases as cases
 from tests.support.commands import NIMBLE, need_testbed, run
@@ -145,7 +145,7 @@ def test_failing_writers_are_reported_once_and_stop_nothing(capsys):
 
 
 def test_series_are_bounded_when_a_thousand_ranks_have_slow_links(monkeypatch):
-    monkeypatch.setattr(sys.modules[flatten.__module__], "_named", {})
+    monkeypatch.setattr(sys.modules[flatten_metrics.__module__], "_named_series", {})
 
     def process_metrics(turn, group):
         links = [[f"host{turn}-{group}", "mlx5_0", f"node{i}.nic0", 9, 1, ""] for i in range(8)]
@@ -154,7 +154,7 @@ def test_series_are_bounded_when_a_thousand_ranks_have_slow_links(monkeypatch):
         return {"times": {}, "groups": {str(group): summary | {"late": [[group, "h", 1]]}}}
 
     flat = [
-        flatten(json.loads(json.dumps([process_metrics(turn, g) for g in range(128)])))
+        flatten_metrics(json.loads(json.dumps([process_metrics(turn, g) for g in range(128)])))
         for turn in range(3)
     ]
     assert max(map(len, flat)) < 320 and any("host2-" in key for key in flat[2])

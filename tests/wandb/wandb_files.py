@@ -38,7 +38,7 @@ def read_run(folder):
 
 def dashboard_keys():
     """Return every metric key that a panel of the dashboard uses."""
-    from nimble_moe.wandb.dashboard import workspace
+    from nimble_moe.wandb.dashboard import build_workspace
 
-    panels = [panel for section in workspace("a", "b").sections for panel in section.panels]
+    panels = [panel for section in build_workspace("a", "b").sections for panel in section.panels]
     return {key for panel in panels for key in getattr(panel, "media_keys", None) or panel.y}

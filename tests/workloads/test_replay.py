@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from nimble_moe import Topology
-from nimble_moe.bench.cases import Size, make_cases
+from nimble_moe.bench.case import Size
+from nimble_moe.bench.cases import make_cases
 from nimble_moe.bench.job import Job
 from nimble_moe.bench.race import run_race
 from nimble_moe.bench.results import Links
 from nimble_moe.cli import main, report
-from nimble_moe.group.context import transport_for
+from nimble_moe.group.registry import transport_for
 from nimble_moe.workloads import recording
 from tests.support.ranks import run_ranks, topology_file
 
@@ -31,12 +32,14 @@ def write_recording(folder, calls):
     """
     folder.mkdir()
     for rank in range(2):
-        data = recording.header(Topology.load(two_nodes()), [0, 1], rank)
+        data = recording.encode_header(Topology.load(two_nodes()), [0, 1], rank)
         for call, (row_bytes, experts, top_k) in enumerate(calls):
             ids = np.tile(np.arange(top_k) + (1 - rank) * experts // 2, (TOKENS, 1))
             numbers = ids if experts else np.array([rank, 1 - rank]) * row_bytes
             metadata = {"call": call, "layer": "moe", "experts": experts, "slow": {}}
-            data += recording.frame(metadata | {"row_bytes": row_bytes if experts else 1}, numbers)
+            data += recording.encode_frame(
+                metadata | {"row_bytes": row_bytes if experts else 1}, numbers
+            )
         (folder / f"{rank}.nimble").write_bytes(data)
     return folder
 

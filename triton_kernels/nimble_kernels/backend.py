@@ -20,8 +20,8 @@ from torch import Tensor
 from nimble_kernels.compiler import HAS_TRITON, triton
 from nimble_kernels.copy_segments import (
     ALIGNMENTS,
-    SEGMENT,
-    Segments,
+    BYTE_SEGMENT,
+    ByteSegments,
     _copy_segments,
     copy_segments,
     copy_segments_reference,
@@ -134,8 +134,8 @@ def try_triton(device: torch.device, strict: bool) -> Kernels:
     try:
         for alignment in ALIGNMENTS:
             data = torch.zeros(2 * alignment, dtype=torch.uint8, device=device)
-            first_half_to_second = np.array([(0, 0, 0, 0, alignment, alignment)], SEGMENT)
-            copy_segments(data, data, data, Segments(first_half_to_second, 1, device), 0)
+            first_half_to_second = np.array([(0, 0, 0, 0, alignment, alignment)], BYTE_SEGMENT)
+            copy_segments(data, data, data, ByteSegments(first_half_to_second, 1, device), 0)
     except Exception as error:
         problem = (
             f"Triton cannot build its kernels ({type(error).__name__}: {error}). "

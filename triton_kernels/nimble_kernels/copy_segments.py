@@ -15,7 +15,7 @@ from nimble_kernels.compiler import tl, triton
 from nimble_kernels.device_helpers import find_table_row
 from nimble_kernels.tables import as_matrix, upload
 
-SEGMENT = np.dtype(
+BYTE_SEGMENT = np.dtype(
     [
         ("step", np.int64),  # the launch that makes this copy
         ("from_source", np.int64),  # 1 to read the source tensor, 0 to read the arena
@@ -30,11 +30,11 @@ ALIGNMENTS = (16, 4, 1)  # in bytes; the kernel is compiled once for each
 _TILE_BYTES = 8192
 
 
-class Segments:
+class ByteSegments:
     """All copies of one exchange, grouped by step.
 
     Args:
-        segments: [any] of `SEGMENT`. Within a step, no two segments may write the same byte,
+        segments: [any] of `BYTE_SEGMENT`. Within a step, no two segments may write the same byte,
             and none may read a byte that another writes.
         steps: The number of steps in the exchange.
         device: The device of the tensors to copy.
@@ -49,10 +49,10 @@ class Segments:
     def __init__(self, segments: np.ndarray, steps: int, device: torch.device) -> None:
         table = as_matrix(np.ascontiguousarray(segments))
         table = table[table[:, _BYTES_COLUMN] > 0]
-        self.first = [0, len(table)]
+        self.step_starts = [0, len(table)]
         if steps > 1:
             table = table[table[:, _STEP_COLUMN].argsort(kind="stable")]
-            self.first = table[:, _STEP_COLUMN].searchsorted(np.arange(steps + 1)).tolist()
+            self.step_starts = table[:, _STEP_COLUMN].searchsorted(np.arange(steps + 1)).tolist()
         self.table = table
         self.device = device
         self.tile_starts = np.zeros(len(table) + 1, np.int64)
@@ -104,7 +104,7 @@ def _copy_segments(
 
 
 def copy_segments(
-    source: Tensor, arena: Tensor, target: Tensor, segments: Segments, step: int
+    source: Tensor, arena: Tensor, target: Tensor, segments: ByteSegments, step: int
 ) -> None:
     """Make the copies of one step of an exchange.
 
@@ -115,7 +115,7 @@ def copy_segments(
         segments: The copies of the whole exchange.
         step: The step whose copies to make.
     """
-    first, end = segments.first[step], segments.first[step + 1]
+    first, end = segments.step_starts[step], segments.step_starts[step + 1]
     if first == end:
         return
     bits = segments.offset_bits | source.data_ptr() | arena.data_ptr() | target.data_ptr()
@@ -127,11 +127,11 @@ def copy_segments(
 
 
 def copy_segments_reference(
-    source: Tensor, arena: Tensor, target: Tensor, segments: Segments, step: int
+    source: Tensor, arena: Tensor, target: Tensor, segments: ByteSegments, step: int
 ) -> None:
     """Do what `copy_segments` does, in plain torch."""
     reads, writes = [], []
-    table = segments.table[segments.first[step] : segments.first[step + 1]].tolist()
+    table = segments.table[segments.step_starts[step] : segments.step_starts[step + 1]].tolist()
     for _, from_source, read, to_target, write, length in table:
         reads.append((source if from_source else arena)[read : read + length])
         writes.append((target if to_target else arena)[write : write + length])

@@ -33,7 +33,7 @@ _LIST_TILE = 32  # the lists that one program counts
 _TOKEN_TILE = 32  # the tokens that it takes at a time
 
 
-class Lists(NamedTuple):
+class TokenLists(NamedTuple):
     """The definition of a rank's lists. It is the same in every call.
 
     Attributes:
@@ -66,7 +66,7 @@ def token_stride(tokens: int) -> int:
 
 @triton.jit
 def load_keys(ids: tl.tensor, keys: tl.tensor, NUM_EXPERTS: tl.constexpr) -> tl.tensor:
-    """Return the key of each expert id, as described at `Lists.keys`."""
+    """Return the key of each expert id, as described at `TokenLists.keys`."""
     key = tl.load(keys + ids, mask=(ids >= 0) & (ids < NUM_EXPERTS), other=NUM_EXPERTS)
     return tl.where(ids == -1, NUM_EXPERTS + 1, key)
 
@@ -133,7 +133,7 @@ def _count_routes(
     tl.store(counts + lists * NUM_BLOCKS + block, counted, mask=list_mask)
 
 
-def count_routes(expert_ids: Tensor, lists: Lists, blocks: int) -> tuple[Tensor, Tensor]:
+def count_routes(expert_ids: Tensor, lists: TokenLists, blocks: int) -> tuple[Tensor, Tensor]:
     """Count the rows of each list, block by block.
 
     Args:
@@ -170,7 +170,9 @@ def count_routes(expert_ids: Tensor, lists: Lists, blocks: int) -> tuple[Tensor,
     return counts, places
 
 
-def count_routes_reference(expert_ids: Tensor, lists: Lists, blocks: int) -> tuple[Tensor, Tensor]:
+def count_routes_reference(
+    expert_ids: Tensor, lists: TokenLists, blocks: int
+) -> tuple[Tensor, Tensor]:
     """Do what `count_routes` does, in plain torch."""
     num_tokens, top_k = expert_ids.shape
     num_lists = len(lists.ranges)

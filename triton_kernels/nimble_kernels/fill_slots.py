@@ -31,16 +31,16 @@ from torch import Tensor
 from nimble_kernels.compiler import tl, triton
 from nimble_kernels.count_routes import EXPERT, GPU, NODE, block_of, keys_of, load_keys
 from nimble_kernels.device_helpers import find_table_row, only_if
-from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, RowMap, Rows, Step
+from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, ItemRange, PassTensors, RowMap
 from nimble_kernels.windows import load_rows, row_pointer
 
-TOKENS, RELAY, FAN_OUT, LAND = range(4)  # the kinds of segment
+TOKENS, RELAY, FAN_OUT, DELIVER = range(4)  # the kinds of segment
 FIRST_ITEM_COLUMN, START_COLUMN, SOURCE_COLUMN, KIND_COLUMN = range(4)
 SEGMENT_HEAD = 4  # the number of columns that every kind has
-OWN_GPU = -1  # in `Links.gpus`, the target of this rank's own GPU
+OWN_GPU = -1  # in `SlotInputs.gpus`, the target of this rank's own GPU
 
 
-class Links(NamedTuple):
+class SlotInputs(NamedTuple):
     """Everything from which the kernel fills the slots of one dispatch.
 
     Attributes:
@@ -69,7 +69,7 @@ class Links(NamedTuple):
     segment_width: int
 
 
-def segments_offset(inputs: Links) -> int:
+def segments_offset(inputs: SlotInputs) -> int:
     """Return the index in `inputs.table` at which the segments begin."""
     num_experts = inputs.keys.shape[0]
     num_lists, num_blocks = inputs.rows_before.shape
@@ -216,7 +216,9 @@ class _Choices(NamedTuple):
     sum_id: Tensor  # choices with the same id form one partial sum
 
 
-def fill_slots_reference(tensors: Rows, row_map: RowMap, inputs: Links, step: Step) -> None:
+def fill_slots_reference(
+    tensors: PassTensors, row_map: RowMap, inputs: SlotInputs, step: ItemRange
+) -> None:
     """Do what `fill_item_slots` does, in plain torch, for all items of one step."""
     table = inputs.table[segments_offset(inputs) :].view(-1, inputs.segment_width).long()
     table = table[step.first_segment : step.end_segment]
@@ -245,7 +247,7 @@ def fill_slots_reference(tensors: Rows, row_map: RowMap, inputs: Links, step: St
         _store_routes(tensors, choices, writes_row)
 
 
-def _token_choices(inputs: Links, position: Tensor, token: Tensor, order: Tensor) -> _Choices:
+def _token_choices(inputs: SlotInputs, position: Tensor, token: Tensor, order: Tensor) -> _Choices:
     """Route the tokens `token` [N], which are at `position` [N] in the shuffled order."""
     num_tokens = len(inputs.expert_ids)
     num_experts = len(inputs.keys)
@@ -267,7 +269,9 @@ def _token_choices(inputs: Links, position: Tensor, token: Tensor, order: Tensor
     return _Choices(expert, expert_place, gpu_place, to_expert, to_arena, arena_row, sum_id)
 
 
-def _arrived_choices(inputs: Links, routes: Tensor, segments: Tensor, offset: Tensor) -> _Choices:
+def _arrived_choices(
+    inputs: SlotInputs, routes: Tensor, segments: Tensor, offset: Tensor
+) -> _Choices:
     """Route N arrived rows, given each row's routes, its segment and its offset in the segment."""
     expert, expert_place, gpu_place = routes.unbind(1)
     kind = segments[:, KIND_COLUMN, None]
@@ -284,7 +288,7 @@ def _arrived_choices(inputs: Links, routes: Tensor, segments: Tensor, offset: Te
 
 
 def _encode_slots(
-    inputs: Links, choices: _Choices, writes_row: Tensor, source: Tensor, row_choices: int
+    inputs: SlotInputs, choices: _Choices, writes_row: Tensor, source: Tensor, row_choices: int
 ) -> Tensor:
     """Return the slots, [N, K] int32, of items that come from the ranks `source` [N, 1]."""
     expert, expert_place, _, to_expert, to_arena, arena_row, sum_id = choices
@@ -296,19 +300,19 @@ def _encode_slots(
     return torch.where(to_expert | writes_row, slot, no_copy).int()
 
 
-def _load_routes(tensors: Rows, locations: Tensor, top_k: int) -> Tensor:
+def _load_routes(tensors: PassTensors, locations: Tensor, top_k: int) -> Tensor:
     """Return the routes of the rows at `locations` [N] as [N, 3, K] int64, padded with -1."""
     wire = tensors.wire
-    columns = slice(wire.routes_at, wire.routes_at + 12 * wire.choices)
+    columns = slice(wire.routes_offset, wire.routes_offset + 12 * wire.choices)
     routes = load_rows(tensors.arena, tensors.windows, locations, columns)
     routes = routes.view(-1).view(torch.int32).view(len(locations), 3, wire.choices).long()
     return torch.nn.functional.pad(routes, (0, top_k - wire.choices), value=-1)
 
 
-def _store_routes(tensors: Rows, choices: _Choices, writes_row: Tensor) -> None:
+def _store_routes(tensors: PassTensors, choices: _Choices, writes_row: Tensor) -> None:
     """Write the routes into the arena rows of the choices that are set in `writes_row` [N, K]."""
     wire = tensors.wire
-    columns = slice(wire.routes_at, wire.routes_at + 12 * wire.choices)
+    columns = slice(wire.routes_offset, wire.routes_offset + 12 * wire.choices)
     arena_routes = tensors.arena[:, columns].view(torch.int32)
     routes = torch.stack([choices.expert, choices.expert_place, choices.gpu_place], dim=1).int()
     item, k = writes_row.nonzero(as_tuple=True)

@@ -21,13 +21,13 @@ from torch import Tensor
 
 from nimble_kernels.compiler import tl, triton
 
-SETS = 5  # the kernel has room for 8
-SUMMARY = 3 * SETS
+SUMMARY_SETS = 5  # the kernel has room for 8
+SUMMARY_LENGTH = 3 * SUMMARY_SETS
 _MAX_TILE_COUNTS = 2048  # the counts that a program loads at a time
 _MAX_TILE_LISTS = 64
 
 
-class Records(NamedTuple):
+class RecordSpec(NamedTuple):
     """Which counts go into each record. It is the same in every call.
 
     Attributes:
@@ -132,7 +132,7 @@ def _pack_counts(
             tl.store(summary + 2 * NUM_SETS, non_empty[None, :], mask=mask)
 
 
-def pack_counts(counts: Tensor, header: Tensor, records: Records) -> tuple[Tensor, Tensor]:
+def pack_counts(counts: Tensor, header: Tensor, records: RecordSpec) -> tuple[Tensor, Tensor]:
     """Write this rank's records for the count gather.
 
     Args:
@@ -158,7 +158,7 @@ def pack_counts(counts: Tensor, header: Tensor, records: Records) -> tuple[Tenso
         rows_before,
         num_records,
         header.shape[0],
-        SETS,
+        SUMMARY_SETS,
         records.experts,
         num_lists,
         num_blocks,
@@ -168,12 +168,12 @@ def pack_counts(counts: Tensor, header: Tensor, records: Records) -> tuple[Tenso
 
 
 def pack_counts_reference(
-    counts: Tensor, header: Tensor, records: Records
+    counts: Tensor, header: Tensor, records: RecordSpec
 ) -> tuple[Tensor, Tensor]:
     """Do what `pack_counts` does, in plain torch."""
     running = counts.cumsum(1, dtype=torch.int32)
     totals = running[:, -1]
-    set_ids = torch.arange(SETS, device=counts.device)
+    set_ids = torch.arange(SUMMARY_SETS, device=counts.device)
     lengths = totals * (records.sets >> set_ids[:, None] & 1)
     summary = torch.cat([lengths.sum(1), lengths.amax(1), (lengths > 0).sum(1)]).int()
     parts = []

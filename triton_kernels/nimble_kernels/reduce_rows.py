@@ -18,7 +18,7 @@ from nimble_kernels.routing_weights import (
     gather_weights,
     gather_weights_reference,
 )
-from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, Launch, RowMap, Rows, Step
+from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, ItemRange, Launch, PassTensors, RowMap
 from nimble_kernels.tags import check_slot_tags, check_stamps, reduce_tags_reference, tag_pointer
 from nimble_kernels.views import as_bytes, as_integers, rows_in_cache
 from nimble_kernels.windows import (
@@ -44,7 +44,7 @@ def can_sum(dtype: torch.dtype) -> bool:
     return dtype in SUM_DTYPES or dtype in _UNSIGNED_DTYPES or dtype in _REFERENCE_DTYPES
 
 
-def accumulator(dtype: torch.dtype) -> torch.dtype:
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return the dtype in which rows are weighted and added: fp32 for floats under 64 bits."""
     return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
 
@@ -137,14 +137,14 @@ def _reduce_rows(
             )
 
 
-def reduce_rows(tensors: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
+def reduce_rows(tensors: PassTensors, row_map: RowMap, scales: Tensor | None) -> Launch:
     """Prepare the launches of one pass from the experts back to the tokens.
 
     Args:
         tensors: The kernel reads `expert_rows` and `expert_weights`, writes `tokens` and `weights`,
             and both reads and writes the arena. A choice with no expert gets the weight 0.
         row_map: The slots, as the forward dispatch filled them.
-        scales: [R] in `accumulator(tensors.tokens.dtype)`, or None. Each of the experts' rows
+        scales: [R] in `accumulator_dtype(tensors.tokens.dtype)`, or None. Each of the experts' rows
             is multiplied by its scale as it is read.
 
     Returns:
@@ -171,7 +171,7 @@ def reduce_rows(tensors: Rows, row_map: RowMap, scales: Tensor | None) -> Launch
         expert_weights,
         *row_map,
         scales,
-        wire.routes_at,
+        wire.routes_offset,
         wire.weights_offset,
         wire.row_bytes,
         wire.choices,
@@ -181,7 +181,7 @@ def reduce_rows(tensors: Rows, row_map: RowMap, scales: Tensor | None) -> Launch
         tile,
     )
 
-    def launch(step: Step) -> None:
+    def launch(step: ItemRange) -> None:
         first_item, num_items, _, _ = step
         item_stride = 1 if windows is None else token_stride(num_items)
         _reduce_rows[num_items * num_tiles,](
@@ -191,7 +191,7 @@ def reduce_rows(tensors: Rows, row_map: RowMap, scales: Tensor | None) -> Launch
     return launch
 
 
-def reduce_rows_reference(tensors: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
+def reduce_rows_reference(tensors: PassTensors, row_map: RowMap, scales: Tensor | None) -> Launch:
     """Do what `reduce_rows` does, in plain torch, for every dtype that `can_sum`."""
     if tensors.tokens.dtype in _UNSIGNED_DTYPES:
         tensors = tensors._replace(
@@ -199,9 +199,9 @@ def reduce_rows_reference(tensors: Rows, row_map: RowMap, scales: Tensor | None)
         )
     hidden, dtype = tensors.tokens.shape[1], tensors.tokens.dtype
     tokens = as_bytes(tensors.tokens).view(-1, hidden * dtype.itemsize)
-    batch_rows = rows_in_cache(hidden * accumulator(dtype).itemsize)
+    batch_rows = rows_in_cache(hidden * accumulator_dtype(dtype).itemsize)
 
-    def launch(step: Step) -> None:
+    def launch(step: ItemRange) -> None:
         items = row_map.slots[step.first_item : step.first_item + step.items].long()
         for batch in items.split(batch_rows):
             slots, location = batch[:, :-1], batch[:, -1]
@@ -216,10 +216,10 @@ def reduce_rows_reference(tensors: Rows, row_map: RowMap, scales: Tensor | None)
     return launch
 
 
-def _sum_slots(tensors: Rows, slots: Tensor, scales: Tensor | None) -> Tensor:
+def _sum_slots(tensors: PassTensors, slots: Tensor, scales: Tensor | None) -> Tensor:
     """Sum the rows in `slots` [N, K] int64, and return the sums as [N, payload bytes] uint8."""
     hidden, row_dtype = tensors.tokens.shape[1], tensors.tokens.dtype
-    sum_dtype = accumulator(row_dtype)
+    sum_dtype = accumulator_dtype(row_dtype)
     payloads = tensors.arena[:, : hidden * row_dtype.itemsize]
     total, partial_sum = tensors.tokens.new_zeros(2, len(slots), hidden, dtype=sum_dtype)
     for slot in slots.T:

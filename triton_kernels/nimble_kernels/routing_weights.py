@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nimble_kernels.compiler import tl, triton
-from nimble_kernels.row_map import TO_EXPERT, Rows
+from nimble_kernels.row_map import TO_EXPERT, PassTensors
 from nimble_kernels.views import as_bytes
 from nimble_kernels.windows import load_rows, store_rows
 
@@ -87,7 +87,7 @@ def gather_weights(
         tl.store(row_weights + k, weight, mask=k < CHOICES)
 
 
-def scatter_weights_reference(tensors: Rows, order: Tensor, items: Tensor) -> None:
+def scatter_weights_reference(tensors: PassTensors, order: Tensor, items: Tensor) -> None:
     """Do what `scatter_weights` does, for `items` [N, K + 1] int64 from `RowMap.slots`."""
     token_weights, arena_weights, expert_weights = weights_as_bytes(tensors)
     slots, location = items[:, :-1], items[:, -1]
@@ -107,7 +107,7 @@ def scatter_weights_reference(tensors: Rows, order: Tensor, items: Tensor) -> No
         arena_weights[slots[to_arena] >> 2] = weight[to_arena][:, None]
 
 
-def gather_weights_reference(tensors: Rows, order: Tensor, items: Tensor) -> None:
+def gather_weights_reference(tensors: PassTensors, order: Tensor, items: Tensor) -> None:
     """Do what `gather_weights` does, for `items` [N, K + 1] int64 from `RowMap.slots`."""
     token_weights, arena_weights, expert_weights = weights_as_bytes(tensors)
     wire = tensors.wire
@@ -126,7 +126,7 @@ def gather_weights_reference(tensors: Rows, order: Tensor, items: Tensor) -> Non
     store_rows(tensors.arena, tensors.windows, location[~is_token], wire.weights_offset, returned)
 
 
-def weights_as_bytes(tensors: Rows) -> tuple[Tensor, Tensor, Tensor]:
+def weights_as_bytes(tensors: PassTensors) -> tuple[Tensor, Tensor, Tensor]:
     """View the weights of a pass that carries them as uint8, with one weight's bytes last.
 
     Returns:

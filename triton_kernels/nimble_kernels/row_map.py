@@ -51,13 +51,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from nimble_kernels.windows import Windows
+from nimble_kernels.windows import MappedWindows
 
 # The flags of a slot. Triton code writes them as literals and names them in a comment, because
 # Triton compares every global that a kernel reads at each launch.
 TO_EXPERT = 1
 NEW_SUM = 2
-MOST_ROWS = 1 << 29  # the number of rows that a slot can address
+MAX_SLOT_ROWS = 1 << 29  # the number of rows that a slot can address
 
 
 class RowMap(NamedTuple):
@@ -89,7 +89,7 @@ class WireFormat(NamedTuple):
     """
 
     payload: int
-    routes_at: int
+    routes_offset: int
     weights_offset: int
     row_bytes: int
     choices: int
@@ -108,14 +108,14 @@ def wire_format(payload: int, choices: int, weight_bytes: int, routes: bool) -> 
     Returns:
         The offsets of a row's parts, and its length.
     """
-    routes_at = _round_up(payload, 16)
+    routes_offset = _round_up(payload, 16)
     routes_bytes = 12 * choices if routes else 4
-    weights_offset = _round_up(routes_at + routes_bytes, weight_bytes or 1)
+    weights_offset = _round_up(routes_offset + routes_bytes, weight_bytes or 1)
     row_bytes = _round_up(weights_offset + choices * weight_bytes, 16)
-    return WireFormat(payload, routes_at, weights_offset, row_bytes, choices)
+    return WireFormat(payload, routes_offset, weights_offset, row_bytes, choices)
 
 
-class Rows(NamedTuple):
+class PassTensors(NamedTuple):
     """What the row kernels read and write in one pass.
 
     scatter_rows reads the tokens' side and writes the experts' side. reduce_rows does the opposite.
@@ -139,10 +139,10 @@ class Rows(NamedTuple):
     weights: Tensor | None = None
     expert_weights: Tensor | None = None
     tag: int = 0
-    windows: Windows | None = None
+    windows: MappedWindows | None = None
 
 
-class Step(NamedTuple):
+class ItemRange(NamedTuple):
     """The consecutive items that one launch of a row kernel handles: one step of an exchange.
 
     Attributes:
@@ -160,7 +160,7 @@ class Step(NamedTuple):
 
 
 # What scatter_rows and reduce_rows return: a function that runs the kernel on one step's items.
-Launch = Callable[[Step], None]
+Launch = Callable[[ItemRange], None]
 
 
 def _round_up(length: int, multiple: int) -> int:

@@ -14,7 +14,7 @@ from nimble_kernels.compiler import next_power_of_2, tl, triton
 from nimble_kernels.count_routes import token_stride
 from nimble_kernels.device_helpers import only_if
 from nimble_kernels.fill_slots import (
-    Links,
+    SlotInputs,
     fill_item_slots,
     fill_slots_reference,
     find_segment,
@@ -26,7 +26,7 @@ from nimble_kernels.routing_weights import (
     scatter_weights,
     scatter_weights_reference,
 )
-from nimble_kernels.row_map import TO_EXPERT, Launch, RowMap, Rows, Step
+from nimble_kernels.row_map import TO_EXPERT, ItemRange, Launch, PassTensors, RowMap
 from nimble_kernels.tags import check_stamps, scatter_tag, scatter_tags_reference
 from nimble_kernels.views import as_bytes, as_integers, as_words, rows_in_cache
 from nimble_kernels.windows import (
@@ -195,7 +195,9 @@ def _scatter_rows(
         )
 
 
-def scatter_rows(tensors: Rows, row_map: RowMap, slot_inputs: Links | None, fp8: bool) -> Launch:
+def scatter_rows(
+    tensors: PassTensors, row_map: RowMap, slot_inputs: SlotInputs | None, fp8: bool
+) -> Launch:
     """Prepare the launches of one pass from the tokens to the experts.
 
     The arguments that all steps share are built once here, to keep each launch cheap for the host.
@@ -229,7 +231,7 @@ def scatter_rows(tensors: Rows, row_map: RowMap, slot_inputs: Links | None, fp8:
         expert_weights,
         *row_map,
         *(_NO_SLOT_INPUTS if slot_inputs is None else _slot_arguments(slot_inputs, num_tokens)),
-        wire.routes_at,
+        wire.routes_offset,
         wire.weights_offset,
         wire.row_bytes,
         wire.choices,
@@ -240,7 +242,7 @@ def scatter_rows(tensors: Rows, row_map: RowMap, slot_inputs: Links | None, fp8:
         torch.finfo(tokens.dtype).max if fp8 else 0,
     )
 
-    def launch(step: Step) -> None:
+    def launch(step: ItemRange) -> None:
         first_item, num_items, first_segment, end_segment = step
         item_stride = 1 if windows is None else token_stride(num_items)
         _scatter_rows[num_items,](
@@ -250,7 +252,7 @@ def scatter_rows(tensors: Rows, row_map: RowMap, slot_inputs: Links | None, fp8:
     return launch
 
 
-def _slot_arguments(inputs: Links, num_tokens: int) -> tuple:
+def _slot_arguments(inputs: SlotInputs, num_tokens: int) -> tuple:
     """Return the kernel's arguments from `expert_ids` to `SEGMENT_WIDTH`."""
     return (
         inputs.expert_ids,
@@ -270,11 +272,11 @@ def _slot_arguments(inputs: Links, num_tokens: int) -> tuple:
 
 
 def scatter_rows_reference(
-    tensors: Rows, row_map: RowMap, slot_inputs: Links | None, fp8: bool
+    tensors: PassTensors, row_map: RowMap, slot_inputs: SlotInputs | None, fp8: bool
 ) -> Launch:
     """Do what `scatter_rows` does, in plain torch."""
 
-    def launch(step: Step) -> None:
+    def launch(step: ItemRange) -> None:
         if slot_inputs is not None:
             fill_slots_reference(tensors, row_map, slot_inputs, step)
         copy_items_reference(tensors, row_map, step, fp8)
@@ -285,7 +287,7 @@ def scatter_rows_reference(
     return launch
 
 
-def copy_items_reference(tensors: Rows, row_map: RowMap, step: Step, fp8: bool) -> None:
+def copy_items_reference(tensors: PassTensors, row_map: RowMap, step: ItemRange, fp8: bool) -> None:
     """Copy the payloads and weights of one step's items to their slots, which are filled."""
     items = row_map.slots[step.first_item : step.first_item + step.items].long()
     token_bytes = tensors.tokens.shape[1] * tensors.tokens.element_size()
@@ -295,7 +297,7 @@ def copy_items_reference(tensors: Rows, row_map: RowMap, step: Step, fp8: bool) 
             scatter_weights_reference(tensors, row_map.order, batch)
 
 
-def _scatter_payloads_reference(tensors: Rows, items: Tensor, fp8: bool) -> None:
+def _scatter_payloads_reference(tensors: PassTensors, items: Tensor, fp8: bool) -> None:
     """Copy the payloads of `items`, which are [N, K + 1] int64 from `RowMap.slots`."""
     hidden, dtype = tensors.tokens.shape[1], tensors.tokens.dtype
     tokens = as_bytes(tensors.tokens).view(-1, hidden * dtype.itemsize)

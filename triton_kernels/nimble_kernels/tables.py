@@ -10,8 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nimble_kernels.views import aligned, as_bytes, bytes_per_row, rows_in_cache  # noqa: F401
-
 
 def stack_records(dtype: np.dtype, parts: Sequence[tuple]) -> np.ndarray:
     """Build a structured array from several runs of records.
@@ -79,7 +77,7 @@ def download(tensor: Tensor) -> np.ndarray:
     return host.copy_(tensor).numpy()
 
 
-def stretches(starts: np.ndarray, lengths: np.ndarray, device: torch.device) -> Tensor:
+def concat_ranges(starts: np.ndarray, lengths: np.ndarray, device: torch.device) -> Tensor:
     """Concatenate `arange(start, start + length)` for each pair, without making the host wait.
 
     Args:

@@ -22,9 +22,9 @@ from torch import Tensor
 
 from nimble_kernels.compiler import tl, triton
 from nimble_kernels.routing_weights import weights_as_bytes
-from nimble_kernels.row_map import TO_EXPERT, Rows
+from nimble_kernels.row_map import TO_EXPERT, PassTensors
 from nimble_kernels.views import as_bytes, bytes_per_row
-from nimble_kernels.windows import Windows, load_rows, store_rows
+from nimble_kernels.windows import MappedWindows, load_rows, store_rows
 
 _NAN_BYTE = 0xFF
 
@@ -89,14 +89,14 @@ def check_slot_tags(
     return tl.min(tl.where(found == tag, 0, -1))
 
 
-def stamps_differ(windows: Windows | None, tag: int) -> bool:
+def stamps_differ(windows: MappedWindows | None, tag: int) -> bool:
     """Return whether any window's stamp is not `tag`. On a GPU this makes the host wait."""
     if windows is None or windows.stamps is None:
         return False
     return bool((windows.stamps != tag).any())
 
 
-def scatter_tags_reference(tensors: Rows, items: Tensor) -> None:
+def scatter_tags_reference(tensors: PassTensors, items: Tensor) -> None:
     """After a scatter: tag the copies, and overwrite those of items with a wrong tag with NaN.
 
     Args:
@@ -105,7 +105,7 @@ def scatter_tags_reference(tensors: Rows, items: Tensor) -> None:
     """
     wire, tag = tensors.wire, tensors.tag
     slots, location = items[:, :-1], items[:, -1:]
-    columns = slice(wire.routes_at, wire.routes_at + 4)
+    columns = slice(wire.routes_offset, wire.routes_offset + 4)
     found = load_rows(tensors.arena, tensors.windows, location[:, 0].clamp(min=0), columns)
     has_wrong_tag = (location >= 0) & (found.view(torch.int32) != tag)
     is_invalid = (slots >= 0) & (has_wrong_tag | stamps_differ(tensors.windows, tag))
@@ -124,7 +124,7 @@ def scatter_tags_reference(tensors: Rows, items: Tensor) -> None:
         arena_weights[invalid_arena_rows] = _NAN_BYTE
 
 
-def reduce_tags_reference(tensors: Rows, items: Tensor) -> None:
+def reduce_tags_reference(tensors: PassTensors, items: Tensor) -> None:
     """After a reduction: tag the sums, and overwrite those that met a wrong tag with NaN.
 
     Args:
@@ -138,7 +138,7 @@ def reduce_tags_reference(tensors: Rows, items: Tensor) -> None:
     is_invalid |= stamps_differ(tensors.windows, tag)
     is_row = location >= 0
     store = partial(store_rows, tensors.arena, tensors.windows)
-    store(location[is_row], wire.routes_at, torch.where(is_invalid[is_row], ~tag, tag).int())
+    store(location[is_row], wire.routes_offset, torch.where(is_invalid[is_row], ~tag, tag).int())
 
     invalid_tokens = -1 - location[is_invalid & ~is_row]
     invalid_rows = location[is_invalid & is_row]
@@ -151,6 +151,6 @@ def reduce_tags_reference(tensors: Rows, items: Tensor) -> None:
         store(invalid_rows, wire.weights_offset, nans)
 
 
-def _arena_tags(tensors: Rows) -> Tensor:
+def _arena_tags(tensors: PassTensors) -> Tensor:
     """View each arena row's tag, as [rows] int32."""
-    return tensors.arena.view(torch.int32)[:, tensors.wire.routes_at // 4]
+    return tensors.arena.view(torch.int32)[:, tensors.wire.routes_offset // 4]

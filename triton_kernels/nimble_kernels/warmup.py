@@ -7,19 +7,19 @@ import numpy as np
 import torch
 
 from nimble_kernels.backend import HOST, Kernels
-from nimble_kernels.copy_segments import SEGMENT, Segments
-from nimble_kernels.count_routes import Lists
-from nimble_kernels.fill_slots import SEGMENT_HEAD, Links, segments_offset
+from nimble_kernels.copy_segments import BYTE_SEGMENT, ByteSegments
+from nimble_kernels.count_routes import TokenLists
+from nimble_kernels.fill_slots import SEGMENT_HEAD, SlotInputs, segments_offset
 from nimble_kernels.fp8 import fp8_row_bytes
-from nimble_kernels.pack_counts import SUMMARY, Records
-from nimble_kernels.reduce_rows import accumulator
-from nimble_kernels.row_map import RowMap, Rows, Step, wire_format
-from nimble_kernels.windows import Windows
+from nimble_kernels.pack_counts import SUMMARY_LENGTH, RecordSpec
+from nimble_kernels.reduce_rows import accumulator_dtype
+from nimble_kernels.row_map import ItemRange, PassTensors, RowMap, wire_format
+from nimble_kernels.windows import MappedWindows
 
 
 def warm_row_kernels(
     kernels: Kernels,
-    slot_inputs: Links,
+    slot_inputs: SlotInputs,
     tokens: torch.Tensor,
     weights: torch.Tensor,
     dedup: bool,
@@ -44,20 +44,20 @@ def warm_row_kernels(
     table = int32_zeros(segments_offset(slot_inputs) + slot_inputs.segment_width)
     slot_inputs = slot_inputs._replace(table=table)
     row_map = RowMap(int32_zeros(1, top_k + 1), int32_zeros(1, top_k))
-    step = Step(first_item=0, items=1, first_segment=0, end_segment=1)
+    step = ItemRange(first_item=0, items=1, first_segment=0, end_segment=1)
 
-    def make_tensors(*, with_weights: bool, with_routes: bool = False) -> Rows:
+    def make_tensors(*, with_weights: bool, with_routes: bool = False) -> PassTensors:
         payload = fp8_row_bytes(hidden) if fp8 and with_routes else tokens.nbytes
         weight_bytes = weights.element_size() if with_weights else 0
         wire = wire_format(payload, top_k if dedup else 1, weight_bytes, with_routes)
         arena = tokens.new_zeros(1, wire.row_bytes, dtype=torch.uint8)
-        tensors = Rows(tokens, arena, torch.zeros_like(tokens), wire)
+        tensors = PassTensors(tokens, arena, torch.zeros_like(tokens), wire)
         if with_weights:
             tensors = tensors._replace(weights=weights, expert_weights=weights.new_zeros(1))
         if windows:  # the arena stands in for every window
             pointers = arena.new_full((windows,), arena.data_ptr(), dtype=torch.int64)
             stamps = None if with_routes else int32_zeros(windows)
-            mapped = Windows([arena[0]] * windows, pointers, stamps)
+            mapped = MappedWindows([arena[0]] * windows, pointers, stamps)
             tensors = tensors._replace(windows=mapped)
         return tensors
 
@@ -67,7 +67,7 @@ def warm_row_kernels(
     kernels.reduce_rows(make_tensors(with_weights=False), row_map, None)(step)
     if tokens.is_floating_point():
         # Combine's backward, a weighted combine, dispatch's backward, and the weights' gradient.
-        scales = tokens.new_zeros(1, dtype=accumulator(tokens.dtype))
+        scales = tokens.new_zeros(1, dtype=accumulator_dtype(tokens.dtype))
         kernels.scatter_rows(make_tensors(with_weights=False), row_map, None, False)(step)
         kernels.reduce_rows(make_tensors(with_weights=False), row_map, scales)(step)
         kernels.reduce_rows(make_tensors(with_weights=True), row_map, None)(step)
@@ -79,10 +79,12 @@ def warm_host_kernels() -> None:
     zero = torch.zeros(1, dtype=torch.int32)
     zeros = zero.new_zeros
     expert_ids = torch.full((1, 2), -1)
-    counts, places = HOST.count_routes(expert_ids, Lists(keys=zero, ranges=zeros(3, 4)), 1)
-    records = Records(starts=zeros(2, 3), lists=zero, sets=zeros(3), experts=0, length=1 + SUMMARY)
+    counts, places = HOST.count_routes(expert_ids, TokenLists(keys=zero, ranges=zeros(3, 4)), 1)
+    records = RecordSpec(
+        starts=zeros(2, 3), lists=zero, sets=zeros(3), experts=0, length=1 + SUMMARY_LENGTH
+    )
     _, rows_before = HOST.pack_counts(counts, zero, records)
-    slot_inputs = Links(
+    slot_inputs = SlotInputs(
         expert_ids=expert_ids,
         keys=zero,
         places=places,
@@ -96,5 +98,5 @@ def warm_host_kernels() -> None:
         tokens = torch.zeros(1, 2, dtype=dtype)
         warm_row_kernels(HOST, slot_inputs, tokens, torch.zeros(1, 2), dedup=True, fp8=False)
     data = torch.zeros(2, dtype=torch.uint8)
-    one_byte = np.array([(0, 0, 0, 0, 1, 1)], SEGMENT)
-    HOST.copy_segments(data, data, data, Segments(one_byte, 1, data.device), 0)
+    one_byte = np.array([(0, 0, 0, 0, 1, 1)], BYTE_SEGMENT)
+    HOST.copy_segments(data, data, data, ByteSegments(one_byte, 1, data.device), 0)

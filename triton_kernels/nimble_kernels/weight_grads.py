@@ -44,7 +44,7 @@ def weight_grads(grads: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     Args:
         grads: [R, H], the gradient of the product. It is overwritten with the gradient of `rows`.
         rows: [R, H], in the dtype of `grads`.
-        weights: [R], in `accumulator(rows.dtype)`.
+        weights: [R], in `accumulator_dtype(rows.dtype)`.
 
     Returns:
         [R] in the dtype of `weights`: their gradient.

@@ -22,7 +22,7 @@ MAX_WINDOWS = 1 << (31 - ROW_BITS)
 _ROW_BITS, _ROW_MASK = map(tl.constexpr or int, (ROW_BITS, WINDOW_ROWS - 1))
 
 
-class Windows(NamedTuple):
+class MappedWindows(NamedTuple):
     """The windows of one node, as one rank has mapped them.
 
     Attributes:
@@ -72,7 +72,7 @@ def is_padding(item_slots: tl.tensor, K: tl.constexpr, PADDED_K: tl.constexpr) -
     return (tl.max(slots) < 0) & (tl.load(item_slots + K) >= 0)
 
 
-def window_arguments(windows: Windows | None) -> tuple[Tensor | None, Tensor | None, int]:
+def window_arguments(windows: MappedWindows | None) -> tuple[Tensor | None, Tensor | None, int]:
     """Return the row kernels' arguments `pointers`, `stamps` and `NUM_WINDOWS`."""
     if windows is None:
         return None, None, 0
@@ -83,7 +83,7 @@ def as_arena(buffer: Tensor, row_bytes: int) -> Tensor:
     """View a window as rows.
 
     Args:
-        buffer: [any] uint8, one of `Windows.buffers`.
+        buffer: [any] uint8, one of `MappedWindows.buffers`.
         row_bytes: The length of a row in this pass.
 
     Returns:
@@ -93,7 +93,9 @@ def as_arena(buffer: Tensor, row_bytes: int) -> Tensor:
     return buffer[: num_rows * row_bytes].view(num_rows, row_bytes)
 
 
-def load_rows(arena: Tensor, windows: Windows | None, locations: Tensor, columns: slice) -> Tensor:
+def load_rows(
+    arena: Tensor, windows: MappedWindows | None, locations: Tensor, columns: slice
+) -> Tensor:
     """Copy some bytes out of the rows at `locations`, for the torch references.
 
     Args:
@@ -114,7 +116,7 @@ def load_rows(arena: Tensor, windows: Windows | None, locations: Tensor, columns
 
 
 def store_rows(
-    arena: Tensor, windows: Windows | None, locations: Tensor, offset: int, values: Tensor
+    arena: Tensor, windows: MappedWindows | None, locations: Tensor, offset: int, values: Tensor
 ) -> None:
     """Write values into the rows at `locations`, for the torch references.
 
@@ -137,7 +139,7 @@ def store_rows(
 
 
 def _group_by_window(
-    arena: Tensor, windows: Windows, locations: Tensor
+    arena: Tensor, windows: MappedWindows, locations: Tensor
 ) -> list[tuple[Tensor, Tensor]]:
     """Return each window that `locations` refer to, as rows, with a mask of its locations."""
     window_ids = locations >> ROW_BITS

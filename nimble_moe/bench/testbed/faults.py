@@ -19,7 +19,7 @@ from pyroute2 import IPRoute, NetlinkError
 from nimble_moe.bench.testbed import shaping
 from nimble_moe.bench.testbed.namespaces import in_network
 from nimble_moe.bench.testbed.wiring import Cable
-from nimble_moe.errors import NimbleError, unknown
+from nimble_moe.errors import NimbleError, unknown_name_error
 
 CONTROL_VARIABLE = "NIMBLE_TESTBED_CONTROL"  # holds the file descriptor of a rank's socket
 _MAX_MESSAGE_BYTES = 1 << 16
@@ -56,7 +56,7 @@ class Fault(NamedTuple):
             NimbleError: The cable is not among `links`, or a fraction is out of range.
         """
         if self.link not in links:
-            raise unknown("link", self.link, links)
+            raise unknown_name_error("link", self.link, links)
         if not (0.001 <= self.rate <= 1 and 0 <= self.background < 1 and 0 <= self.loss < 1):
             raise NimbleError(
                 f"{self} is out of range. Give a rate from 0.001 to 1, and a background and a loss "

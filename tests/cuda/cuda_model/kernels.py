@@ -12,9 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from nimble_kernels import HOST, Kernels, backend
-from nimble_kernels.copy_segments import Segments
-from nimble_kernels.row_map import TO_EXPERT, RowMap, Rows, Step
-from nimble_kernels.scatter_rows import Launch
+from nimble_kernels.copy_segments import ByteSegments
+from nimble_kernels.row_map import TO_EXPERT, ItemRange, Launch, PassTensors, RowMap
 from nimble_kernels.windows import WINDOW_ROWS
 from tests.cuda.cuda_model import memory
 from tests.cuda.cuda_model.memory import Part, tensors_in, unchecked
@@ -44,9 +43,9 @@ def _byte_ranges(tensor: Tensor, offsets: np.ndarray, lengths: np.ndarray | int)
 
 
 def _copy_segments(
-    source: Tensor, arena: Tensor, target: Tensor, segments: Segments, step: int
+    source: Tensor, arena: Tensor, target: Tensor, segments: ByteSegments, step: int
 ) -> None:
-    table = segments.table[segments.first[step] : segments.first[step + 1]]
+    table = segments.table[segments.step_starts[step] : segments.step_starts[step + 1]]
     if len(table):
         with unchecked():
             HOST.copy_segments(source, arena, target, segments, step)
@@ -61,7 +60,7 @@ def _copy_segments(
         _launch("copy_segments", [*reads, segments.on_device], writes)
 
 
-def _arena_rows(rows: Rows, row_map: RowMap, step: Step) -> tuple[Part, Part]:
+def _arena_rows(rows: PassTensors, row_map: RowMap, step: ItemRange) -> tuple[Part, Part]:
     """Return the arena rows that hold a step's items, and the rows that their slots point to."""
     with unchecked():
         items = row_map.slots.numpy()[step.first_item : step.first_item + step.items]
@@ -75,13 +74,13 @@ def _arena_rows(rows: Rows, row_map: RowMap, step: Step) -> tuple[Part, Part]:
 
 
 def _row_kernel(
-    prepare: Callable[..., Launch], rows: Rows, row_map: RowMap, *arguments: Any
+    prepare: Callable[..., Launch], rows: PassTensors, row_map: RowMap, *arguments: Any
 ) -> Launch:
-    """Wrap reduce_rows or scatter_rows. Given `Links`, scatter_rows also writes the slots."""
+    """Wrap reduce_rows or scatter_rows. Given `SlotInputs`, scatter_rows also writes the slots."""
     with unchecked():
         run = prepare(rows, row_map, *arguments)
 
-    def launch(step: Step) -> None:
+    def launch(step: ItemRange) -> None:
         with unchecked():
             run(step)
         own, onward = _arena_rows(rows, row_map, step)

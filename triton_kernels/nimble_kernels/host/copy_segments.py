@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from nimble_kernels.copy_segments import Segments
+from nimble_kernels.copy_segments import ByteSegments
 from nimble_kernels.host.arrays import as_array, copy_array
 from nimble_kernels.host.jit import compiled
 
@@ -23,9 +23,9 @@ def _copy_segments(
 
 
 def copy_segments(
-    source: Tensor, arena: Tensor, target: Tensor, segments: Segments, step: int
+    source: Tensor, arena: Tensor, target: Tensor, segments: ByteSegments, step: int
 ) -> None:
     """Make the copies of one step of an exchange."""
-    table = segments.table[segments.first[step] : segments.first[step + 1]]
+    table = segments.table[segments.step_starts[step] : segments.step_starts[step + 1]]
     if len(table):
         _copy_segments(*(as_array(tensor, np.uint8) for tensor in (source, arena, target)), table)

@@ -4,18 +4,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nimble_kernels.count_routes import EXPERT, Lists, token_stride
+from nimble_kernels.count_routes import EXPERT, TokenLists, token_stride
 from nimble_kernels.host.arrays import as_array
 from nimble_kernels.host.jit import compiled
-from nimble_kernels.pack_counts import SETS, SUMMARY, Records
+from nimble_kernels.pack_counts import SUMMARY_LENGTH, SUMMARY_SETS, RecordSpec
 
-_FIRST_KEY, _END_KEY, _LEVEL, _DISTINCT = range(4)  # the columns of `Lists.ranges`
-_FIRST_ENTRY, _FIRST_EXPERT = 1, 2  # columns of `Records.starts`
+_FIRST_KEY, _END_KEY, _LEVEL, _DISTINCT = range(4)  # the columns of `TokenLists.ranges`
+_FIRST_ENTRY, _FIRST_EXPERT = 1, 2  # columns of `RecordSpec.starts`
 
 
 @compiled
 def key_of(expert: int, keys: np.ndarray) -> int:
-    """Return the key of an expert id, as described at `Lists.keys`."""
+    """Return the key of an expert id, as described at `TokenLists.keys`."""
     return keys[expert] if 0 <= expert < len(keys) else len(keys) + (expert == -1)
 
 
@@ -50,7 +50,7 @@ def _count_routes(
     return counts, places
 
 
-def count_routes(expert_ids: Tensor, lists: Lists, blocks: int) -> tuple[Tensor, Tensor]:
+def count_routes(expert_ids: Tensor, lists: TokenLists, blocks: int) -> tuple[Tensor, Tensor]:
     """Count the rows of each list, and return `counts` and `places`."""
     counts, places = _count_routes(
         as_array(expert_ids, np.int64),
@@ -74,16 +74,16 @@ def _pack_counts(
 ) -> tuple[np.ndarray, np.ndarray]:
     rows_before = np.empty(counts.shape, np.int32)
     totals = np.zeros(len(counts), np.int32)
-    summary = np.zeros(SUMMARY, np.int32)
+    summary = np.zeros(SUMMARY_LENGTH, np.int32)
     for i in range(len(counts)):
         for block in range(counts.shape[1]):
             rows_before[i, block] = totals[i]
             totals[i] += counts[i, block]
-        for set_id in range(SETS):
+        for set_id in range(SUMMARY_SETS):
             rows = totals[i] * (sets[i] >> set_id & 1)
             summary[set_id] += rows
-            summary[SETS + set_id] = max(summary[SETS + set_id], rows)
-            summary[2 * SETS + set_id] += rows > 0
+            summary[SUMMARY_SETS + set_id] = max(summary[SUMMARY_SETS + set_id], rows)
+            summary[2 * SUMMARY_SETS + set_id] += rows > 0
 
     packed = np.empty(length, np.int32)
     written = 0
@@ -100,7 +100,7 @@ def _pack_counts(
     return packed, rows_before
 
 
-def pack_counts(counts: Tensor, header: Tensor, records: Records) -> tuple[Tensor, Tensor]:
+def pack_counts(counts: Tensor, header: Tensor, records: RecordSpec) -> tuple[Tensor, Tensor]:
     """Write the records of the count gather, and return `packed` and `rows_before`."""
     packed, rows_before = _pack_counts(
         counts.numpy(),

@@ -17,20 +17,20 @@ from nimble_kernels.fill_slots import (
     SOURCE_COLUMN,
     START_COLUMN,
     TOKENS,
-    Links,
+    SlotInputs,
     segments_offset,
 )
 from nimble_kernels.host.arrays import as_array
 from nimble_kernels.host.counts import key_of
 from nimble_kernels.host.jit import compiled
 from nimble_kernels.host.windows import row_at, window_pointers
-from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, Launch, RowMap, Rows, Step
+from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, ItemRange, Launch, PassTensors, RowMap
 
 # The rows of `choices`: the three parts of a route, the arena row that the choice goes to, and the
 # partial sum that it belongs to.
 _EXPERT, _EXPERT_PLACE, _GPU_PLACE, _ARENA_ROW, _SUM_ID = range(5)
 _NOWHERE, _LOCAL_EXPERT = -1, -2  # the values of _ARENA_ROW for a choice that goes to no arena row
-_GPU_TARGET, _GPU_SUM_ID, _GPU_LOCAL_INDEX = range(3)  # the columns of `Links.gpus`
+_GPU_TARGET, _GPU_SUM_ID, _GPU_LOCAL_INDEX = range(3)  # the columns of `SlotInputs.gpus`
 
 
 @compiled
@@ -157,7 +157,7 @@ def _fill_slots(
                             arena[choices[_ARENA_ROW, j], column] = value
 
 
-def fill_slots(tensors: Rows, row_map: RowMap, inputs: Links) -> Launch:
+def fill_slots(tensors: PassTensors, row_map: RowMap, inputs: SlotInputs) -> Launch:
     """Return a function that fills the slots of one step's items."""
     table = inputs.table.numpy()
     segments = table[segments_offset(inputs) :].reshape(-1, inputs.segment_width)
@@ -174,13 +174,13 @@ def fill_slots(tensors: Rows, row_map: RowMap, inputs: Links) -> Launch:
         input_arrays,
         as_array(tensors.arena, np.int32),
         window_pointers(tensors),
-        tensors.wire.routes_at // 4,
+        tensors.wire.routes_offset // 4,
         tensors.wire.choices,
         row_map.slots.numpy(),
         row_map.order.numpy(),
     )
 
-    def launch(step: Step) -> None:
+    def launch(step: ItemRange) -> None:
         step_segments = segments[step.first_segment : step.end_segment]
         _fill_slots(*pass_arguments, step_segments, step.first_item + step.items)
 

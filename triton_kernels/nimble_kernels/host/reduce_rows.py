@@ -14,7 +14,7 @@ from nimble_kernels.host.routing_weights import gather_weights, weight_arguments
 from nimble_kernels.host.tags import reduce_tags, tag_arguments
 from nimble_kernels.host.windows import row_at, window_pointers
 from nimble_kernels.reduce_rows import reduce_rows_reference
-from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, Launch, RowMap, Rows, Step
+from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, ItemRange, Launch, PassTensors, RowMap
 from nimble_kernels.tags import stamps_differ
 
 # NumPy has no bf16, so a uint16 holds its bits.
@@ -84,7 +84,7 @@ def _reduce_payloads(
             total[i] = partial_sum[i] = 0
 
 
-def reduce_rows(tensors: Rows, row_map: RowMap, scales: Tensor | None) -> Launch:
+def reduce_rows(tensors: PassTensors, row_map: RowMap, scales: Tensor | None) -> Launch:
     """Return a function that sums the slots of one step's items."""
     numpy_type = _NUMPY_TYPES.get(tensors.tokens.dtype)
     if numpy_type is None or stamps_differ(tensors.windows, tensors.tag):
@@ -100,7 +100,7 @@ def reduce_rows(tensors: Rows, row_map: RowMap, scales: Tensor | None) -> Launch
         row_map.slots.numpy(),
     )
 
-    def launch(step: Step) -> None:
+    def launch(step: ItemRange) -> None:
         if not reduce_tags(*tag_args, step.first_item, step.items):
             reduce_rows_reference(tensors, row_map, scales)(step)
             return

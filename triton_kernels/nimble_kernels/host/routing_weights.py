@@ -5,10 +5,10 @@ import numpy as np
 from nimble_kernels.host.arrays import as_array
 from nimble_kernels.host.jit import compiled
 from nimble_kernels.host.windows import row_at, window_pointers
-from nimble_kernels.row_map import TO_EXPERT, RowMap, Rows
+from nimble_kernels.row_map import TO_EXPERT, PassTensors, RowMap
 
 
-def weight_arguments(tensors: Rows, row_map: RowMap) -> tuple:
+def weight_arguments(tensors: PassTensors, row_map: RowMap) -> tuple:
     """Return the arguments of `scatter_weights` and `gather_weights` before `first_item`."""
     assert tensors.weights is not None and tensors.expert_weights is not None
     size = tensors.weights.element_size()

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from nimble_kernels.fill_slots import Links
+from nimble_kernels.fill_slots import SlotInputs
 from nimble_kernels.host.arrays import as_array, copy_array
 from nimble_kernels.host.fill_slots import fill_slots
 from nimble_kernels.host.jit import compiled
 from nimble_kernels.host.routing_weights import scatter_weights, weight_arguments
 from nimble_kernels.host.tags import scatter_tags, tag_arguments
 from nimble_kernels.host.windows import row_at, window_pointers
-from nimble_kernels.row_map import TO_EXPERT, Launch, RowMap, Rows, Step
+from nimble_kernels.row_map import TO_EXPERT, ItemRange, Launch, PassTensors, RowMap
 from nimble_kernels.scatter_rows import copy_items_reference, scatter_rows_reference
 from nimble_kernels.tags import stamps_differ
 
@@ -36,7 +36,9 @@ def _scatter_payloads(
                 copy_array((expert_rows if slot & TO_EXPERT else arena)[slot >> 2], payload)
 
 
-def scatter_rows(tensors: Rows, row_map: RowMap, slot_inputs: Links | None, fp8: bool) -> Launch:
+def scatter_rows(
+    tensors: PassTensors, row_map: RowMap, slot_inputs: SlotInputs | None, fp8: bool
+) -> Launch:
     """Return a function that copies one step's items to their slots."""
     if stamps_differ(tensors.windows, tensors.tag):
         return scatter_rows_reference(tensors, row_map, slot_inputs, fp8)
@@ -51,7 +53,7 @@ def scatter_rows(tensors: Rows, row_map: RowMap, slot_inputs: Links | None, fp8:
         row_map.slots.numpy(),
     )
 
-    def launch(step: Step) -> None:
+    def launch(step: ItemRange) -> None:
         if fill is not None:
             fill(step)
         elif fp8 or not scatter_tags(*tag_args, step.first_item, step.items):

@@ -9,13 +9,13 @@ import numpy as np
 from nimble_kernels.host.arrays import as_array
 from nimble_kernels.host.jit import compiled
 from nimble_kernels.host.windows import row_at, window_pointers
-from nimble_kernels.row_map import TO_EXPERT, RowMap, Rows
+from nimble_kernels.row_map import TO_EXPERT, PassTensors, RowMap
 
 
-def tag_arguments(tensors: Rows, row_map: RowMap) -> tuple:
+def tag_arguments(tensors: PassTensors, row_map: RowMap) -> tuple:
     """Return the arguments of `scatter_tags` and `reduce_tags` before `first_item`."""
     arena = as_array(tensors.arena, np.int32)
-    tag_column = tensors.wire.routes_at // 4
+    tag_column = tensors.wire.routes_offset // 4
     return arena, window_pointers(tensors), tag_column, tensors.tag, row_map.slots.numpy()
 
 

@@ -7,13 +7,13 @@ import numpy as np
 from numba.extending import intrinsic
 
 from nimble_kernels.host.jit import compiled
-from nimble_kernels.row_map import Rows
+from nimble_kernels.row_map import PassTensors
 from nimble_kernels.windows import ROW_BITS, WINDOW_ROWS
 
 _NO_WINDOWS = np.empty(0, np.int64)
 
 
-def window_pointers(tensors: Rows) -> np.ndarray:
+def window_pointers(tensors: PassTensors) -> np.ndarray:
     """Return the windows' addresses, [windows] int64. It is empty if the pass uses no windows."""
     return _NO_WINDOWS if tensors.windows is None else tensors.windows.pointers.numpy()
 
