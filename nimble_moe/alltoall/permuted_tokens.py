@@ -17,6 +17,7 @@ from nimble_moe.config import Config
 from nimble_moe.group.binding import GroupBinding
 from nimble_moe.group.layers import is_recomputing, next_layer_name
 from nimble_moe.group.registry import joining_group, transport_for
+from nimble_moe.planning.scheduler import warm_up
 from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
 
 
@@ -56,6 +57,7 @@ class PermutedTokenExchange:
         with joining_group(transport_for(group), config, "building an MoE layer") as facts:
             facts["num_experts"] = str(num_experts)
         self._binding = GroupBinding(group, config)
+        warm_up()  # compile the planner now, and not in the first step
 
     @graph_break
     def gather_counts(self, tokens: Tensor, counts: Tensor, capacity: int = 0) -> GatheredCounts:

@@ -26,6 +26,7 @@ from nimble_moe.group.metadata_exchange import (
     all_to_all_record_length,
 )
 from nimble_moe.group.registry import context_for, transport_for
+from nimble_moe.planning.scheduler import warm_up
 from nimble_moe.transport.streams import is_capturing
 
 
@@ -82,6 +83,7 @@ def prepare_transfer(
         received = splits.side_of(output, call.output_split_sizes, transport.size, "output")
         splits.check_output_matches(output, input)
         if gathers:
+            warm_up()
             context.kernels(input.device)  # if they cannot run, all ranks raise now
             facts |= context.facts
             facts["the dtype"] = str(input.dtype.to_real())

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nimble_moe.bench.results import Links
 from nimble_moe.config import Config
+from nimble_moe.dispatch.warmup import warm_up
 from nimble_moe.errors import NimbleError
 from nimble_moe.group.registry import context_for, joining_group, transport_for
 from nimble_moe.topology import Topology
@@ -135,6 +136,7 @@ def join_job(source: str, needs_links: bool = True) -> Iterator[Job]:
             "This cluster's links could not be discovered. Set NIMBLE_TOPOLOGY to a preset or a "
             "topology file."
         )
+    warm_up()  # so that no timed step loads or compiles the planner
     job = Job(source, context.topology, links, device, transport)
     yield job
     job.barrier()

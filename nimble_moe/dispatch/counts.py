@@ -285,14 +285,16 @@ def unpack_records(
 
     headers = np.empty((HEADER_LENGTH, num_ranks), np.int32)
     previous_load = np.empty(num_ranks * num_local_experts, np.int64)
-    summary = np.empty((num_ranks, SUMMARY_LENGTH), np.int32)
+    summary = np.empty((num_ranks, 3, SUMMARY_SETS), np.int32)
     for source, start in enumerate(record_starts):
         for i in range(HEADER_LENGTH):
             headers[i, source] = received[start + i]
         for i in range(num_local_experts):
             previous_load[source * num_local_experts + i] = received[start + load_offset + i]
         for i in range(SUMMARY_LENGTH):
-            summary[source, i] = received[start + summary_offset + i]
+            summary[source, i // SUMMARY_SETS, i % SUMMARY_SETS] = received[
+                start + summary_offset + i
+            ]
 
     first_rows = np.empty(num_ranks * num_local_experts, np.int32)
     tokens_per_expert = np.zeros(num_local_experts, np.int64)
@@ -303,5 +305,4 @@ def unpack_records(
             first_rows[source * num_local_experts + expert] = next_row
             next_row += num_rows
             tokens_per_expert[expert] += num_rows
-    summaries = summary.reshape(num_ranks, 3, SUMMARY_SETS)
-    return headers.T, previous_load, summaries, first_rows, tokens_per_expert
+    return headers.T, previous_load, summary, first_rows, tokens_per_expert

@@ -23,7 +23,7 @@ from nimble_moe.dispatch.arguments import DispatchInputs, check_combine, check_n
 from nimble_moe.dispatch.autograd import Combine, Dispatch
 from nimble_moe.dispatch.context import DispatchContext
 from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass
-from nimble_moe.dispatch.warmup import warm_up
+from nimble_moe.dispatch.warmup import compile_closed_form, compile_share_of_closed_form
 from nimble_moe.dispatch.window_setup import set_up_windows
 from nimble_moe.errors import NimbleError
 from nimble_moe.group.binding import GroupBinding
@@ -31,7 +31,6 @@ from nimble_moe.group.context import GroupContext
 from nimble_moe.group.layers import is_recomputing, next_layer_name
 from nimble_moe.group.metadata_exchange import MetadataExchange
 from nimble_moe.group.registry import context_for, joining_group, transport_for
-from nimble_moe.planning.scheduler import window_size
 from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
 from nimble_moe.transport.tensor_forms import refuse_func_transforms
 
@@ -103,6 +102,7 @@ class Dispatcher:
         name: str = "",
     ) -> None:
         transport = transport_for(group)
+        compile_share_of_closed_form(transport.rank, transport.size)
         with joining_group(transport, config, "building a Dispatcher") as facts:
             check_num_experts(num_experts, transport.size)
             facts["num_experts"] = str(num_experts)
@@ -110,7 +110,7 @@ class Dispatcher:
         self.num_experts = int(num_experts)
         self.config = self._context.config
         self.name = str(name) or next_layer_name()
-        warm_up(windows=window_size(self.config) > 0)
+        compile_closed_form()
         set_up_windows(self._context)
 
     @graph_break

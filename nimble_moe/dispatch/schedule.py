@@ -29,6 +29,7 @@ Rank 1 then has an arena of 10 rows, and these two messages:
 """
 
 import numpy as np
+from numba import int64
 
 from nimble_kernels.fill_slots import DELIVER, FAN_OUT, RELAY, SEGMENT_HEAD, TOKENS
 from nimble_moe.dispatch.schedule_tables import (
@@ -109,9 +110,9 @@ def _build(
     no_table = np.empty((0, 0), np.int32)
     cursors = Cursors(messages, tasks, no_table, no_table)
     relayed_rows, is_spread = _walk(pieces, counts, rails, spec, cursors)
-    splits = messages.copy()
 
     # The sizes become start positions.
+    splits = messages.copy()
     bounds = np.empty((2, num_rounds, 2), np.int64)
     peer_rows = np.zeros((2, num_ranks), np.int64)
     arena_rows, can_overlap = place_messages(messages, bounds, peer_rows, 0, spec.max_arena_rows)
@@ -146,7 +147,7 @@ def _walk(
     for chunk in range(len(spec.chunk_edges) - 1):
         start, end = chunk_tokens(spec, chunk, counts.blocks)
         task = _TASKS_PER_ROUND * chunk + _PACK
-        add_segment(cursors, task, end - start, start, spec.rank, TOKENS)
+        add_segment(cursors, task, end - start, start, spec.rank, int64(TOKENS))
     relayed_in_dispatch = relayed_in_combine = 0
     is_spread = False
     for i in range(len(pieces)):
@@ -171,7 +172,9 @@ def _add_piece(
     is_for_node = target >= num_ranks
     is_second_walk = len(cursors.segments) > 0
     relayed_in_dispatch = relayed_in_combine = 0
-    segment = 0  # in which `rank` has received the piece, if it has
+    # The segment in which `rank` has received the piece, if it has. A literal 0 would make numba
+    # compile the callees twice.
+    segment = int64(0)
     sender, t = source, piece[CHUNK]
 
     # The path's ranks are in consecutive columns. A piece for one GPU then goes on to that GPU.
@@ -236,6 +239,6 @@ def _add_fan_out(
         elif num_rows:
             address = reserve(cursors.messages, RECEIVE, t, gateway, num_rows)
             add_segment(
-                cursors, _TASKS_PER_ROUND * t + _DELIVER, num_rows, address, source, DELIVER
+                cursors, _TASKS_PER_ROUND * t + _DELIVER, num_rows, address, source, int64(DELIVER)
             )
     return rows_sent

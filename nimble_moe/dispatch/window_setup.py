@@ -10,6 +10,7 @@ import torch
 from nimble_kernels.views import as_bytes
 from nimble_moe.dispatch.arguments import DispatchInputs
 from nimble_moe.dispatch.context import DispatchContext
+from nimble_moe.dispatch.warmup import compile_window_route
 from nimble_moe.errors import ExchangeFailed, NimbleError, format_ranks
 from nimble_moe.group.context import GroupContext
 from nimble_moe.group.reports import gather_reports
@@ -42,6 +43,7 @@ def set_up_windows(context: GroupContext) -> None:
     is_required = config.nvlink == "window"
     suits_device = is_required or context.device.type == _AUTO_DEVICE
     if window_size(config) and suits_device and not config.observe:
+        compile_window_route()
         with hidden_from_modes(), torch.no_grad():
             failure = _try_windows(context)
         if failure and is_required:

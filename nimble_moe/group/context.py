@@ -33,7 +33,6 @@ from nimble_moe.planning.scheduler import (
     NOMINAL_LINKS,
     LinkConditions,
     Scheduler,
-    warm_up,
     window_size,
 )
 from nimble_moe.planning.token_planner import TokenPlanner
@@ -123,7 +122,6 @@ class GroupContext:
         self.static_exchanges: dict[tuple, Any] = {}
         self.window: Window | None = None
         self.has_tried_windows = False
-        warm_up()
 
     def __deepcopy__(self, memo: dict) -> "GroupContext":
         return self

@@ -18,6 +18,7 @@ from nimble_moe.config import Config
 from nimble_moe.group.binding import GroupBinding
 from nimble_moe.group.layers import is_recomputing
 from nimble_moe.patching import patch_attribute
+from nimble_moe.planning.scheduler import warm_up
 from nimble_moe.telemetry.timestamps import AsyncHostCopy
 from nimble_moe.transport.custom_ops import hidden_from_modes
 from nimble_moe.transport.streams import is_capturing
@@ -38,6 +39,7 @@ class ExactDispatcher(token_dispatcher.MoEAlltoAllTokenDispatcher):
 
     def __init__(self, nimble_config: Config, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        warm_up()  # compile the planner now, and not in the first step
         self._nimble_config = nimble_config
         self._binding = GroupBinding(self.ep_group, nimble_config)
         self._route: AllToAllRoute | None = None  # of the latest dispatch

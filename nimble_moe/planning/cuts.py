@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nimble_moe.planning.fabric import Fabric
-from nimble_moe.planning.jit import inner
+from nimble_moe.planning.jit import compiled, inner
 
 _NODE, _RANK, _RANK_WITHIN_NODE = range(3)  # the kinds of cut
 _OUT, _IN = range(2)  # their directions
@@ -68,6 +68,12 @@ def _rank_cuts(crossed: np.ndarray, same_node: np.ndarray) -> list[np.ndarray]:
 def _link_at(crossed: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Return [senders, receivers]: the link at the given position of each send."""
     return np.take_along_axis(crossed, positions[:, :, None], 2)[:, :, 0]
+
+
+@compiled
+def tightest_cut_seconds(cuts: Cuts, demand: np.ndarray, rates: np.ndarray) -> float:
+    """Return the time in which the tightest cut can carry `demand`. No split can be quicker."""
+    return cut_bound(cuts, demand, rates, np.zeros((3, 2, len(demand))))
 
 
 @inner

@@ -26,7 +26,7 @@ from nimble_moe.planning.bundles import (
     path_range,
     should_split_each_flow,
 )
-from nimble_moe.planning.cuts import Cuts, find_cuts
+from nimble_moe.planning.cuts import Cuts, find_cuts, tightest_cut_seconds
 from nimble_moe.planning.fabric import Fabric
 from nimble_moe.planning.jit import compiled
 from nimble_moe.planning.solver import DIRECT_SPLIT, solve
@@ -184,8 +184,7 @@ class Planner:
         )
         self.config = config or default_config()
         self._splits: dict[bool, _SimpleSplits] = {}  # by whether tokens are sent once per node
-        # Build the tables and compile now, so that no step waits for it.
-        self.plan(np.zeros((self.fabric.size,) * 2, np.int64))
+        self.direct(np.zeros((self.fabric.size,) * 2, np.int64))  # so that no step builds tables
 
     def plan(
         self,
@@ -270,6 +269,17 @@ class Planner:
             self._splits[per_node] = _SimpleSplits(self.fabric, per_node, self.config.routes)
         splits = self._splits[per_node]
         return Plan(self.fabric, splits.table, demand, splits.direct, True, rates)
+
+    def lower_bound(self, plan: Plan) -> float:
+        """Find a time that no split of a plan's traffic can beat, without running the solver.
+
+        Args:
+            plan: a plan from this planner.
+
+        Returns:
+            Seconds, at the plan's rates.
+        """
+        return tightest_cut_seconds(self._cuts, plan.demand, plan.rates)
 
 
 @lru_cache(maxsize=4)

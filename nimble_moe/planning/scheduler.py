@@ -15,6 +15,7 @@ import numpy as np
 from nimble_moe.config import AUTO_TAKES_WINDOWS, Config
 from nimble_moe.planning.costs import Costs
 from nimble_moe.planning.fabric import Fabric
+from nimble_moe.planning.jit import showing_progress
 from nimble_moe.planning.layout import build_layout
 from nimble_moe.planning.pipeline import MAX_ROUNDS, choose_pipeline
 from nimble_moe.planning.planner import Plan, Planner
@@ -229,12 +230,13 @@ def improve_plan(planner: Planner, direct: Plan, conditions: LinkConditions) -> 
 
 @cache
 def warm_up() -> None:
-    """Compile the planning code, or load it from numba's cache, so that no step waits for it."""
+    """Compile all that plans an all-to-all of plain bytes, or load it from numba's cache."""
     topology = Topology.load("paper")
     config = Config(mode="exact", fp8=False, routes="planned", rounds=3, min_bytes=0)
     units = np.zeros((topology.ranks,) * 2, np.int64)
     units[0, -1] = 8
-    schedule = Scheduler(topology, None, config, Costs(1.0, 1.0, 1.0)).schedule_bytes(units, 1)
-    assert schedule is not None
-    build_layout(schedule, 0)
-    Planner(topology, config=replace(config, routes="direct"))
+    with showing_progress("the planner"):
+        schedule = Scheduler(topology, None, config, Costs(1.0, 1.0, 1.0)).schedule_bytes(units, 1)
+        assert schedule is not None
+        build_layout(schedule, 0)
+        Planner(topology, config=replace(config, routes="direct")).plan(units)

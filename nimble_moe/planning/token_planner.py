@@ -14,6 +14,7 @@ from nimble_moe.config import Config
 from nimble_moe.planning.bundles import sends_per_node
 from nimble_moe.planning.costs import Costs
 from nimble_moe.planning.fabric import Fabric
+from nimble_moe.planning.jit import showing_progress
 from nimble_moe.planning.planner import Plan, Planner
 from nimble_moe.planning.rails import find_rails, max_relay_share, rail_pair_shares
 from nimble_moe.planning.route_names import (
@@ -293,7 +294,8 @@ class TokenTraffic:
         planner, counts = self.planner, self.counts
         edges = chunk_edges(planner.fabric.size, counts.blocks, chunks)
         if route == PLANNER:
-            return split_by_plan(self.plan.routes, self.plan.shares, counts, edges)
+            with showing_progress("the planner"):  # most jobs never get here, so it compiles late
+                return split_by_plan(self.plan.routes, self.plan.shares, counts, edges)
         shares = planner.rail_pair_shares().shares
         return split(planner.rails, counts, edges, ROUTES.index(route), shares, planner.slack, rank)
 
@@ -301,11 +303,15 @@ class TokenTraffic:
     def plan(self) -> Plan:
         """The planner's split. It depends on the last, so all ranks must ask in the same calls."""
         planner = self.planner.round_trip_planner
+        return improve_plan(planner, self._direct_plan, self.planner.conditions(planner.fabric))
+
+    @cached_property
+    def _direct_plan(self) -> Plan:
+        planner = self.planner.round_trip_planner
         size, conditions = planner.fabric.size, self.planner.conditions(planner.fabric)
         traffic = self.counts.totals() * self.row_bytes[1]
         node_traffic = traffic[:, size:] if self.planner.by_node else None
-        direct = planner.direct(traffic[:, :size], node_traffic, conditions.rates)
-        return improve_plan(planner, direct, conditions)
+        return planner.direct(traffic[:, :size], node_traffic, conditions.rates)
 
     def load(self, route: str) -> RouteLoad:
         """Return what the dispatch puts on the links and through memory on a route."""
@@ -350,11 +356,18 @@ class TokenTraffic:
             self.load(RAILS).sent, self.load(SOURCE_RAIL).sent
         ):
             routes.remove(SOURCE_RAIL)
-        if PLANNER in routes[1:]:
-            best_other = min(self._busiest_link_seconds(route) for route in routes[:-1])
-            if best_other <= _MIN_PLANNER_GAIN * self._busiest_link_seconds(PLANNER):
-                routes.pop()
+        if PLANNER in routes[1:] and not self._planner_gains_over(routes[:-1]):
+            routes.pop()
         return routes
+
+    def _planner_gains_over(self, routes: list[str]) -> bool:
+        """Say whether the planner's busiest link is clearly quicker than that of all `routes`."""
+        to_beat = min(map(self._busiest_link_seconds, routes)) / _MIN_PLANNER_GAIN
+        # Where the closed form is near the bound, the solver need not run, nor be compiled.
+        one_way_bound = self.planner.round_trip_planner.lower_bound(self._direct_plan)
+        if 2 * one_way_bound >= to_beat * self.row_bytes[1]:
+            return False
+        return self._busiest_link_seconds(PLANNER) < to_beat
 
     def _busiest_link_seconds(self, route: str) -> float:
         """Return the busiest link's time in the dispatch plus the combine, for rows of one byte."""

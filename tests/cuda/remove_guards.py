@@ -1,6 +1,6 @@
 """Remove each of the product's waits and lifetime guards in turn, and see that a test fails.
 
-    PYTHONPATH=examples python tests/cuda/remove_guards.py [dispatch/ telemetry/timestamps.py ...]
+    PYTHONPATH=examples python -m tests.cuda.remove_guards [dispatch/ telemetry/timestamps.py ...]
 
 It takes minutes, so CI does not run it. No file changes: each rank swaps the code of one function.
 """
@@ -26,7 +26,7 @@ from tests.support.ranks import run_ranks
 from tests.transport import test_host_work
 
 PACKAGE = Path(nimble_moe.__file__).parent
-SEARCHED = "transport", "exchange", "dispatch", "megatron"
+SEARCHED = "telemetry", "transport", "group", "alltoall", "dispatch", "megatron"
 WAITS = {"wait", "wait_event", "wait_stream", "wait_current_stream", "_release"}
 QUERIES = {"has_passed", "has_finished", "query"}
 # Guards that are not a call by one of those names: the file, its text, and the text without it.
@@ -37,7 +37,7 @@ LISTED = (
     ("telemetry/timestamps.py", "pin_memory=tensor.is_cuda", "pin_memory=False"),
     ("dispatch/handle.py", "event.resume()", "torch.no_grad()"),
     ("dispatch/handle.py", "else (scales,)", "else ()"),
-    ("dispatch/context.py", "FirstPass(links, own,", "FirstPass(links, (),"),
+    ("dispatch/context.py", "(make_slot_inputs, count_tensors,", "(make_slot_inputs, (),"),
     ("megatron/dedup.py", "tokens.clone() if", "tokens if"),
     ("megatron/dedup.py", "rows.clone() if", "rows if"),
     ("nimble_kernels/tables.py", "host.pin_memory()", "host"),
@@ -53,8 +53,9 @@ HOST_WORK = 1, test_host_work.test_its_result_waits_and_its_wait_raises_what_wen
 # The tests that can reach a file's guards, with the likeliest first. The first match counts.
 TESTS = {
     "dispatch/": [DISPATCHER],
-    "exchange/steering": [DISPATCHER],
-    "exchange/recorder": [DISPATCHER],
+    "group/steering": [DISPATCHER],
+    "group/probes": [DISPATCHER],
+    "telemetry/recorder": [DISPATCHER],
     "transport/works": [HOST_WORK, DROP_IN],
     "megatron/": [MEGATRON],
     "": [DROP_IN, GLOO, DISPATCHER],
@@ -87,7 +88,7 @@ def removals(call):
         yield call, "True"
     elif name == "without_record_stream":
         yield call, ast.unparse(arguments[0])
-    elif name == "issue" and owner.endswith(("event", "flight")):  # each tensor that it holds
+    elif name == "issue" and owner.endswith("event"):  # each tensor that it holds
         yield from ((each, "*()") for each in arguments)
 
 
