@@ -58,14 +58,25 @@ def python_snippets():
     for block in blocks("python"):
         rows = torch.randn(8, 4)
         names = {
-            "nimble_moe": nimble_moe, "num_experts": 8, "group": None, "step": 0,
-            "tokens": rows, "expert_ids": torch.randint(8, (8, 2)), "weights": torch.rand(8, 2),
-            "experts": lambda rows, counts: rows, "shared_expert": torch.sin,
-            "dispatcher": nimble_moe.Dispatcher(8), "wandb_run": None, "summary_writer": None,
-            "input": rows, "output": torch.empty(8, 4), "async_op": False,
-            "input_split_sizes": [4, 4], "output_split_sizes": [4, 4],
+            "nimble_moe": nimble_moe,
+            "num_experts": 8,
+            "group": None,
+            "step": 0,
+            "tokens": rows,
+            "expert_ids": torch.randint(8, (8, 2)),
+            "weights": torch.rand(8, 2),
+            "experts": lambda rows, counts: rows,
+            "shared_expert": torch.sin,
+            "dispatcher": nimble_moe.Dispatcher(8),
+            "wandb_run": None,
+            "summary_writer": None,
+            "input": rows,
+            "output": torch.empty(8, 4),
+            "async_op": False,
+            "input_split_sizes": [4, 4],
+            "output_split_sizes": [4, 4],
             "traffic": hotspot(8, 1 << 24, 0.9),
-        }  # fmt: skip
+        }
         exec(block, names)
         dist.barrier()
     return nimble_moe.metrics()["nimble/exchanges"]

@@ -9,7 +9,7 @@ Example: ranks 0 and 1 are one node, and ranks 2 and 3 are another. There are 8 
 blocks. In an ordinary call, rank 0 sends this record to rank 2, which holds experts 4 and 5:
 
     entries          part
-    HEADER_LENGTH    the metadata header: a checksum, error flags and notes on the links
+    HEADER_LENGTH    the metadata header: a checksum, error flags and the link report
     2                the rows that rank 0's experts received in the previous call, for the metrics
     SUMMARY_LENGTH   the sizes of rank 0's lists, from which every rank estimates the memory needed
     2                the rows that rank 0 has for expert 4, and for expert 5

@@ -38,8 +38,8 @@ LISTED = (
     ("dispatch/handle.py", "event.resume()", "torch.no_grad()"),
     ("dispatch/handle.py", "else (scales,)", "else ()"),
     ("dispatch/context.py", "(make_slot_inputs, count_tensors,", "(make_slot_inputs, (),"),
-    ("megatron/dedup.py", "tokens.clone() if", "tokens if"),
-    ("megatron/dedup.py", "rows.clone() if", "rows if"),
+    ("megatron/dedup.py", "tokens = tokens.clone()", "pass"),
+    ("megatron/dedup.py", "rows = rows.clone()", "pass"),
     ("nimble_kernels/tables.py", "host.pin_memory()", "host"),
     ("nimble_kernels/tables.py", "host.copy_(tensor)", "host.copy_(tensor, non_blocking=True)"),
 )
