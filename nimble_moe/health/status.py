@@ -66,7 +66,7 @@ class GroupHealth:
         is_logging_rank: Whether this is the one rank of the group that logs changes.
         links: The slow cables, by name.
         late: The rank that is always late, if there is one.
-        direct_because: Why direct routes are forced. Empty while routes are planned.
+        direct_reason: Why direct routes are forced. Empty while routes are planned.
         fell_back: Whether a trial found one hop to be quicker than the cost model's route.
     """
 

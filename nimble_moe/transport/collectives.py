@@ -65,9 +65,11 @@ class Transport(WeakGroup):
     """Issues collectives on one process group, counts their bytes and reports their failures.
 
     The gathers, `exchange`, `issue` and `post` are collective: every rank of the group must call
-    them in the same order, even with nothing to send. If the backend fails, they raise
-    `ExchangeFailed` or the backend's own subclass of `RuntimeError`. From then on, every call
-    raises `ExchangeFailed`.
+    them in the same order, even with nothing to send. The one exception is a sparse round, which
+    is made of sends and receives: a rank that has no rows in it may skip it.
+
+    If the backend fails, these methods raise `ExchangeFailed` or the backend's own subclass of
+    `RuntimeError`. From then on, every call raises `ExchangeFailed`.
 
     Args:
         given: A process group, or a wrapper that holds exactly one as an attribute.

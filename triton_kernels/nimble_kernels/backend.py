@@ -1,6 +1,7 @@
 """Chooses which implementation of the kernels runs: Triton, numba or the torch references.
 
-The three give the same bits, so the ranks of a group need not choose the same one.
+The three move and sum rows with the same bits, so the ranks of a group need not choose the same
+one. Only `weight_grads` differs between them, by rounding, and its result is local to a rank.
 """
 
 import atexit

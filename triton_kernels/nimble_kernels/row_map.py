@@ -30,8 +30,9 @@ same bits whichever rank adds each part.
 Example
 -------
 Node 0 has ranks 0 and 1, node 1 has ranks 2 and 3, and rank r holds experts 2r and 2r + 1. Token 0
-of rank 0 chooses experts 1, 5 and 6. It crosses the network once, to rank 2, which passes it on to
-rank 3. So it is an item on three ranks. With made-up row numbers:
+of rank 0 chooses experts 1, 5 and 6. It stays on its source's rail, with no relay: it crosses the
+network once, to rank 2, which passes it on to rank 3. So it is an item on three ranks. With made-up
+row numbers:
 
     rank  segment  the item is   for expert 1   for expert 5   for expert 6   slots, location
     0     TOKENS   token 0       expert row 7   arena row 2    the same row   31, 10, -4,  -1
@@ -75,7 +76,8 @@ class RowMap(NamedTuple):
 class WireFormat(NamedTuple):
     """The layout of an arena row: its payload, then its routes or its tag, then its weights.
 
-    Only a forward dispatch carries routes. They are three int32 arrays of `choices` entries: the
+    A row's "routes" are its router's choices, and have nothing to do with the route of a dispatch.
+    Only a forward dispatch carries them. They are three int32 arrays of `choices` entries: the
     expert, the token's place in that expert's list, and its place in the list of that expert's GPU.
     The other passes carry one int32 tag at the same offset (see tags.py).
 
