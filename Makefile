@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test compiled lint gpu-check test-windows test-newest-megatron test-oldest test-installs
+.PHONY: demo test test-quick compiled lint gpu-check test-windows test-newest-megatron test-oldest test-installs
 
 demo: .venv/.core
 	@$(BIN)/nimble-moe demo

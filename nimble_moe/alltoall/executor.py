@@ -27,7 +27,7 @@ class RelayPlan:
 
     Attributes:
         layout: This rank's rounds, and where their messages lie in the arena, counted in units.
-        segments: [segments] of SEGMENT: the copies of all steps, counted in bytes.
+        segments: [segments] of BYTE_SEGMENT: the copies of all steps, counted in bytes.
         unit_bytes: The size of a unit, which is what the schedule and the layout call a row.
     """
 
@@ -63,7 +63,7 @@ def build_relay_plan(
     input_starts = units[rank].cumsum() - units[rank]
     output_starts = units[:, rank].cumsum() - units[:, rank]
 
-    # Each tuple below has the columns of SEGMENT: step, from_source, read, to_target, write, bytes.
+    # Each tuple below has the columns step, from_source, read, to_target, write, bytes.
     # A hop that this rank sends is packed from the input, or from the hop that brought it here.
     sent_ids = np.flatnonzero(hops["sender"] == rank)
     sent = hops[sent_ids]

@@ -35,7 +35,7 @@ class KernelCall(NamedTuple):
 
     Attributes:
         kernel: The label of its line in the output.
-        moved: The bytes that it reads and writes, or 0 where only its time matters.
+        num_bytes: The bytes that it reads and writes, or 0 where only its time matters.
         launch: Runs it once, with the given implementation of the kernels.
     """
 
@@ -49,7 +49,7 @@ class KernelSpeed(NamedTuple):
 
     Attributes:
         kernel: As in the call.
-        moved: As in the call.
+        num_bytes: As in the call.
         seconds: The time of one launch of the Triton kernel.
         reference_seconds: The time of the torch reference.
     """

@@ -41,6 +41,7 @@ from nimble_moe.group.metadata_exchange import (
 from nimble_moe.group.steering import LinkSteering
 from nimble_moe.planning.route_names import DESTINATION_RAIL, ONE_HOP, WINDOWS
 from nimble_moe.planning.token_blocks import OUT_OF_RANGE, ROWS, chunk_edges
+from nimble_moe.planning.token_costs import RowBytes
 from nimble_moe.planning.token_memory import TokenVolume, arena_rows, summarize_volume
 from nimble_moe.planning.token_planner import Candidate, TokenTraffic
 from nimble_moe.telemetry.totals import record_planning_time
@@ -55,7 +56,7 @@ class _CallSetup(NamedTuple):
     checksum: int  # of `facts`
     kernels: Kernels
     choices_per_row: int  # as in a DispatchHandle
-    row_bytes: tuple[int, int]  # of the widest row on the wire in any pass, and of one token
+    row_bytes: RowBytes
 
 
 class _CountedCall(NamedTuple):
@@ -259,7 +260,7 @@ class DispatchContext:
         max_payload = max(token_bytes, fp8_row_bytes(signature.hidden) if config.fp8 else 0)
         widest = wire_format(max_payload, choices_per_row, signature.weight_dtype.itemsize, True)
         kernels = context.kernels(self._device)
-        row_bytes = widest.row_bytes, token_bytes
+        row_bytes = RowBytes(widest.row_bytes, token_bytes)
         return _CallSetup(facts, facts_checksum(facts), kernels, choices_per_row, row_bytes)
 
     def _check_counts(
@@ -359,7 +360,7 @@ class DispatchContext:
         self, context: GroupContext, traffic: TokenTraffic, selection: Selection, own_rows: int
     ) -> None:
         """Warn once if the group's estimate, or this rank's arena, exceeds `relay_memory`."""
-        limit, row_bytes = context.config.relay_memory, traffic.row_bytes[0]
+        limit, row_bytes = context.config.relay_memory, traffic.row_bytes.widest
         estimate = 0.0
         if selection.chunks > self.planner.blocks:  # otherwise the estimate is within the limit
             route = selection.candidate.route
@@ -390,7 +391,7 @@ class DispatchContext:
         _, ids, counts, traffic = counted
         context.tuner.record_choice(selection.candidate.route, selection.chunks)
         if not is_recomputing():
-            context.recording.add_call(layer, ids, self._num_experts, traffic.row_bytes[1])
+            context.recording.add_call(layer, ids, self._num_experts, traffic.row_bytes.token)
             context.stats.routed_rows += traffic.volume.copies
             if counts.rows_by_source is None:
                 self._layer_awaiting_load = layer

@@ -165,7 +165,7 @@ class TokenCounter:
         Args:
             expert_ids: [T, K] int64.
             places: from `count`.
-            before: from `count`.
+            rows_before: from `count`.
             table: flat int32 on the device, from the schedule builder.
             by_node: whether a token goes once to each other node, instead of to each of its GPUs.
 

@@ -122,7 +122,7 @@ class RouteSelector:
     def _tuning_for(self, traffic: TokenTraffic) -> tuple[Tuning, list[str]]:
         """Return the tuner's state for a call's shape, and the routes that the call may take."""
         routes, row_bytes = traffic.routes(), traffic.row_bytes
-        bytes_per_rank = traffic.volume.copies * row_bytes[1] // self._planner.fabric.size
+        bytes_per_rank = traffic.volume.copies * row_bytes.token // self._planner.fabric.size
         shape = CallShape("dispatches", size_class(bytes_per_rank), (row_bytes, *routes))
         return self._tuner.tuning(shape), routes
 

@@ -25,7 +25,7 @@ def dispatch_snapshot(
     planner, costs = token_planner.planner, token_planner.costs
     num_ranks = len(rows_by_source)
     rates = token_planner.conditions(planner.fabric).rates
-    token_bytes = traffic.row_bytes[1]
+    token_bytes = traffic.row_bytes.token
     stock_rows = rows_by_source.reshape(num_ranks, num_ranks, -1).sum(2)
     load = traffic.load(candidate.route)
 

@@ -36,6 +36,7 @@ from nimble_moe.planning.route_names import WINDOWS
 from nimble_moe.planning.routing_counts import count_routing
 from nimble_moe.planning.scheduler import window_size
 from nimble_moe.planning.token_blocks import chunk_edges
+from nimble_moe.planning.token_costs import RowBytes
 from nimble_moe.planning.token_memory import summarize_volume
 from nimble_moe.planning.token_planner import TokenPlanner, TokenTraffic
 from nimble_moe.transport.windows import Window, header_bytes
@@ -233,11 +234,11 @@ class StaticExchange:
         ids = expert_ids.masked_fill(failed, -1)
         return counter.make_slot_inputs(ids, places, block_ends - counts, table, by_node=False)
 
-    def _row_bytes(self) -> tuple[int, int]:
+    def _row_bytes(self) -> RowBytes:
         """Return the bytes of the widest row on the wire in any pass, and of its payload."""
         hidden, top_k = self.shape.hidden, self.shape.top_k
         payload = max(hidden * self.shape.dtype.itemsize, fp8_row_bytes(hidden) if self._fp8 else 0)
-        return wire_format(payload, top_k, _MAX_WEIGHT_BYTES, True).row_bytes, payload
+        return RowBytes(wire_format(payload, top_k, _MAX_WEIGHT_BYTES, True).row_bytes, payload)
 
     def _build_schedule(self, planner: TokenPlanner) -> tuple[WindowSchedule, np.ndarray]:
         """Build the schedule and table of a dispatch in which every token goes to every GPU."""
@@ -275,7 +276,7 @@ class StaticExchange:
     def _open_window(self, context: GroupContext) -> Window:
         """Open a window with room for the schedule's rows and for the record of `_count`."""
         header_length = self.shape.num_experts + 2
-        arena_bytes = max(self.schedule.base.arena_rows, 1) * self._row_bytes()[0]
+        arena_bytes = max(self.schedule.base.arena_rows, 1) * self._row_bytes().widest
         num_bytes = header_bytes(header_length) + arena_bytes
         window, failure = open_window(context, num_bytes, header_length)
         if window is None:

@@ -183,7 +183,7 @@ class MetadataExchange:
         All ranks must call it, since it issues collectives to explain an error or to probe links.
 
         Args:
-            headers: [ranks, HEADER] integers.
+            headers: [ranks, HEADER_LENGTH] integers.
 
         Raises:
             NimbleError: On every rank, if any rank's check failed or the ranks disagree on a fact.

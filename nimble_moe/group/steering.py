@@ -162,7 +162,7 @@ class LinkSteering:
         All ranks must call it right after the gather, since it may run probes.
 
         Args:
-            reports: [ranks, NOTES] integers: what `before_gather` returned on each rank.
+            reports: [ranks, LINK_REPORT_LENGTH]: what `before_gather` returned on each rank.
             device: The device of the call's tensors.
         """
         leading_columns = reports[:, : REPORT_EXCHANGE_US + 1]

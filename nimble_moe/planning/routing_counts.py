@@ -6,6 +6,7 @@ The simulator and the warm-up use these in place of the counting kernels and the
 import numpy as np
 
 from nimble_moe.planning.token_blocks import NUM_SETS, BlockCounts
+from nimble_moe.planning.token_costs import RowBytes
 from nimble_moe.planning.token_memory import summarize_volume
 from nimble_moe.planning.token_planner import TokenPlanner, TokenTraffic
 from nimble_moe.workloads.routing import Routing
@@ -27,7 +28,7 @@ def token_traffic(planner: TokenPlanner, routing: Routing, row_bytes: int) -> To
     dedup = planner.config.mode == "dedup"
     counts = count_routing(planner, routing, dedup)
     choices_per_row = routing.expert_ids[0].shape[1] if dedup else 1
-    wire_bytes = row_bytes + _CHOICE_BYTES * choices_per_row, row_bytes
+    wire_bytes = RowBytes(row_bytes + _CHOICE_BYTES * choices_per_row, row_bytes)
     volume = summarize_volume(counts.summary, planner.rails.node_of)
     return TokenTraffic(planner, counts, volume, wire_bytes)
 

@@ -32,6 +32,18 @@ _DISPATCH, _COMBINE = range(2)
 _OWN_SENT, _RELAY_SENT, _RELAY_RECEIVED = range(3)
 
 
+class RowBytes(NamedTuple):
+    """The sizes of a dispatch's rows, in bytes.
+
+    Attributes:
+        widest: A row with its expert ids and weights. The dispatch is costed and buffered at this.
+        token: One token's vector. The combine is costed at this.
+    """
+
+    widest: int
+    token: int
+
+
 class PredictedTimes(NamedTuple):
     """A route's predicted times, without the count gather and the host's work before round one.
 
@@ -99,8 +111,8 @@ class RouteLoad:
         touched = totals.copied[_OWN_SENT] + sent.sum(0) + counts.summary[:, ROWS, EXPERTS].mean()
         return cls(sent, link_seconds, int(forwarded.sum()), forwarded.max(), touched.max() / 2)
 
-    def predict(self, chunks: int, row_bytes: tuple[int, int], costs: Costs) -> PredictedTimes:
-        """Predict both directions. `row_bytes` are those of a dispatch and of a combine."""
+    def predict(self, chunks: int, row_bytes: RowBytes, costs: Costs) -> PredictedTimes:
+        """Predict both directions."""
         shares = chunk_shares(chunks)
         copying = self.overlapped / costs.copy_rate
         exposed = float(shares[0])  # nothing overlaps the first packing and the last delivery
@@ -118,8 +130,8 @@ class WindowLoad(RouteLoad):
 
     windows = True
 
-    def predict(self, chunks: int, row_bytes: tuple[int, int], costs: Costs) -> PredictedTimes:
-        """Predict both directions. `row_bytes` are those of a dispatch and of a combine."""
+    def predict(self, chunks: int, row_bytes: RowBytes, costs: Costs) -> PredictedTimes:
+        """Predict both directions."""
         shares = chunk_shares(chunks)
         copying = (self.overlapped + self.forwarded) / costs.copy_rate
         exposed = float(shares[0]) * copying / 2  # the first packing and the last forwarding

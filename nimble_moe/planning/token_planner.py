@@ -38,7 +38,7 @@ from nimble_moe.planning.token_blocks import (
     block_count,
     chunk_edges,
 )
-from nimble_moe.planning.token_costs import PredictedTimes, RouteLoad, WindowLoad
+from nimble_moe.planning.token_costs import PredictedTimes, RouteLoad, RowBytes, WindowLoad
 from nimble_moe.planning.token_memory import BufferRows, TokenVolume, buffer_rows, min_chunks
 from nimble_moe.planning.token_split import split, split_by_plan
 from nimble_moe.topology import Topology
@@ -244,13 +244,13 @@ class TokenTraffic:
         planner: TokenPlanner,
         counts: BlockCounts,
         volume: TokenVolume,
-        row_bytes: tuple[int, int],
+        row_bytes: RowBytes,
     ) -> None:
         self.planner = planner
         self.counts = counts
         self.volume = volume
         self.row_bytes = row_bytes
-        stock_bytes = 2 * volume.copies * row_bytes[1] / planner.fabric.size
+        stock_bytes = 2 * volume.copies * row_bytes.token / planner.fabric.size
         self.arena_budget = buffer_budget(planner.config, stock_bytes) // max(row_bytes)
         self._loads: dict[str, RouteLoad] = {}
 
@@ -258,7 +258,7 @@ class TokenTraffic:
         """Return the group's routes. Up to `min_bytes`, only those that spread nothing remain."""
         routes, config = self.planner.routes(), self.planner.config
         max_rows = max(self.volume.max_from_gpu, self.volume.max_to_gpu)
-        if len(routes) == 1 or max_rows * self.row_bytes[1] > config.min_bytes:
+        if len(routes) == 1 or max_rows * self.row_bytes.token > config.min_bytes:
             return routes
         if self.planner.by_node and config.mode == "dedup":
             return [ONE_HOP, SOURCE_RAIL]
@@ -309,7 +309,7 @@ class TokenTraffic:
     def _direct_plan(self) -> Plan:
         planner = self.planner.round_trip_planner
         size, conditions = planner.fabric.size, self.planner.conditions(planner.fabric)
-        traffic = self.counts.totals() * self.row_bytes[1]
+        traffic = self.counts.totals() * self.row_bytes.token
         node_traffic = traffic[:, size:] if self.planner.by_node else None
         return planner.direct(traffic[:, :size], node_traffic, conditions.rates)
 
@@ -365,7 +365,7 @@ class TokenTraffic:
         to_beat = min(map(self._busiest_link_seconds, routes)) / _MIN_PLANNER_GAIN
         # Where the closed form is near the bound, the solver need not run, nor be compiled.
         one_way_bound = self.planner.round_trip_planner.lower_bound(self._direct_plan)
-        if 2 * one_way_bound >= to_beat * self.row_bytes[1]:
+        if 2 * one_way_bound >= to_beat * self.row_bytes.token:
             return False
         return self._busiest_link_seconds(PLANNER) < to_beat
 

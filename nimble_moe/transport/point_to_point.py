@@ -65,6 +65,7 @@ def post_messages(
         for peer in sorted(outgoing, key=rank.__xor__, reverse=True):
             works.append((send([outgoing[peer]], peer, _TAG), send_splits, peer))
     elif incoming or outgoing:
+        # What `dist.batch_isend_irecv` does, without building a P2POp for each message.
         group._start_coalescing(sent.device)
         for peer, message in incoming.items():
             recv([message], peer, _TAG)

@@ -83,7 +83,8 @@ def test_deepseek_v3_fits_one_window_that_is_smaller_than_stocks_send_buffer(nod
             split = traffic.pieces(WINDOWS, chunks, rank), traffic.counts, planner.rails
             (schedule, *_), table = build_window_schedule(*split, np.zeros(256, np.int32), spec)
             assert (
-                header_bytes(1) + schedule.arena_rows * traffic.row_bytes[0] <= planner.window_bytes
+                header_bytes(1) + schedule.arena_rows * traffic.row_bytes.widest
+                <= planner.window_bytes
             )
             tables = table.nbytes + 4 * 9 * schedule.items + 4 * 4 * 8 * 4096
             assert planner.window_bytes + tables < 8 * 4096 * row_bytes
