@@ -147,8 +147,8 @@ class DispatchHandle:
             keep_alive = first_pass.keep_alive
             if first_pass.fp8:
                 payload_bytes = fp8_row_bytes(hidden)
-        has_routes = first_pass is not None
-        wire = wire_format(payload_bytes, self.choices_per_row, weight_bytes, has_routes)
+        carries_expert_ids = first_pass is not None
+        wire = wire_format(payload_bytes, self.choices_per_row, weight_bytes, carries_expert_ids)
         endpoints = _Endpoints(tokens, expert_rows, weights, expert_weights)
         make_launch = partial(self._make_scatter_launch, first_pass)
         self._run(call, endpoints, wire, make_launch, keep_alive, reverse=False)

@@ -49,6 +49,8 @@ class CounterSource(Protocol):
 
 
 # The files in an RDMA port's sysfs folder, each with the factor that turns it into bytes or events.
+# Of bytes, the first readable file counts. Events are summed, and only compared between ranks and
+# with a small floor, so their unit matters little: port_xmit_wait counts clock ticks.
 _RDMA_FILES = {
     CounterKind.SENT: {"counters/port_xmit_data": 4, "hw_counters/tx_bytes": 1},
     CounterKind.RECEIVED: {"counters/port_rcv_data": 4, "hw_counters/rx_bytes": 1},

@@ -8,6 +8,6 @@ planner           It follows the shares that `Planner` finds.
 windows           Like rails, but kernels cross NVLink themselves, through windows.
 """
 
-# Compiled code and the metadata header refer to a route by its index here.
+# Compiled code and the metrics refer to a route by its index here.
 ROUTES = ("one hop", "source rail", "destination rail", "rails", "planner", "windows")
 ONE_HOP, SOURCE_RAIL, DESTINATION_RAIL, RAILS, PLANNER, WINDOWS = ROUTES

@@ -36,8 +36,9 @@ class RowBytes(NamedTuple):
     """The sizes of a dispatch's rows, in bytes.
 
     Attributes:
-        widest: A row with its expert ids and weights. The dispatch is costed and buffered at this.
-        token: One token's vector. The combine is costed at this.
+        widest: The widest row of any pass, with its expert ids and weights. Buffers are sized, and
+            the dispatch is costed, at this size. fp8 does not lower it.
+        token: One token's vector in its own dtype, as stock sends it and a combine returns it.
     """
 
     widest: int

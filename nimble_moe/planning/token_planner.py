@@ -233,7 +233,7 @@ class TokenTraffic:
         planner: the group's token planner.
         counts: the gathered counts.
         volume: the dispatch's size, from `summarize_volume`.
-        row_bytes: the bytes of a row on the wire, in the dispatch and in the combine.
+        row_bytes: the sizes of its rows.
 
     Attributes:
         arena_budget: the rows that the arena should stay within.

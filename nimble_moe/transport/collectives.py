@@ -75,7 +75,7 @@ class Transport(WeakGroup):
         given: A process group, or a wrapper that holds exactly one as an attribute.
 
     Attributes:
-        point_to_point: Whether CPU tensors go through gloo, and so as sends and receives.
+        cpu_uses_gloo: Whether CPU tensors go through gloo, and so as sends and receives.
         bytes_to: [size] int64, the bytes that this rank has sent to each rank so far.
         current_call: What the caller is doing, such as "combine_forward", for log lines and errors.
         last_collective_end: When the latest collective ended, or None before the first.
@@ -86,7 +86,7 @@ class Transport(WeakGroup):
 
     def __init__(self, given: dist.ProcessGroup) -> None:
         super().__init__(given)
-        self.point_to_point = self.backends.get("cpu") == "gloo"
+        self.cpu_uses_gloo = self.backends.get("cpu") == "gloo"
         self._bytes = np.zeros((2, self.size), np.int64)  # sent, received
         self.bytes_to = self._bytes[0]
         self.current_call = "an exchange"
@@ -143,7 +143,7 @@ class Transport(WeakGroup):
 
     def can_skip_peers(self, device: torch.device) -> bool:
         """Return whether exchanges of tensors on `device` may be sparse."""
-        return self.point_to_point if device.type == "cpu" else self.backends[device.type] == "nccl"
+        return self.cpu_uses_gloo if device.type == "cpu" else self.backends[device.type] == "nccl"
 
     def exchange(
         self,
@@ -193,7 +193,7 @@ class Transport(WeakGroup):
 
         The arguments and the result are as for `exchange`.
         """
-        if self.point_to_point and sent.is_cpu and not stock:
+        if self.cpu_uses_gloo and sent.is_cpu and not stock:
             posted = self.post(received, sent, receive_splits, send_splits, part, True)
             if async_op:
                 return HostWork(partial(self.wait, posted), received)
@@ -239,7 +239,7 @@ class Transport(WeakGroup):
         """
         group = self.group
         pending = self._register(sent, receive_splits, send_splits, part)
-        on_gloo = self.point_to_point and sent.is_cpu
+        on_gloo = self.cpu_uses_gloo and sent.is_cpu
         try:
             if sparse or on_gloo:
                 works = post_messages(group, self.rank, received, sent, pending.splits, on_gloo)
@@ -309,7 +309,7 @@ class Transport(WeakGroup):
     def _gather_into(self, records: Tensor, record: Tensor, async_op: bool) -> dist.Work | None:
         """Issue the all-gather of `record` [length] into `records` [size, length]."""
         ones = [1] * self.size
-        if self.point_to_point and record.is_cpu:
+        if self.cpu_uses_gloo and record.is_cpu:
             return self.issue(records, record.expand_as(records), ones, ones, _GATHER, async_op)
         group = self.group
         pending = self._register(record, ones, ones, _GATHER)
@@ -358,7 +358,7 @@ class Transport(WeakGroup):
         rank = self.global_ranks[self.rank]
         self._failure = f"Rank {rank} was waiting in {self.watchdog.describe(pending)}: {error}"
         log.error("nimble-moe: %s", self._failure)
-        if self.point_to_point:
+        if self.cpu_uses_gloo:
             for peer in {*range(self.size)} - {self.rank}:
                 close_gloo_connection(self.group, peer)
         if type(error) is not RuntimeError:  # callers may catch NCCL's errors by their type

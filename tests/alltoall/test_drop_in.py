@@ -90,7 +90,7 @@ def random_cases(seed, cases, stride, point_to_point=True):
     size, rank = dist.get_world_size(), dist.get_rank()
     groups = [dist.new_group(list(range(first, size, stride))) for first in range(stride)]
     group = groups[rank % stride]
-    transport_for(group).point_to_point = point_to_point
+    transport_for(group).cpu_uses_gloo = point_to_point
     torch.manual_seed(rank)
     for case in range(cases):
         rng = np.random.default_rng([seed, case])

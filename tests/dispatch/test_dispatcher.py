@@ -54,7 +54,7 @@ def strided_group(stride):
 
 def random_cases(gpus, cases, stride=1, point_to_point=True):
     world, group = dist.get_world_size(), strided_group(stride)
-    transport_for(group).point_to_point = point_to_point
+    transport_for(group).cpu_uses_gloo = point_to_point
     for case in range(cases):
         rng = np.random.default_rng([world, gpus, case])
         config = Config(
