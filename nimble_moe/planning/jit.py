@@ -7,12 +7,12 @@ fast-math, whose results IEEE 754 fixes on any CPU.
 import hashlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar
 
 import numba
@@ -21,6 +21,7 @@ from numba.core import event
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 log = logging.getLogger("nimble_moe")
+_IMPORT_OF_OURS = re.compile(rb"^from (nimble_(?:moe|kernels)\.\S+) import", re.MULTILINE)
 _INNER_OPTIONS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 
 
@@ -48,20 +49,15 @@ def inlined(function: Function) -> Function:
 
 @cache
 def _fingerprint(module_name: str) -> str:
-    """A digest of all that can be compiled into a module's functions.
+    """A digest of a module's source, and in turn of each module of ours that it imports from.
 
-    That is its source, the constants that it has imported, and in turn the fingerprint of each
-    module of ours from which it has imported a function or a class.
+    It reads only files, so it is the same with or without Triton.
     """
-    module = sys.modules[module_name]
-    digest = hashlib.sha256(Path(str(module.__file__)).read_bytes())
-    for name, value in vars(module).items():
-        if name.isupper() and isinstance(value, int | float | str):
-            digest.update(f"{name}={value!r}".encode())
-        elif callable(value) or isinstance(value, ModuleType):
-            home = value.__name__ if isinstance(value, ModuleType) else value.__module__
-            if home != module_name and home.startswith(("nimble_moe.", "nimble_kernels.")):
-                digest.update(_fingerprint(home).encode())
+    source = Path(str(sys.modules[module_name].__file__)).read_bytes()
+    digest = hashlib.sha256(source)
+    for imported in _IMPORT_OF_OURS.findall(source):
+        if not hasattr(sys.modules[imported.decode()], "__path__"):  # a package only re-exports
+            digest.update(_fingerprint(imported.decode()).encode())
     return digest.hexdigest()
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 
+from nimble_moe.dispatch.counts import unpack_records
 from tests.support.commands import run
 
 # Three modules that pass for the package's own, as `nimble_moe.NAME`.
@@ -47,3 +48,13 @@ def test_an_edit_in_another_module_renews_the_cache(tmp_path):
     assert printed() == ["21"]
     assert printed(constant="FACTOR = 3") == [PROGRESS, "31"]
     assert printed(callee=SOURCES["callee"].replace("*", "+")) == [PROGRESS, "14"]
+
+
+def test_the_cache_is_the_same_without_triton():
+    script = """
+import sys
+sys.modules["triton"] = None
+from nimble_moe.dispatch.counts import unpack_records
+print(unpack_records.__qualname__)
+"""
+    assert run(sys.executable, "-c", script).split() == [unpack_records.__qualname__]
