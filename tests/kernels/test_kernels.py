@@ -10,10 +10,8 @@ from nimble_kernels import HOST, Kernels
 from nimble_kernels.fp8 import quantise, restore
 from tests import gpu_check
 from tests.kernels import kernel_cases
+from tests.kernels.interpreter import run_interpreted
 from tests.support import exchange_cases
-from tests.support.ranks import run_ranks
-
-INTERPRETED = {"env": {"TRITON_INTERPRET": "1"}, "fresh": True}
 
 
 def every_kernel():
@@ -22,7 +20,7 @@ def every_kernel():
 
 
 def test_each_kernel_equals_its_reference():
-    run_ranks(1, every_kernel, **INTERPRETED)
+    run_interpreted(1, every_kernel)
 
 
 @pytest.mark.parametrize("case", kernel_cases.CASES)
@@ -38,12 +36,12 @@ def through_triton():
 
 
 def test_relayed_exchanges_run_wholly_through_triton():
-    relayed = run_ranks(4, through_triton, timeout=250, **INTERPRETED)
+    relayed = run_interpreted(4, through_triton, timeout=250)
     assert np.sum(relayed, axis=0).all()
 
 
 def test_gpu_check_times_every_kernel(capfd):
-    run_ranks(1, gpu_check.report_speeds, torch.device("cpu"), 4096, [256], 4, 16, 1, **INTERPRETED)
+    run_interpreted(1, gpu_check.report_speeds, torch.device("cpu"), 4096, [256], 4, 16, 1)
     assert set(capfd.readouterr().out.split()) >= set(Kernels._fields)
 
 
