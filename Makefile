@@ -15,7 +15,15 @@ demo: .venv/.core
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-# Fills numba's cache, for CI. Otherwise each of pytest's workers would compile the same.
+QUICK_TESTS := planning topology health workloads test_config.py test_patching.py
+QUICK_TESTS += group/test_bad_input.py group/test_route_tuner.py cuda/test_cuda_model.py
+QUICK_TESTS += dispatch/test_routes.py dispatch/test_static_dispatcher.py alltoall/test_tensor_forms.py
+# The two tests left out by name wait for numba's compiler.
+test-quick: compiled
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(QUICK_TESTS:%=tests/%) \
+		-k "not renews_the_cache and not another_kind_of_cpu"
+
+# Fills numba's cache. Otherwise each of pytest's workers would compile the same.
 compiled: .venv/.dev
 	$(BIN)/python -c "from nimble_moe.dispatch.warmup import warm_up; warm_up()"
 	$(BIN)/python -c "from nimble_kernels.warmup import warm_host_kernels as warm; warm()"

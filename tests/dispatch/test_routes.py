@@ -148,7 +148,7 @@ def as_on_nccl():
         return dist.all_to_all_single(received, sent, receive_splits, send_splits, None, async_op)
 
     with (
-        patch.object(transport, "point_to_point", False),
+        patch.object(transport, "cpu_uses_gloo", False),
         patch.object(transport, "can_skip_peers", lambda device: True),
         patch.object(collectives.Transport, "group", group),
         patch.object(collectives, "stock_all_to_all_single", all_to_all),
