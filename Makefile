@@ -36,7 +36,7 @@ test-newest-megatron:
 	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 12) and 'Set PYTHON to 3.12 or newer.')"
 	$(PYTHON) -m venv --system-site-packages .venv-newest
 	.venv-newest/bin/pip install --quiet --upgrade --editable ".[dev,wandb]" megatron-core
-	.venv-newest/bin/python -m pytest tests/megatron/test_megatron.py tests/megatron/test_megatron_flags.py
+	.venv-newest/bin/python -m pytest tests/megatron
 
 # With OLD_PYTHON, an environment that has that torch already is used as it is.
 OLDEST := torch==2.6.* numpy==1.26.* numba==0.60.* scipy==1.11.* matplotlib==3.7.* rich==13.0.*

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch.distributed as dist
+from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
 from deepspeed.utils import groups
 from megatron.core import parallel_state
 
@@ -64,6 +65,31 @@ def observe_deepspeed(make, more, layer):
 )
 def test_observing_runs_stock_and_reports_savings(case):
     run_ranks(4, *case)
+
+
+def observe_deepep():
+    """DeepEP needs a GPU, so a scaling of the tokens stands in for its branch."""
+    deepspeed_cases.start()
+    calls = []
+
+    def deepep_route(layer, tokens, router_output):
+        calls.append(layer.comm_backend)
+        return tokens * router_output.top_scores[:, :1].to(tokens.dtype)
+
+    deepep = deepspeed_cases.expert_parallel(comm_backend="deepep", comm_max_tokens_per_rank=64)
+    results = []
+    with patch.object(AutoEPMoELayer, "_deepep_route", deepep_route):
+        for key in (None, {"observe": True}):
+            config = deepspeed_cases.settings(key, **deepep, **deepspeed_cases.BF16)
+            engine = deepspeed_cases.build(deepspeed_cases.hugging_face, config)
+            results.append([engine(text).logits for text in deepspeed_cases.batches(engine)])
+    assert calls == ["deepep"] * 12
+    check_observed(*results, "model.layers.1.mlp")
+
+
+def test_autoeps_deepep_can_be_observed(capfd):
+    run_ranks(4, observe_deepep)
+    assert capfd.readouterr().out.count('"deepep" runs, but savings are counted against') == 1
 
 
 def groups_given_a_class(create):

@@ -5,6 +5,7 @@ its two all-to-alls. Dedup mode steers it into the branch that is meant for Deep
 branch gets the tokens before they are copied for each expert, and returns their sums.
 """
 
+import logging
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,8 +19,11 @@ from nimble_moe.config import Config
 from nimble_moe.deepspeed.support import check_stock_method, unsupported_release_error
 from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.errors import NimbleError
+from nimble_moe.group.log_once import is_first_in_job
 from nimble_moe.patching import patch_attribute
 from nimble_moe.transport.custom_ops import graph_break
+
+log = logging.getLogger("nimble_moe")
 
 # The adapter relies on AutoEPMoELayer._forward using these names.
 _NAMES_IN_STOCK_FORWARD = {"compute_split_plan", "_AllToAllV", "DEEPEP_BACKEND", "_deepep_route"}
@@ -32,16 +36,10 @@ class AutoEPAdapter:
         layer: The layer, from an engine that has been built.
 
     Raises:
-        NimbleError: If the layer uses DeepEP, overrides its forward pass, or comes from an
-            unsupported release.
+        NimbleError: If the layer overrides its forward pass, or comes from an unsupported release.
     """
 
     def __init__(self, layer: Any) -> None:
-        if layer.comm_backend != COMM_BACKEND:
-            raise NimbleError(
-                f'"comm_backend": "{layer.comm_backend}" does its own dispatch. Remove it from '
-                '"expert_parallel", or remove "nimble".'
-            )
         check_stock_method(layer, auto_ep_layer.AutoEPMoELayer, "_forward", _NAMES_IN_STOCK_FORWARD)
         if "_split_plan_from_expert_counts" not in vars(auto_ep_layer):
             raise unsupported_release_error("AutoEP exchanges its counts in another way")
@@ -61,6 +59,13 @@ class AutoEPAdapter:
         """Count the router's choices in every forward pass. See LayerAdapter."""
         self._dispatcher = Dispatcher(self.layer.num_experts, self.group, config, name)
         self.layer.router.register_forward_hook(self._observe_router)
+        backend = self.layer.comm_backend
+        if backend != COMM_BACKEND and is_first_in_job(f"deepspeed/observing/{backend}"):
+            log.warning(
+                'nimble-moe: "%s" runs, but savings are counted against "comm_backend": "%s".',
+                backend,
+                COMM_BACKEND,
+            )
 
     @graph_break
     def _observe_router(self, router: Any, inputs: tuple, outputs: tuple) -> None:
@@ -69,6 +74,11 @@ class AutoEPAdapter:
     def take_over(self, config: Config, name: str) -> None:
         """Wrap the layer's forward pass for the config's mode. See LayerAdapter."""
         layer = self.layer
+        if layer.comm_backend != COMM_BACKEND:
+            raise NimbleError(
+                f'"comm_backend": "{layer.comm_backend}" does its own dispatch. Remove it from '
+                '"expert_parallel", or only observe it, with "nimble": {"observe": true}.'
+            )
         layer.async_split_plan = False  # the count gather replaces the exchange that this overlaps
         if config.mode == "exact":
             self._exchange = PermutedTokenExchange(layer.num_experts, self.group, config, name)

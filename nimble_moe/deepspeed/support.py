@@ -39,6 +39,9 @@ class LayerAdapter(Protocol):
         Args:
             config: The settings, with a mode that can serve this layer.
             name: The layer's name in metrics.
+
+        Raises:
+            NimbleError: If the job's config gives the layer a dispatcher that can only be observed.
         """
 
     def observe(self, config: Config, name: str) -> None:

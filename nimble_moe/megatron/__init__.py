@@ -5,10 +5,12 @@ Neither this module nor `flags` imports Megatron. The modules, in reading order:
 
     flags      adds --moe-dispatcher nimble and the --nimble-* options to a parser
     support    decides which of Megatron's settings are refused, and which need exact mode
+    overrides  changes a config that asks for the flex or allgather dispatcher to alltoall
     hook       gives each MoELayer one of the next three dispatchers as the layer is built
     exact      the stock dispatcher, with its all-to-alls on nimble-moe's routes
     dedup      a dispatcher that sends each token once to each node and GPU
-    observe    the stock dispatcher, with metrics on what nimble-moe would save
+    observe    any of Megatron's dispatchers, with metrics on what nimble-moe would save
+    routing    converts between the router's output, expert ids and stock's permutation
     reporting  adds nimble-moe's metrics to Megatron's W&B run and TensorBoard
 """
 
@@ -25,9 +27,10 @@ __all__ = ["add_arguments", "disable", "enable"]
 def enable(config: Config | None = None) -> None:
     """Make every MoE layer that is built from now on use nimble-moe.
 
-    Call it on every rank before the model is built, and set Megatron's `moe_token_dispatcher_type`
-    to "alltoall". The call itself does not communicate, but building a layer becomes collective
-    over the layer's expert group. Parameters and checkpoints stay as they are.
+    Call it on every rank before the model is built. The call itself does not communicate, but
+    building a layer becomes collective over the layer's expert group. Parameters and checkpoints
+    stay as they are. Unless `config.observe` is set, a TransformerConfig that asks for the flex or
+    allgather dispatcher is changed in place to "alltoall", and the start-up line says so.
 
     Args:
         config: The settings. By default `Config()`, which reads the NIMBLE_* variables.

@@ -4,6 +4,9 @@ The Dispatcher sends each token once to each node and GPU, and returns rows alre
 expert. So Megatron's two permutations are not needed. Rows are rearranged only for expert tensor
 parallelism and for fp8 padding, which is added after the exchange so that it is never sent.
 
+A CUDA graph may capture `dispatch_preprocess` and `combine_postprocess`. So those two have fixed
+shapes, and neither sync with the host nor use the expert group.
+
 Shapes: T tokens on this rank, hidden size H, E experts, top-k K, and R rows for the local experts.
 """
 
@@ -25,6 +28,9 @@ from nimble_moe.config import Config
 from nimble_moe.dispatch.dispatcher import Dispatcher, Routed
 from nimble_moe.errors import ExpertOutOfRange, NimbleError
 from nimble_moe.group.registry import transport_for
+from nimble_moe.megatron.routing import StockPermutation, chosen_experts, stock_permutation
+from nimble_moe.megatron.support import captures_preprocess
+from nimble_moe.transport.custom_ops import hidden_from_modes
 
 
 class DedupDispatcher(MoEAlltoAllTokenDispatcher):
@@ -42,6 +48,7 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
     # The state of the forward pass that is under way.
     _expert_ids: Tensor  # [T, K]
     _routed: Routed
+    _stock_permutation: StockPermutation | None  # only if something has asked for it
     _row_positions: Tensor | None  # of each row in the experts' input, if rows were rearranged
     _rows_per_shard: list[int]  # on each rank of the expert tensor-parallel group
 
@@ -51,6 +58,37 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
         # Megatron's overlapping schedule frees the storage of each stage's inputs. Other modules
         # have saved the same tensors for their backward pass, so the schedule must get copies.
         self._inputs_are_freed = self.config.overlap_moe_expert_parallel_comm
+        self._copies_tokens = self._inputs_are_freed
+        if captures_preprocess(self.config):
+            # The schedule does not free a CUDA graph's outputs. But recomputing the layer norm
+            # frees the norm's output, so the graph must not return a view of it.
+            is_selective = self.config.recompute_granularity == "selective"
+            self._copies_tokens = is_selective and "layernorm" in self.config.recompute_modules
+        # A graph's replay runs no Python, so Megatron restores these attributes from its outputs.
+        self.cudagraph_attrs = ["_expert_ids"]
+        del self.input_splits, self.output_splits  # left to __getattr__
+
+    def __getattr__(self, name: str) -> Any:
+        """Give the stock dispatcher's permutation state to code that runs among the experts.
+
+        Megatron-Bridge's multi-LoRA reads it to send each token's adapter id after the token. The
+        first read in a forward pass is collective over the expert group. Other jobs pay nothing.
+        """
+        if name not in StockPermutation._fields:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        is_dispatched = "_routed" in vars(self)
+        if not is_dispatched or self.tp_size > 1 or self.config.moe_router_padding_for_quantization:
+            raise AttributeError(
+                f"Dedup mode has {name} only between a dispatch and its combine, and without "
+                "expert tensor parallelism or router padding. Use --nimble-mode exact."
+            )
+        if self._stock_permutation is None:
+            transport = transport_for(self.ep_group)
+            with hidden_from_modes():
+                self._stock_permutation = stock_permutation(
+                    self._expert_ids, self.num_experts, transport
+                )
+        return getattr(self._stock_permutation, name)
 
     def dispatch_preprocess(
         self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
@@ -67,8 +105,7 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
         """
         self.hidden_shape = hidden_states.shape
         top_k = self.config.moe_router_topk
-        is_chosen, expert_ids = routing_map.to(torch.uint8).topk(top_k, sorted=False)
-        self._expert_ids = expert_ids.masked_fill(is_chosen == 0, -1)
+        self._expert_ids, indices = chosen_experts(routing_map, top_k)
         # A token with more than K experts gets an invalid id. The count gather then makes every
         # rank raise, so the check needs no host sync of its own.
         has_too_many = routing_map.sum(1, keepdim=True) > top_k
@@ -77,9 +114,10 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
         if self.shared_experts is not None:
             self.shared_experts.pre_forward_comm(hidden_states)
         tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
-        if self._inputs_are_freed:
+        self.hidden_shape_before_permute = tokens.shape  # as in the stock class, for multi-LoRA
+        if self._copies_tokens:
             tokens = tokens.clone()
-        return tokens, probs.gather(1, expert_ids)
+        return tokens, probs.gather(1, indices)
 
     def token_dispatch(self, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Send the tokens, while the shared experts run their first layer. Collective.
@@ -95,6 +133,7 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
             NimbleError: On every rank, if any token has more than K experts.
         """
         self._sync_shared_expert_stream()
+        self._stock_permutation = None
         self._dispatcher.name = self.layer_name()
         overlap = self._run_shared_fc1 if self.shared_experts else None
         try:
@@ -165,7 +204,7 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
         overlap = self.shared_experts.linear_fc2_forward if self.shared_experts else None
         output = self._dispatcher.combine(rows, self._routed, overlap=overlap)
         # If the dispatcher kept these, their memory would outlive the backward pass.
-        del self._routed, self._expert_ids, self._row_positions
+        del self._routed, self._expert_ids, self._row_positions, self._stock_permutation
         if self.shared_experts is not None:
             self.shared_experts.post_forward_comm()
         return output

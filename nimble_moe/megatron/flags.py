@@ -13,7 +13,6 @@ from typing import Any
 
 from nimble_moe.config import SETTINGS, Config, parse_setting
 from nimble_moe.errors import NimbleError
-from nimble_moe.megatron.support import check_dispatcher_type
 
 log = logging.getLogger("nimble_moe")
 
@@ -54,14 +53,14 @@ def _parse_and_enable(
     namespace: Any = None,
 ) -> tuple[Any, list[str]]:
     """Stand in for `parser.parse_known_args`, which `parse_args` calls too."""
-    # nimble-moe replaces the alltoall dispatcher, but older releases default to allgather. Starting
-    # from None shows whether the user chose a type, so that only the default is changed.
+    # Older releases default to the allgather dispatcher. Starting from None shows whether the user
+    # chose a type, so that the start-up line does not report a default as overridden.
     namespace = namespace or argparse.Namespace()
     vars(namespace).setdefault("moe_token_dispatcher_type", None)
     stock_default = parser.get_default("moe_token_dispatcher_type")
     options, unparsed = type(parser).parse_known_args(parser, args, namespace)
-    if not options.moe_token_dispatcher_type:
-        options.moe_token_dispatcher_type = "alltoall" if options.moe_dispatcher else stock_default
+    chosen_type = options.moe_token_dispatcher_type
+    options.moe_token_dispatcher_type = chosen_type or stock_default
 
     values = {name: getattr(options, f"nimble_{name}") for name in SETTINGS}
     given = {name: value for name, value in values.items() if value is not None}
@@ -70,10 +69,12 @@ def _parse_and_enable(
             parser.error("--nimble-* options do nothing on their own. Add --moe-dispatcher nimble.")
         return options, unparsed
     try:
-        check_dispatcher_type(options.moe_token_dispatcher_type)
-        enable(Config(**given))
+        config = Config(**given)
+        enable(config)
     except NimbleError as error:
         parser.exit(2, f"nimble-moe: {error}\n")
+    if not (chosen_type or config.observe):
+        options.moe_token_dispatcher_type = "alltoall"
     lacks_experts = hasattr(options, "num_experts") and options.num_experts is None
     if lacks_experts and os.environ.get("RANK", "0") == "0":
         log.warning("nimble-moe: --num-experts is not set, so there may be nothing to dispatch.")

@@ -13,40 +13,45 @@ _SETTINGS_THAT_NEED_EXACT_MODE = {
 }
 
 
-def check_dispatcher_type(dispatcher_type: str) -> None:
-    """Raise NimbleError unless the value of --moe-token-dispatcher-type is "alltoall"."""
-    if dispatcher_type != "alltoall":
-        raise NimbleError(
-            f"The {dispatcher_type} dispatcher conflicts with nimble-moe, which takes the place of "
-            "alltoall. Set --moe-token-dispatcher-type alltoall."
-        )
-
-
 def check_supported(config: Any) -> None:
     """Raise NimbleError if nimble-moe cannot work, or is bypassed, under a TransformerConfig."""
-    check_dispatcher_type(config.moe_token_dispatcher_type)
     if getattr(config, "moe_megakernel_backend", None):
         raise NimbleError("A megakernel does its own dispatch. Drop --moe-megakernel-backend.")
     if _cuda_graph_scopes(config) & {"full", "full_iteration", "moe"}:
-        flag = _as_flag(_cuda_graph_field(config))
+        flag = as_flag(_cuda_graph_field(config))
         raise NimbleError(
             "A CUDA graph of a whole MoE layer cannot hold a dispatch that is planned anew each "
             f"step. Use {flag} attn moe_router moe_preprocess, or --cuda-graph-impl none."
         )
 
 
+def check_stock_preprocess(config: Any) -> None:
+    """Raise NimbleError if a CUDA graph would capture a host sync of the alltoall dispatcher."""
+    has_capacity = config.moe_expert_capacity_factor is not None
+    syncs = has_capacity or config.moe_router_padding_for_quantization
+    if syncs and not config.moe_pad_expert_input_to_capacity and captures_preprocess(config):
+        raise NimbleError(
+            "Exact mode runs Megatron's own preprocessing, which a CUDA graph cannot capture with "
+            "router padding or a capacity factor. Use dedup mode, or leave moe_preprocess out of "
+            f"{as_flag(_cuda_graph_field(config))}."
+        )
+
+
+def captures_preprocess(config: Any) -> bool:
+    """Whether a CUDA graph captures the dispatcher's `dispatch_preprocess`."""
+    return "moe_preprocess" in _cuda_graph_scopes(config)
+
+
 def why_not_dedup(config: Any) -> str:
     """Name the setting of a TransformerConfig that rules out dedup mode, or return "" if none."""
     for name, reason in _SETTINGS_THAT_NEED_EXACT_MODE.items():
         if getattr(config, name, False):
-            return f"{_as_flag(name)} {reason}"
-    if scopes := sorted(_cuda_graph_scopes(config) & {"moe_router", "moe_preprocess"}):
-        flag = _as_flag(_cuda_graph_field(config))
-        return f"{flag} {' '.join(scopes)} captures parts of Megatron's own dispatcher"
+            return f"{as_flag(name)} {reason}"
     return ""
 
 
-def _as_flag(field: str) -> str:
+def as_flag(field: str) -> str:
+    """The command-line flag for a field of TransformerConfig."""
     return f"--{field.replace('_', '-')}"
 
 

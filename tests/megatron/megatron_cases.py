@@ -88,8 +88,8 @@ def through_a_layer(config, tokens=(TOKENS, 8), collapse=False):
     return [*results, *gradients(layer)], layer
 
 
-def through_a_schedule(config):
-    """A GPT, through Megatron's own pipeline schedule, with four micro-batches."""
+def through_a_schedule(config, steps=1, prepare_layer=None):
+    """A GPT, through Megatron's own pipeline schedule, with four micro-batches in each step."""
     torch.manual_seed(0)
     chunks, virtual = [], config.virtual_pipeline_model_parallel_size
     for stage in range(virtual) if virtual else [None]:
@@ -102,6 +102,8 @@ def through_a_schedule(config):
         chunks.append(model.to(config.params_dtype))
         chunks[-1].model_type = ModelType.encoder_or_decoder
         seed_experts_apart(chunks[-1], 0)
+        for layer in model.decoder.layers if prepare_layer else ():
+            prepare_layer(layer)
 
     def forward(batches, model, return_schedule_plan=False):
         text, future = next(batches), torch.ones(1, 1, TOKENS, TOKENS, dtype=torch.bool).triu(1)
@@ -110,16 +112,20 @@ def through_a_schedule(config):
         return output, lambda losses: (losses.mean(), losses.detach().mean())
 
     generator = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
-    texts = torch.randint(64, (4, 1, TOKENS + 1), generator=generator)
-    losses = get_forward_backward_func()(
-        forward_step_func=forward,
-        data_iterator=[iter(texts) for _ in chunks],
-        model=chunks,
-        num_microbatches=4,
-        seq_length=TOKENS,
-        micro_batch_size=1,
-        forward_only=False,
-    )
+    optimizer = torch.optim.SGD(torch.nn.ModuleList(chunks).parameters(), lr=0.1)
+    losses = []
+    for texts in torch.randint(64, (steps, 4, 1, TOKENS + 1), generator=generator):
+        optimizer.zero_grad()
+        losses += get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[iter(texts) for _ in chunks],
+            model=chunks,
+            num_microbatches=4,
+            seq_length=TOKENS,
+            micro_batch_size=1,
+            forward_only=False,
+        )
+        optimizer.step()
     return [*losses, *gradients(*chunks)], chunks[0].decoder.layers[0].mlp
 
 

@@ -16,6 +16,7 @@ from megatron_train import Trainer, small_config
 from nimble_moe import Config, NimbleError
 from nimble_moe.megatron import disable, enable
 from tests.megatron import megatron_cases as cases
+from tests.megatron.stand_ins import graphs
 from tests.support.ranks import run_ranks
 from text import python_reference
 
@@ -115,29 +116,20 @@ def build_with(settings, **changes):
     return cases.build_layer(config)
 
 
-def graphs(*parts):
-    """The config fields that capture these parts of a layer in CUDA graphs."""
-    from megatron.core.transformer import enums
-
-    kind = getattr(enums, "CudaGraphModule", enums.CudaGraphScope)
-    name = "cuda_graph_scope" if kind is enums.CudaGraphScope else "cuda_graph_modules"
-    return {"cuda_graph_impl": "transformer_engine", name: [kind[part] for part in parts]}
+PADDED_TO_CAPACITY = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
 
 
 def refusals():
     settings = cases.start()
     enable(cases.config_for("dedup"))
     for changes, fix in (
-        ({"moe_token_dispatcher_type": "allgather"}, "--moe-token-dispatcher-type alltoall"),
-        ({"moe_token_dispatcher_type": "flex"}, "The flex dispatcher conflicts"),
         ({"moe_megakernel_backend": "any"}, "Drop --moe-megakernel-backend"),
         (graphs(), "--cuda-graph-impl none"),
         (graphs("attn", "moe"), "--cuda-graph-impl none"),
     ):
         with pytest.raises(NimbleError, match=fix):
             build_with(settings, **changes)
-    for parts, kind in ((["attn"], "Dedup"), (["moe_router", "moe_preprocess"], "Exact")):
-        assert kind in type(build_with(settings, **graphs(*parts)).token_dispatcher).__name__
+    assert "Dedup" in type(build_with(settings, **graphs("attn")).token_dispatcher).__name__
 
     layer, crowded = build_with(settings), torch.eye(8, dtype=torch.bool)
     crowded[0] |= dist.get_rank() == 2
@@ -147,7 +139,7 @@ def refusals():
 
     enable(cases.config_for("dedup", fp8=True))
     with pytest.raises(NimbleError, match="Drop --nimble-fp8"):
-        build_with(settings, **graphs("moe_router"))
+        build_with(settings, **PADDED_TO_CAPACITY)
     enable(cases.config_for("exact" if dist.get_rank() == 1 else "dedup"))
     with pytest.raises(NimbleError, match=r"disagree on Config\.mode"):
         build_with(settings)
@@ -187,7 +179,7 @@ def start_up(ep, settings):
     ("ep", "settings", "line"),
     [
         (2, {}, "dedup mode; 2 ranks in an expert group, 2 on each of 1 node(s); topology: 2 × 2"),
-        (2, graphs("moe_router"), "exact mode (not dedup: --cuda-graph-"),
+        (2, PADDED_TO_CAPACITY, "exact mode (not dedup: --moe-pad-expert-input-to-capacity"),
         (1, {}, "off, since no token leaves its rank"),
     ],
     ids=["dedup", "exact", "off"],

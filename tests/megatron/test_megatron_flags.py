@@ -42,13 +42,17 @@ def test_options_become_the_config(parse):
     assert parse(flags) == ("alltoall", [Config(fp8=True, relay_memory=99)])
 
 
+def test_a_chosen_dispatcher_is_accepted_and_observing_keeps_the_default(parse):
+    assert parse("--moe-dispatcher nimble --moe-token-dispatcher-type flex") == ("flex", [Config()])
+    assert parse("--moe-dispatcher nimble --nimble-observe")[0] == "allgather"
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--nimble-mode exact", "Add --moe-dispatcher nimble"),
         ("--moe-dispatcher nimble --nimble-rounds few", "--nimble-rounds: it is 'few'"),
         ("--moe-dispatcher nimble --nimble-mode exact --nimble-fp8", "cannot be exact"),
-        ("--moe-dispatcher nimble --moe-token-dispatcher-type allgather", "conflicts"),
     ],
 )
 def test_bad_flags(parse, capsys, flags, message):
@@ -120,4 +124,5 @@ def test_pretrain_gpt_trains_with_the_flag_unedited_and_patched(tmp_path):
     assert dashboard_keys() <= {key for row in rows for key in row}
     assert b"nimble/expert_skew/layer2" in next(tmp_path.glob("events.out.*")).read_bytes()
     subprocess.run(["git", "apply", ROOT / "patches" / "megatron.patch"], cwd=checkout, check=True)
-    assert pretrain(flag) == (["dedup"], pytest.approx(stock, rel=1e-5))
+    flex = "--moe-token-dispatcher-type=flex", "--moe-enable-deepep"
+    assert pretrain(flag, *flex) == (["dedup"], pytest.approx(stock, rel=1e-5))

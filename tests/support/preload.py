@@ -8,9 +8,10 @@ import torch._dynamo  # noqa: F401  (optimizers and checkpointing import it, slo
 
 with suppress(ImportError):  # `make test-oldest` has no frameworks
     import deepspeed  # noqa: F401
-    import megatron.core.models.gpt  # noqa: F401
     import transformers.models.mixtral.modeling_mixtral
     import transformers.models.qwen3_moe.modeling_qwen3_moe  # noqa: F401
+with suppress(ImportError):  # and `make test-newest-megatron` has only this one
+    import megatron.core.models.gpt  # noqa: F401
 
 from nimble_kernels.warmup import warm_host_kernels
 from nimble_moe.dispatch.warmup import warm_up
