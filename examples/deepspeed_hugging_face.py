@@ -3,6 +3,7 @@
     torchrun --nproc-per-node 4 examples/deepspeed_hugging_face.py
 
 This script never mentions nimble-moe. `"nimble": true` in deepspeed_config.json switches it on.
+With `--report_to wandb`, its metrics appear beside the loss.
 """
 
 import argparse
@@ -46,6 +47,7 @@ def main() -> None:
     parser.add_argument("--deepspeed_config", type=Path, default=default)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--local_rank", type=int, help="set by the deepspeed launcher")
+    parser.add_argument("--report_to", default="none", help="wandb, tensorboard or none")
     add_text_option(parser)
     options = parser.parse_args()
 
@@ -66,7 +68,7 @@ def main() -> None:
             learning_rate=config["optimizer"]["params"]["lr"],
             logging_steps=1,
             save_strategy="no",
-            report_to="none",
+            report_to=options.report_to,
             disable_tqdm=True,
             dataloader_pin_memory=on_gpu,
         )

@@ -62,7 +62,7 @@ def main() -> None:
             reporter.log(step, run)  # before the step's own metrics
             log_seconds.append(time.perf_counter() - log_began)
             step_seconds.append(log_began - step_began)
-            run.log({"output": output[0, 0].item()}, step=step)
+            run.log({"output": output[0, 0].item()})  # with step= or without
     if run is not None:
         run.finish()
         print_logging_cost(step_seconds, log_seconds)

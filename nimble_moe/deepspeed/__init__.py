@@ -10,7 +10,7 @@ the key. The modules, in reading order:
     classic    the adapter for deepspeed.moe.layer.MoE
     autoep     the adapter for Hugging Face models under "expert_parallel" (AutoEP)
     groups     creates the expert groups with a traffic class
-    reporting  adds nimble-moe's metrics to DeepSpeed's W&B run and its other monitors
+    reporting  adds nimble-moe's metrics to DeepSpeed's monitors, and to a Trainer's writers
 """
 
 from functools import wraps

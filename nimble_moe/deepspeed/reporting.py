@@ -1,23 +1,35 @@
 """Adds nimble-moe's metrics to DeepSpeed's monitors: W&B, TensorBoard, CSV and Comet.
 
 It wraps the monitor's `write_events`, so the metrics appear at the same steps as the loss. For
-DeepSpeed, a step of the monitors is the number of samples so far.
+DeepSpeed, a step of the monitors is the number of samples so far. Under Hugging Face's Trainer, the
+Trainer's writers get the metrics too.
 """
 
 import sys
 from typing import Any
 
-from nimble_moe.wandb import Reporter
+from nimble_moe.wandb import trainer
+from nimble_moe.wandb.missing_writer import OWN_LOOP_ADVICE, expect_writer, mark
+from nimble_moe.wandb.reporter import FrameworkReporter
+from nimble_moe.wandb.rows import add_to_next_row
 
 _LOSS_EVENT = "Train/Samples/train_loss"
+_ADVICE = 'Enable "wandb", "tensorboard", "csv_monitor" or "comet" in the DeepSpeed config.'
 
 
 def install(engine: Any) -> None:
-    """Wrap the engine's monitor, if it has one enabled and this is the rank that logs."""
-    monitor = engine.monitor
-    if not monitor.enabled or engine.global_rank != 0:
-        return
-    reporter = Reporter()
+    """Send the metrics to the engine's monitors and to a Trainer's writers. Call on every rank."""
+    trainer.install()
+    if not engine.monitor.enabled:
+        expect_writer(f"{_ADVICE} {OWN_LOOP_ADVICE}")
+    elif engine.global_rank == 0:
+        mark("writer")
+        _wrap_monitor(engine.monitor)
+
+
+def _wrap_monitor(monitor: Any) -> None:
+    # A script or a Trainer that logs to the same run may have moved its step past DeepSpeed's.
+    reporter = FrameworkReporter(add_to_next_row)
     stock_write_events = monitor.write_events
     board = getattr(monitor.tb_monitor, "summary_writer", None)
     scalar_monitors = [

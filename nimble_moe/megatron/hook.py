@@ -51,6 +51,7 @@ def install(nimble_config: Config) -> None:
 
     @wraps(stock_init)
     def init(layer: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        reporting.install()  # only now is the training loop sure to have been imported
         check_supported(config)
         built = []
 
@@ -62,7 +63,6 @@ def install(nimble_config: Config) -> None:
             stock_init(layer, config, *args, **kwargs)
         if built != [layer.token_dispatcher]:
             raise _unsupported_release_error("MoELayer built another dispatcher")
-        reporting.install()  # only now is the training loop sure to have been imported
         # A deep copy of the layer gets a copy of this partial, whereas it would share a closure.
         layer.token_dispatcher.layer_name = partial(_layer_name, layer.router, layer.layer_number)
 

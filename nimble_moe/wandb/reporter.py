@@ -3,12 +3,15 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from nimble_moe.health.status import SlowLink
 from nimble_moe.telemetry.metrics import flatten_metrics, slow_links
 from nimble_moe.telemetry.publisher import job_metrics, job_pictures
 from nimble_moe.telemetry.time_budget import TimeBudget
+from nimble_moe.wandb.missing_writer import WriterCheck, mark
+from nimble_moe.wandb.rows import Row, add_to_next_row
 
 log = logging.getLogger("nimble_moe")
 
@@ -16,6 +19,7 @@ _PER_LAYER_PREFIXES = ("nimble/expert_skew/", "nimble/rank_skew/")
 _MAX_TIME_FRACTION = 0.002  # of the job's time, for per-layer metrics and again for pictures
 _MAX_LINKS_PER_ALERT = 10
 _MAX_ALERT_TITLE_LENGTH = 64  # W&B's limit
+_NO_WRITER_ADVICE = "Pass run, board or write to Reporter.log."
 
 
 class _Writers(NamedTuple):
@@ -29,14 +33,20 @@ class _Writers(NamedTuple):
 class Reporter:
     """Logs nimble-moe's metrics, pictures and alerts for the whole job.
 
-    Build one on the rank that logs, and keep it for the whole run. The Megatron and DeepSpeed
-    integrations do that themselves.
+    Build one on the rank that logs, and keep it for the whole run. The integrations with Megatron,
+    DeepSpeed and Hugging Face's Trainer do that themselves.
 
     The main metrics are logged in every call of `log`. Per-layer metrics and pictures cost more, so
     each is logged only as often as fits in 0.2% of the time.
     """
 
+    _is_built_by_user = True
+
     def __init__(self) -> None:
+        if self._is_built_by_user:
+            mark("reporter")
+        self._writer_check = WriterCheck(_NO_WRITER_ADVICE, self._is_built_by_user)
+        self._add_row: Callable[[Any, Row, int], None] = add_to_next_row
         self._per_layer_budget = TimeBudget(_MAX_TIME_FRACTION)
         self._picture_budget = TimeBudget(_MAX_TIME_FRACTION)
         self._alerted_links: set[str] = set()
@@ -51,16 +61,24 @@ class Reporter:
     ) -> None:
         """Log the current metrics. Call it on one rank, before the step's other metrics are logged.
 
-        It is not collective, and it does not raise: a writer that fails causes one warning.
+        It is not collective, and it does not raise: a writer that fails causes one warning, and so
+        does a job in which no rank passes a writer.
 
         Args:
-            step: The step to log at. The W&B step is left uncommitted for the caller's own metrics.
-            run: A W&B run. It gets metrics, pictures, and an alert when a link degrades.
+            step: The step to log at. W&B gets it as "nimble/step", and keeps the caller's own step.
+            run: A W&B run. It gets metrics, pictures, and an alert when a link degrades. The first
+                two join the caller's next row, whether `wandb.log` is given a step or not.
             board: A TensorBoard SummaryWriter. It gets metrics and pictures.
             write: A function for any other destination. It gets a flat dict of metrics, and may be
                 called a second time with the per-layer metrics.
         """
+        if isinstance(run, ModuleType):  # the wandb module stands for its current run
+            run = getattr(run, "run", None)
         writers = _Writers(run, board, write)
+        if all(writer is None for writer in writers):
+            self._writer_check.count_step()
+            return
+        mark("writer")
         with self._warn_on_failure("gathering metrics"):
             by_process = job_metrics()
             metrics = flatten_metrics(by_process)
@@ -79,8 +97,7 @@ class Reporter:
     def _log_metrics(self, metrics: dict[str, float], step: int, writers: _Writers) -> None:
         if writers.run is not None:
             with self._warn_on_failure("logging to W&B"):
-                # After a commit, W&B would drop the caller's own metrics for this step.
-                writers.run.log(metrics, step=step, commit=False)
+                self._add_row(writers.run, metrics, int(step))
         if writers.board is not None:
             with self._warn_on_failure("logging to TensorBoard"):
                 for key, value in metrics.items():
@@ -119,7 +136,7 @@ class Reporter:
                 from wandb import Image
 
                 wandb_images = {key: Image(image) for key, image in images.items()}
-                writers.run.log(wandb_images, step=step, commit=False)
+                self._add_row(writers.run, wandb_images, int(step))
 
     @contextmanager
     def _warn_on_failure(self, action: str) -> Iterator[None]:
@@ -130,3 +147,17 @@ class Reporter:
             if action not in self._failed_actions:
                 self._failed_actions.add(action)
                 log.warning("nimble-moe: %s failed (%r). Training goes on.", action, error)
+
+
+class FrameworkReporter(Reporter):
+    """The Reporter of an integration, which knows how its framework treats W&B's step.
+
+    Args:
+        add_row: The function of `nimble_moe.wandb.rows` that suits the framework.
+    """
+
+    _is_built_by_user = False
+
+    def __init__(self, add_row: Callable[[Any, Row, int], None]) -> None:
+        super().__init__()
+        self._add_row = add_row

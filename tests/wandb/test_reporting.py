@@ -48,16 +48,24 @@ def deepspeed_run(folder, pipeline):
             engine.train_batch(iter([(batch, batch)]))
             time.sleep(0.7)  # the other stage publishes its metrics with a delay
     else:
-        cases.train(cases.build(cases.Classic, cases.settings(True, **writers)), [48] * 4)
+        engine = cases.build(cases.Classic, cases.settings(True, **writers))
+        for step in range(4):
+            cases.train(engine, [48])
+            if dist.get_rank() == 0:  # the script logs to DeepSpeed's run too
+                sys.modules["wandb"].log({f"mine{step}": step}, commit=step == 2)
     if dist.get_rank() == 0:
         sys.modules["wandb"].finish()
 
 
 @pytest.mark.parametrize("pipeline", [False, True])
-def test_deepspeed_logs_the_metrics_beside_its_loss(tmp_path, pipeline):
+def test_deepspeed_logs_the_metrics_beside_its_loss(tmp_path, capsys, pipeline):
     run_ranks(4, deepspeed_run, tmp_path, pipeline, env=offline(tmp_path))
-    rows = [row for row in read_run(tmp_path)[0] if "Train/Samples/train_loss" in row]
-    assert len(rows) == 4
+    assert "reach no writer" not in capsys.readouterr().out
+    history = read_run(tmp_path)[0]
+    rows = [row for row in history if "nimble/groups" in row]
+    # The script's commit makes W&B drop DeepSpeed's last loss, with nimble-moe or without.
+    assert ["Train/Samples/train_loss" in row for row in rows] == [True, True, True, pipeline]
+    assert sum(key.startswith("mine") for row in history for key in row) == 4 * (not pipeline)
     assert all(row["nimble/groups"] == 1 and row["nimble/predicted/gain"] > 0 for row in rows)
     assert dashboard_keys() <= {key for row in rows for key in row}
     assert any(key.startswith("nimble/expert_skew/") for key in rows[0])
