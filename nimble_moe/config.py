@@ -256,10 +256,12 @@ class Config:
         record_bytes: The most bytes that the recording of one group takes. The default is 256 MiB.
         nvlink: How tokens cross NVLink. "collective" uses NCCL, and "window" uses kernels that read
             and write the local peers' memory. "auto" (default) currently means "collective".
+        measure: Repeat a few of the job's exchanges on the stock path and with nimble-moe, and
+            report both times. No result changes. Off by default.
 
     Raises:
-        NimbleError: If an argument or an environment variable is invalid, or if `fp8` is combined
-            with exact mode.
+        NimbleError: If an argument or an environment variable is invalid, if `fp8` is combined
+            with exact mode, or if `measure` is combined with `observe`.
     """
 
     # Programs may pass fields by position, so a new field goes last.
@@ -365,6 +367,9 @@ class Config:
         "the memory of the node's other GPUs",
         choices=("auto", "collective", "window"),
     )
+    measure: bool = _setting(
+        "measure", False, "time a few exchanges on the stock path too, and report the measured gain"
+    )
 
     def __post_init__(self) -> None:
         for name, setting in SETTINGS.items():
@@ -373,6 +378,10 @@ class Config:
             object.__setattr__(self, name, value)  # the dataclass is frozen
         if self.fp8 and self.mode == "exact":
             raise NimbleError("fp8 changes tokens, so it cannot be exact. Use mode='dedup'.")
+        if self.measure and self.observe:
+            raise NimbleError(
+                "measure times nimble-moe's exchanges, but observe sends none. Set only one."
+            )
 
 
 # The declaration of each field of Config, by name and in order.

@@ -31,6 +31,7 @@ def test_arguments_beat_variables_which_beat_defaults(monkeypatch):
         ({"hysteresis": float("nan")}, "between 0 and 1"),
         ({"fp8": 1}, "true or false"),
         ({"fp8": True, "mode": "exact"}, "cannot be exact"),
+        ({"measure": True, "observe": True}, "Set only one"),
     ],
 )
 def test_bad_settings(settings, message):
@@ -70,6 +71,7 @@ def test_settings_as_people_write_them(set_to, monkeypatch):
         ("record_bytes", 3 << 29, "1.5GiB 1536mib"),
         ("min_bytes", (1 << 53) + 1, "9007199254740993"),
         ("traffic_class", -1, "-1 -1.0"),
+        ("measure", True, "1 true"),
         ("routes", "one_hop", "One_Hop one-hop"),
         ("record", "", "0 false False off no none null"),
         ("direct_file", "", "off"),

@@ -11,6 +11,7 @@ splits           checks tensors and split sizes, and turns all ranks' splits int
 plan             turns a traffic matrix into a Transfer
 route_selector   chooses between one hop and relays, with the cost model and the route tuner
 snapshot         samples calls for the metrics
+measurement      repeats a call on the stock path and on its route, for `Config.measure`
 transfer         Transfer: one planned all-to-all, which can run forward or transposed
 executor         this rank's copies and rounds in a relayed all-to-all
 """

@@ -94,7 +94,9 @@ class PermutedTokenExchange:
 
         row_bytes = tokens.shape[-1] * tokens.element_size()
         traffic = rows.sum(2) * row_bytes
-        transfer = plan_transfer(context, traffic, tokens.device, round_trip=True, layer=self.name)
+        transfer = plan_transfer(
+            context, traffic, tokens.device, round_trip=True, layer=self.name, stock_gathers=True
+        )
         if not is_recomputing():
             context.stats.add_dispatch(self.name, rows.sum(0).ravel())
         return GatheredCounts(

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from nimble_moe.alltoall.executor import build_relay_plan
-from nimble_moe.alltoall.route_selector import choose_route
+from nimble_moe.alltoall.measurement import TransferMeasurement
+from nimble_moe.alltoall.route_selector import choose_route, is_on_trial
 from nimble_moe.alltoall.snapshot import sample_call
 from nimble_moe.alltoall.transfer import Transfer
 from nimble_moe.group.context import GroupContext
+from nimble_moe.group.verdict import ALL_TO_ALL
 from nimble_moe.planning.scheduler import RouteDecision, Scheduler
 from nimble_moe.telemetry.totals import record_planning_time
 
@@ -29,6 +31,7 @@ def plan_transfer(
     device: torch.device,
     round_trip: bool,
     layer: str = "",
+    stock_gathers: bool = False,
 ) -> Transfer:
     """Plan an all-to-all. Every rank must call this with the same traffic, right after the gather.
 
@@ -38,6 +41,7 @@ def plan_transfer(
         device: Where the tensors are.
         round_trip: Whether the transfer may also run transposed, for a combine or a backward pass.
         layer: The name under which the call is recorded.
+        stock_gathers: Whether the count gather has replaced one that the stock path needs too.
 
     Returns:
         This rank's transfer.
@@ -51,12 +55,13 @@ def plan_transfer(
     relay_plan = None
     if decision.schedule is not None and not context.config.observe:
         relay_plan = build_relay_plan(decision.schedule, rank, units, unit_bytes)
-    record_planning_time(time.perf_counter() - began)
+    planning_seconds = time.perf_counter() - began
+    record_planning_time(planning_seconds)
 
     context.recording.add_call(layer, traffic[rank], num_experts=0, row_bytes=1)
     num_busy_pairs = int(np.count_nonzero(units) - np.count_nonzero(units.diagonal()))
     sample = partial(sample_call, context, decision, traffic, unit_bytes, device, round_trip)
-    return Transfer(
+    transfer = Transfer(
         context,
         send_bytes=traffic[rank].tolist(),
         receive_bytes=traffic[:, rank].tolist(),
@@ -66,6 +71,14 @@ def plan_transfer(
         timing=context.timing,
         after_first_run=sample,
     )
+    if context.config.measure:
+        on_trial = is_on_trial(context, decision, units, unit_bytes)
+        transfer.after_first_run = TransferMeasurement(
+            transfer, device, planning_seconds, on_trial, bool(layer), stock_gathers
+        )
+    elif context.config.observe:
+        context.verdict(ALL_TO_ALL).add_all_to_all(units, unit_bytes)
+    return transfer
 
 
 def _gather_share(context: GroupContext, scheduler: Scheduler, decision: RouteDecision) -> float:

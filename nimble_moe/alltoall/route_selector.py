@@ -33,8 +33,7 @@ def choose_route(
     Returns:
         The decision, whose schedule is None for one direct round.
     """
-    bytes_per_rank = int(units.sum()) * unit_bytes // len(units)
-    tuning = context.tuner.tuning(CallShape("all-to-alls", size_class(bytes_per_rank)))
+    tuning = _tuning_for(context, units, unit_bytes)
     conditions = context.conditions(scheduler)
     is_tuned = (
         context.tuner.runs_trials and context.config.routes == "planned" and not conditions.direct
@@ -59,6 +58,19 @@ def choose_route(
     else:
         context.tuner.record_choice(PLANNER, decision.schedule.rounds)
     return decision
+
+
+def is_on_trial(
+    context: GroupContext, decision: RouteDecision, units: np.ndarray, unit_bytes: int
+) -> bool:
+    """Return whether a call is part of a trial, given `choose_route`'s arguments and its result."""
+    candidate = _tuning_for(context, units, unit_bytes).on_trial
+    return candidate is not None and (decision.relays or candidate.route == ONE_HOP)
+
+
+def _tuning_for(context: GroupContext, units: np.ndarray, unit_bytes: int) -> Tuning:
+    bytes_per_rank = int(units.sum()) * unit_bytes // len(units)
+    return context.tuner.tuning(CallShape("all-to-alls", size_class(bytes_per_rank)))
 
 
 def _start_trial(

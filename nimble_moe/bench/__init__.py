@@ -23,7 +23,6 @@ What is measured, and how it is shown (no torch):
 `nimble-moe bench`:
 
     job               the ranks, their device, and the timing of one step
-    stock             the direct baseline, in plain torch
     steps             the work that is timed: an all-to-all, or a dispatch and its combine
     race              the loop in which entrants take turns
     suite             all the races of one command, with their output

@@ -15,25 +15,23 @@ from nimble_moe.bench.entrants import DIRECT, NIMBLE, default_entrants, row_styl
 from nimble_moe.bench.formatting import format_range, format_ratio, format_seconds, new_table
 from nimble_moe.bench.results import Figures, describe_case, describe_totals, snapshot_figures
 from nimble_moe.errors import NimbleError
-from nimble_moe.planning.costs import CPU_COSTS, GPU_COSTS, SLOWEST_INTRA_NODE_RATE, Costs
+from nimble_moe.planning.costs import SLOWEST_INTRA_NODE_RATE, Costs
 from nimble_moe.planning.planner import Planner
 from nimble_moe.planning.published import WORST_PEER_RATE, published_result_for
 from nimble_moe.planning.simulator import (
     BEST_PEER,
-    SCENARIOS,
     SLOW_NVLINK,
     WORST_PEER,
     Simulator,
     StepEstimate,
     bound,
+    built_in_scenarios,
     stock_rows,
 )
 from nimble_moe.telemetry.snapshot import TrafficSnapshot
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
 from nimble_moe.workloads.routing import Routing
-
-_MIN_REAL_LINK_RATE = 1e9  # bytes a second; if all links are slower, the topology is a testbed's
 
 _Steps = dict[str, list[Figures]]  # one entrant's figures in every step, for each scenario
 
@@ -94,8 +92,7 @@ def forecast(
 
 def assumed_costs(topology: Topology) -> Costs:
     """Return the built-in costs: a GPU's, or a CPU's if the links are as slow as a testbed's."""
-    fastest = max(topology.nvlink_rate, topology.nic_rate, topology.usual_node.pcie_rate)
-    return CPU_COSTS if fastest < _MIN_REAL_LINK_RATE else GPU_COSTS
+    return built_in_scenarios(topology)[BEST_PEER]
 
 
 def scenarios_for(topology: Topology, measured: MeasuredCosts | None = None) -> dict[str, Costs]:
@@ -104,13 +101,9 @@ def scenarios_for(topology: Topology, measured: MeasuredCosts | None = None) -> 
     There are several only where NCCL's limits are unknown: on real links, in a group that spans a
     network, and while the rate of one peer has not been measured.
     """
-    costs = assumed_costs(topology)
-    spans_network = len({topology.domain_of(rank) for rank in range(topology.ranks)}) > 1
-    knows_peer_rate = measured is not None and measured.peer_rate
-    if costs is GPU_COSTS and spans_network and not knows_peer_rate:
-        scenarios = SCENARIOS
-    else:
-        scenarios = {BEST_PEER: costs}
+    scenarios = built_in_scenarios(topology)
+    if measured is not None and measured.peer_rate:
+        scenarios = {BEST_PEER: scenarios[BEST_PEER]}
     return {
         scenario: measured.apply_to(built_in) if measured else built_in
         for scenario, built_in in scenarios.items()

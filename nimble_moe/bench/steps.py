@@ -14,8 +14,8 @@ from nimble_moe.alltoall.drop_in import install, uninstall
 from nimble_moe.bench.case import Case
 from nimble_moe.bench.entrants import Entrants
 from nimble_moe.bench.job import Job
-from nimble_moe.bench.stock import StockDispatcher, direct_all_to_all
 from nimble_moe.dispatch.dispatcher import Dispatcher
+from nimble_moe.dispatch.stock import StockDispatcher, direct_all_to_all
 from nimble_moe.planning.simulator import Workload
 from nimble_moe.workloads.routing import Routing
 

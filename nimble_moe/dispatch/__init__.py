@@ -15,6 +15,8 @@ schedule            builds this rank's schedule for the routes that use only col
 handle              runs a schedule: forwards to copy rows, or backwards to sum them
 autograd            makes dispatch and combine each other's backward pass
 snapshot            describes a dispatch for the metrics
+stock               the frameworks' dispatch in plain torch: a baseline, and the tests' oracle
+measurement         repeats a dispatch on the stock path and on its route, for `Config.measure`
 warmup              compiles the host's numba code before the first training step
 
 The window route, on which kernels cross NVLink by loads and stores:

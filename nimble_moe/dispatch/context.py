@@ -33,13 +33,15 @@ from nimble_moe.dispatch.window_schedule import build_window_schedule
 from nimble_moe.errors import ExpertOutOfRange, NimbleError, format_ranks
 from nimble_moe.group.context import GroupContext
 from nimble_moe.group.layers import is_recomputing
+from nimble_moe.group.measurement import PASS_NAME
 from nimble_moe.group.metadata_exchange import (
     HEADER_LENGTH,
     MetadataExchange,
     facts_checksum,
 )
 from nimble_moe.group.steering import LinkSteering
-from nimble_moe.planning.route_names import DESTINATION_RAIL, ONE_HOP, WINDOWS
+from nimble_moe.group.verdict import LAYER
+from nimble_moe.planning.route_names import DESTINATION_RAIL, ONE_HOP, PLANNER, WINDOWS
 from nimble_moe.planning.token_blocks import OUT_OF_RANGE, ROWS, chunk_edges
 from nimble_moe.planning.token_costs import RowBytes
 from nimble_moe.planning.token_memory import TokenVolume, arena_rows, summarize_volume
@@ -78,15 +80,19 @@ class DispatchContext:
         context: the group's.
         num_experts: the experts of the whole group.
         device: where the tokens will be.
+
+    Attributes:
+        last_selection: the route of the latest dispatch, or None before the first.
     """
 
     def __init__(self, context: GroupContext, num_experts: int, device: torch.device) -> None:
-        self._num_experts = num_experts
+        self.num_experts = num_experts
         self._device = device
         self._rank = context.transport.rank
         self.planner = context.token_planner(device)
         self.counter = TokenCounter(self.planner, self._rank, num_experts, device)
         self.selector = RouteSelector(self.planner, context.tuner)
+        self.last_selection: Selection | None = None
         self._setups: dict[CallSignature, _CallSetup] = {}
         # The previous call's layer, if its experts' load is to arrive with the next count gather.
         self._layer_awaiting_load: str | None = None
@@ -117,7 +123,7 @@ class DispatchContext:
         gather_all = self.selector.wants_all_counts
         counted = self._count(context, inputs, grad_enabled, gather_all, context.steering)
         began = time.perf_counter()
-        selection = self.selector.select(counted.traffic, gather_all)
+        selection = self.last_selection = self.selector.select(counted.traffic, gather_all)
         handle, first_pass = self._plan(
             context, counted, selection.candidate.route, selection.chunks
         )
@@ -148,6 +154,18 @@ class DispatchContext:
         selection = self.selector.preview(counted.traffic)
         record_planning_time(time.perf_counter() - began)
         self._record_stats(context, layer, counted, selection)
+        rows_by_source = counted.counts.rows_by_source
+        assert rows_by_source is not None
+        context.verdict(LAYER).add_dispatch(counted.traffic, rows_by_source, expert_ids.shape[1])
+
+    def repeat(self, context: GroupContext, inputs: DispatchInputs, candidate: Candidate) -> None:
+        """Count, plan, dispatch and combine on a given route, and drop the results. Collective.
+
+        The tuner, the link health controller and the recording see nothing of it.
+        """
+        gather_all = candidate.route == PLANNER
+        counted = self._count(context, inputs, False, gather_all, steering=None)
+        self._round_trip(context, counted, inputs, candidate, PASS_NAME, returns_weights=False)
 
     def run_round_trips(
         self, context: GroupContext, inputs: DispatchInputs, candidates: list[Candidate]
@@ -158,17 +176,29 @@ class DispatchContext:
         weights, and the sums and weights that came back.
         """
         counted = self._count(context, inputs, grad_enabled=False, gather_all=False, steering=None)
-        results = []
-        for route, chunks in candidates:
-            chunks = max(chunks, counted.traffic.min_chunks(route))
-            handle, first_pass = self._plan(context, counted, route, chunks)
-            dispatch_call = ExchangePass("self_test")
-            rows, weights = handle.scatter(dispatch_call, inputs.tokens, inputs.weights, first_pass)
-            dispatch_call.wait()
-            combine_call = ExchangePass("self_test")
-            results.append([rows, weights, *handle.reduce(combine_call, rows, weights)])
-            combine_call.wait()
-        return results
+        return [
+            self._round_trip(context, counted, inputs, each, "self_test", returns_weights=True)
+            for each in candidates
+        ]
+
+    def _round_trip(
+        self,
+        context: GroupContext,
+        counted: _CountedCall,
+        inputs: DispatchInputs,
+        candidate: Candidate,
+        name: str,
+        returns_weights: bool,
+    ) -> list[Tensor]:
+        """Plan and run a dispatch, and combine its rows as they arrived. Return all outputs."""
+        chunks = max(candidate.chunks, counted.traffic.min_chunks(candidate.route))
+        handle, first_pass = self._plan(context, counted, candidate.route, chunks)
+        dispatch_call, combine_call = ExchangePass(name), ExchangePass(name)
+        rows, weights = handle.scatter(dispatch_call, inputs.tokens, inputs.weights, first_pass)
+        dispatch_call.wait()
+        returned = handle.reduce(combine_call, rows, weights if returns_weights else None)
+        combine_call.wait()
+        return [rows, weights, *returned]
 
     def compile_kernels(self, kernels: Kernels, signature: CallSignature) -> None:
         """Compile every kernel that calls with this signature can need, in all four passes.
@@ -253,7 +283,7 @@ class DispatchContext:
         self, context: GroupContext, signature: CallSignature, call_facts: dict[str, str]
     ) -> _CallSetup:
         config = context.config
-        facts = call_facts | {"num_experts": str(self._num_experts)} | signature.facts()
+        facts = call_facts | {"num_experts": str(self.num_experts)} | signature.facts()
         choices_per_row = signature.top_k if config.mode == "dedup" else 1
         token_bytes = signature.hidden * signature.dtype.itemsize
         # Only the forward dispatch is quantised, so fp8 does not make the widest row narrower.
@@ -272,7 +302,7 @@ class DispatchContext:
             raise ExpertOutOfRange(
                 f"On {format_ranks([context.transport.global_ranks[r] for r in bad_ranks])}: "
                 f"{volume.out_of_range} expert id(s) are out of range. "
-                f"Use 0 to {self._num_experts - 1}, or -1 for no expert."
+                f"Use 0 to {self.num_experts - 1}, or -1 for no expert."
             )
         max_expert_rows = min(volume.copies, (volume.max_to_gpu + volume.max_from_gpu) * top_k)
         if max_expert_rows >= MAX_SLOT_ROWS:
@@ -391,7 +421,7 @@ class DispatchContext:
         _, ids, counts, traffic = counted
         context.tuner.record_choice(selection.candidate.route, selection.chunks)
         if not is_recomputing():
-            context.recording.add_call(layer, ids, self._num_experts, traffic.row_bytes.token)
+            context.recording.add_call(layer, ids, self.num_experts, traffic.row_bytes.token)
             context.stats.routed_rows += traffic.volume.copies
             if counts.rows_by_source is None:
                 self._layer_awaiting_load = layer

@@ -23,6 +23,7 @@ from nimble_moe.dispatch.arguments import DispatchInputs, check_combine, check_n
 from nimble_moe.dispatch.autograd import Combine, Dispatch
 from nimble_moe.dispatch.context import DispatchContext
 from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass
+from nimble_moe.dispatch.measurement import measure_if_due
 from nimble_moe.dispatch.warmup import compile_closed_form, compile_share_of_closed_form
 from nimble_moe.dispatch.window_setup import set_up_windows
 from nimble_moe.errors import NimbleError
@@ -221,7 +222,8 @@ class Dispatcher:
     def observe(self, tokens: Tensor, expert_ids: Tensor) -> None:
         """Count and plan a dispatch for the metrics and the recording, but send no tokens.
 
-        It is collective, with one host sync. In a checkpoint's recompute it does nothing.
+        It is collective, with one host sync. In a checkpoint's recompute it does nothing. After 64
+        calls, or at exit, one rank logs a verdict on whether to switch nimble-moe on.
 
         Args:
             tokens: [T, H]. Only their shape, dtype and device are used.
@@ -262,6 +264,9 @@ class Dispatcher:
         send = partial(self._send, inputs, torch.is_grad_enabled(), call)
         routed = Routed(*Dispatch.apply(inputs.tokens, inputs.weights, inputs.expert_ids, send))
         _run_overlap(call, overlap, routed)
+        if self.config.measure:
+            context = self._context
+            measure_if_due(context, self._dispatch_context(context, inputs.tokens), inputs, call)
         return call, routed
 
     def _send(

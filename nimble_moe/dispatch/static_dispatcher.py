@@ -91,7 +91,13 @@ class StaticDispatcher:
             self.shape = _check_shape(shape, context_for(transport, config).config)
             facts |= {name: str(value) for name, value in self.shape._asdict().items()}
         self._binding = GroupBinding(group, config)
-        checksum = facts_checksum(self._binding.context.facts)
+        context = self._binding.context
+        if context.config.measure or context.config.observe:
+            context.log_once.warn_once(
+                "measure and observe have no effect on a StaticDispatcher, because they need a "
+                "host sync. Use a Dispatcher for them."
+            )
+        checksum = facts_checksum(context.facts)
         self._key = f"group {transport.group.group_name}, settings {checksum}, {self.shape}"
         self._registration = register(self._key, self._binding, self.shape)
         self._num_local_experts = self.shape.num_experts // transport.size

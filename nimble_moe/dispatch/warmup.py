@@ -74,7 +74,7 @@ def warm_up() -> None:
 
 @cache
 def _sample_dispatch() -> TokenTraffic:
-    config = Config(mode="dedup", routes="planned", rounds=3)
+    config = Config(mode="dedup", routes="planned", rounds=3, measure=False)
     planner = TokenPlanner(Topology.load("paper"), None, config, GPU_COSTS)
     return token_traffic(planner, balanced(0, [1] * _RANKS, _RANKS, 2), 2)
 

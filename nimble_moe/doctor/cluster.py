@@ -70,6 +70,7 @@ def check_results(job: Job) -> Iterator[Finding]:
             fp8=False,
             monitor=False,
             observe=False,
+            measure=False,
             record="",
         )
         entrants: Entrants = {DIRECT: None, NIMBLE: config}

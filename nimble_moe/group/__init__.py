@@ -26,6 +26,8 @@ Reporting:
 
 profiling          names and times an exchange, for profilers, the watchdog and the metrics
 recording          the group's recording of its routing, if `Config.record` asks for one
+verdict            simulates observed calls, and says whether to switch nimble-moe on
+measurement        times a few calls against the stock path, if `Config.measure` asks for that
 layers             default names of layers, and whether a forward pass is a recompute
 log_once           log lines that a job should see only once
 traffic_class      sets NCCL's traffic class, and warns where it has no effect

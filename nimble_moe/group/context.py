@@ -21,12 +21,14 @@ from nimble_moe.errors import NimbleError
 from nimble_moe.group.gather_backoff import GatherBackoff
 from nimble_moe.group.local_monitor import LocalMonitor
 from nimble_moe.group.log_once import LogOnce
+from nimble_moe.group.measurement import GainMeasurement
 from nimble_moe.group.metadata_exchange import MetadataExchange, check_same_call
 from nimble_moe.group.recording import GroupRecording, new_run_name
 from nimble_moe.group.reports import gather_reports
 from nimble_moe.group.route_tuner import RouteTuner
 from nimble_moe.group.steering import CallTiming, LinkSteering
 from nimble_moe.group.traffic_class import check_service_level, warn_if_ignored
+from nimble_moe.group.verdict import Verdict, describe_group
 from nimble_moe.health.controller import RankInfo
 from nimble_moe.planning.costs import CPU_COSTS, GPU_COSTS, Costs
 from nimble_moe.planning.scheduler import (
@@ -116,6 +118,8 @@ class GroupContext:
         self.steering: LinkSteering | None = None
         self._schedulers: dict[tuple[str, bool], Scheduler] = {}
         self._token_planners: dict[str, TokenPlanner] = {}
+        self._verdicts: dict[str, Verdict] = {}
+        self._measurements: dict[str, GainMeasurement] = {}
 
         # dispatch/ fills these in. Its types cannot be named here, since it imports this folder.
         self.dispatch_contexts: dict[tuple[int, torch.device], Any] = {}
@@ -231,6 +235,32 @@ class GroupContext:
             return choose_kernels(self.config.kernels, device)
         except RuntimeError as error:
             raise NimbleError(str(error)) from error
+
+    def verdict(self, kind: str) -> Verdict:
+        """Return the verdict on one kind of observed call, to which the caller must add its call.
+
+        Args:
+            kind: As for a Verdict.
+        """
+        if kind not in self._verdicts:
+            topology = self.topology.of_ranks(self.ranks)
+            self._verdicts[kind] = Verdict(
+                kind, topology, self.config, self.knows_links, self.log_once
+            )
+        return self._verdicts[kind]
+
+    def measurement(self, kind: str) -> GainMeasurement:
+        """Return the measurement of one kind of call, for `Config.measure`.
+
+        Args:
+            kind: One call as the summary says it, such as "an all-to-all".
+        """
+        if kind not in self._measurements:
+            subject = f"{kind} {describe_group(self.topology.of_ranks(self.ranks))}"
+            self._measurements[kind] = GainMeasurement(
+                subject, self.transport, self.stats, self.log_once
+            )
+        return self._measurements[kind]
 
     def describe(self, mode_note: str = "") -> str:
         """Return the line that frameworks print at startup: the mode, the group and the topology.

@@ -5,6 +5,8 @@ no MoE layer.
 """
 
 import logging
+from collections.abc import Callable
+from multiprocessing.util import Finalize
 
 from nimble_moe.telemetry.job_store import job_store
 
@@ -51,10 +53,30 @@ class LogOnce:
             if is_first_in_job(about):
                 log.warning("nimble-moe: %s", message)
 
+    def defer(self, describe: Callable[[], str], about: str) -> Callable[[], object] | None:
+        """Claim a line now, to be logged later: on request, or else when the process exits.
+
+        By then the job's store and the other ranks may be gone, so only the claim uses the store.
+
+        Args:
+            describe: Returns the line. It is kept until then, so it must hold no process group.
+            about: Lines with the same subject count as one.
+
+        Returns:
+            A function that logs the line, at most once. It is None if another rank or another
+            group has the line.
+        """
+        if not (self._is_logging_rank and is_first_in_job(about)):
+            return None
+        # Unlike atexit, this also runs in a rank that multiprocessing forked, and never in a data
+        # loader that the rank forks.
+        return Finalize(None, lambda: log.warning("nimble-moe: %s", describe()), exitpriority=0)
+
     def warn_no_gain(self, kind: str, reason: str) -> None:
         """Warn that the group's "dispatches" or "all-to-alls" will be no quicker than stock."""
         self.warn_once(
-            f"no gain is expected for this group's {kind}: {reason}. They take one hop, at about "
-            "the cost of the stock path.",
+            f"no gain is expected for this group's {kind}: {reason}. They take one hop, but "
+            "nimble-moe does more work on the host, so they can be slower than the stock path. "
+            "Switch nimble-moe off, or set NIMBLE_MEASURE=1 to time both.",
             about=f"no gain for {kind}",
         )

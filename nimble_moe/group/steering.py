@@ -231,7 +231,8 @@ class LinkSteering:
     def _start_timing(self, gather_ended: Timestamp, device: torch.device) -> CallTiming:
         """Run the probes that the controller asks for, and then start the clock for this call."""
         probes: list[Probe] = []
-        if self.controller is not None and not self.has_pending_probes:
+        # A group that only observes never times an exchange, and so it never sends a probe.
+        if self.controller is not None and self._is_warm and not self.has_pending_probes:
             probes = self.controller.next_probes()
         spans = run_probes(self.transport, probes, device) if probes else []
         return CallTiming(

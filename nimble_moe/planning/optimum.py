@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array
 
 from nimble_moe.planning.bundles import (
     BundleTable,
@@ -31,6 +30,8 @@ class LinearProgram:
     """
 
     def __init__(self, plan: Plan) -> None:
+        from scipy.sparse import coo_array  # it is slow to import, and few processes need it
+
         self.plan = plan
         self._table = build_bundles(plan.fabric, per_node=plan.demand.shape[1] > plan.fabric.size)
         max_paths, num_links = self._table.waypoints.shape[2], len(plan.rates)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nimble_moe.config import Config
-from nimble_moe.planning.costs import GPU_COSTS, SLOWEST_INTRA_NODE_RATE, Costs
+from nimble_moe.planning.costs import CPU_COSTS, GPU_COSTS, SLOWEST_INTRA_NODE_RATE, Costs
 from nimble_moe.planning.machine_model import MachineModel, TimeBreakdown
 from nimble_moe.planning.optimum import MAX_LP_RANKS, optimum
 from nimble_moe.planning.pipeline import choose_pipeline
@@ -42,6 +42,20 @@ SCENARIOS = {
     WORST_PEER: replace(GPU_COSTS, peer_rate=WORST_PEER_RATE),
     SLOW_NVLINK: replace(GPU_COSTS, intra_node_rate=SLOWEST_INTRA_NODE_RATE),
 }
+_MIN_REAL_LINK_RATE = 1e9  # bytes a second; if all links are slower, the topology is a testbed's
+
+
+def built_in_scenarios(topology: Topology) -> dict[str, Costs]:
+    """Return the costs of each scenario that is worth simulating on a topology.
+
+    They are a GPU's, or a CPU's if the links are as slow as a testbed's. There are several only on
+    real links, in a group that spans a network.
+    """
+    fastest = max(topology.nvlink_rate, topology.nic_rate, topology.usual_node.pcie_rate)
+    if fastest < _MIN_REAL_LINK_RATE:
+        return {BEST_PEER: CPU_COSTS}
+    spans_network = len({topology.domain_of(rank) for rank in range(topology.ranks)}) > 1
+    return SCENARIOS if spans_network else {BEST_PEER: GPU_COSTS}
 
 
 def stock_rows(workload: Workload) -> np.ndarray:

@@ -78,7 +78,7 @@ class GroupStats:
     Attributes:
         health: The group's slow links and late rank, and whether its routes are direct.
         snapshot_budget: Limits how often callers take a snapshot, which costs as much as a plan.
-        num_updates: The number of loads and snapshots that have been added.
+        num_updates: The number of loads, snapshots and measurements that have been added.
         routed_rows: The copies of tokens that the group has routed, not counting recomputes.
         route: The last call's route, as its index in `ROUTES`, and its number of chunks.
         route_seconds: The time that the last trial measured for each route, by the route's name.
@@ -96,6 +96,7 @@ class GroupStats:
         self._layers: dict[str, LayerLoad] = {}
         self._recent_figures: deque[dict[str, float]] = deque(maxlen=_NUM_RECENT)
         self._last_snapshot: TrafficSnapshot | None = None
+        self._measured: dict[str, dict[str, float]] = {}
 
     def add_load(self, layer: str, rows_per_expert: np.ndarray) -> None:
         """Add one dispatch's expert loads, and leave `routed_rows` to the caller.
@@ -128,6 +129,16 @@ class GroupStats:
         self._last_snapshot = snapshot
         self.num_updates += 1
 
+    def set_measured(self, subject: str, figures: dict[str, float]) -> None:
+        """Store what `Config.measure` has found so far.
+
+        Args:
+            subject: The kind of call. Of several kinds, the slowest on the stock path is reported.
+            figures: Metrics by key, with "measured/stock_ms" among them.
+        """
+        self._measured[subject] = figures
+        self.num_updates += 1
+
     def summary(self) -> dict[str, Any]:
         """Return the group's metrics.
 
@@ -137,6 +148,8 @@ class GroupStats:
         """
         health = self.health
         numbers = _mean_by_key(self._recent_figures.copy())
+        if measured := self._measured.copy():
+            numbers |= max(measured.values(), key=lambda figures: figures["measured/stock_ms"])
         numbers["routed_rows"] = self.routed_rows
         numbers["observing"] = int(self.observing)
         numbers["health/direct_groups"] = int(bool(health.direct_reason) or health.fell_back)

@@ -65,8 +65,9 @@ def flatten_metrics(processes: list[ProcessMetrics]) -> dict[str, int | float]:
         _merge_into(numbers, process["times"])
     for group in groups:
         _merge_into(numbers, group["numbers"])
-    if numbers.get("predicted/nimble_ms"):
-        numbers["predicted/gain"] = numbers["predicted/stock_ms"] / numbers["predicted/nimble_ms"]
+    for source in ("predicted", "measured"):
+        if nimble_ms := numbers.get(f"{source}/nimble_ms"):
+            numbers[f"{source}/gain"] = numbers[f"{source}/stock_ms"] / nimble_ms
     numbers |= _skew_metrics(groups) | _link_and_rank_metrics(links, late_ranks)
     return {f"nimble/{key}": value for key, value in numbers.items()}
 

@@ -18,6 +18,7 @@ from torch.utils import checkpoint
 
 import nimble_moe
 from nimble_moe import Config, Dispatcher, NimbleError, StaticDispatcher
+from nimble_moe.group import measurement
 from nimble_moe.health.controller import LinkHealthController
 from nimble_moe.planning.route_names import ONE_HOP, RAILS, ROUTES, WINDOWS
 from nimble_moe.telemetry import recorder
@@ -201,7 +202,7 @@ def errors_leave_the_group_usable():
 
 
 def probing_at(call):
-    """Make the link health controller probe all links in the call of that number."""
+    """Make the link health controller probe all links in that call, of those that may probe."""
     calls = count()
     return patch.object(
         LinkHealthController,
@@ -214,7 +215,7 @@ def probes_and_trials():
     """Rank 0 syncs after each call, so its times are ready earlier than the other ranks'."""
     batch, rounds = batch_on_device(), growth_of("probe_rounds")
     dispatcher = Dispatcher(EXPERTS, config=config_for())
-    with torch.no_grad(), probing_at(call=1):
+    with torch.no_grad(), probing_at(call=0):
         pending = []
         for _ in range(4):
             with cuda_model.host_syncs(allowed=1):
@@ -230,7 +231,7 @@ def probes_and_trials():
 def timings_still_pending_in_observed_calls():
     """An observed call sends nothing, so earlier probes and combines may outlast its sync."""
     batch, rounds = batch_on_device(), growth_of("probe_rounds")
-    with torch.no_grad(), pinned(RAILS, 1) as settings, probing_at(call=1):
+    with torch.no_grad(), pinned(RAILS, 1) as settings, probing_at(call=0):
         dispatcher = Dispatcher(EXPERTS, config=config_for(**settings))
         observe = partial(dispatcher.observe, batch.tokens, batch.expert_ids)
         routed = dispatcher.dispatch(*temporaries(batch))
@@ -256,6 +257,30 @@ def recording_and_observing():
         assert [ids.tolist() for ids in recorded] == [batch.expert_ids.tolist()] * 2
 
 
+def measuring_two_calls():
+    """Make `Config.measure` take the first two calls that it may take."""
+    return patch.multiple(measurement, SETTLING_CALLS=0, MEASURED_CALLS=2)
+
+
+def measuring_the_gain():
+    """Calls are measured while others are in flight, and later calls have one sync again."""
+    batches = [batch_on_device(seed=seed) for seed in range(2)]
+    for route in (RAILS, WINDOWS):
+        with pinned(route, 2) as settings, measuring_two_calls(), no_wait_in_destructors():
+            dispatcher = Dispatcher(EXPERTS, config=config_for(measure=True, **settings))
+            train_once(dispatcher, batches[0])  # it chooses the route, and so is not measured
+            routed = dispatcher.dispatch(*temporaries(batches[0]), overlap=id)
+            combining = dispatcher.start_combine(routed.tokens.sin(), routed, weighted=True)
+            routed = dispatcher.start_dispatch(*temporaries(batches[1])).wait()
+            outputs = combining.wait(), dispatcher.combine(routed.tokens.sin(), routed, True)
+            for output, batch in zip(outputs, batches, strict=True):
+                check(with_gradients(output, batch), batch)
+            train_once(dispatcher, batches[0])
+        figures = dispatcher._context.stats.summary()["numbers"]
+        assert figures["measured/calls"] == 2
+        assert figures["measured/stock_ms"] > 0 < figures["measured/nimble_ms"]
+
+
 CASES = (
     every_route,
     other_settings,
@@ -268,4 +293,5 @@ CASES = (
     probes_and_trials,
     timings_still_pending_in_observed_calls,
     recording_and_observing,
+    measuring_the_gain,
 )

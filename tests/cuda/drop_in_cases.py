@@ -10,7 +10,13 @@ import nimble_moe
 from nimble_moe.group import gather_backoff, metadata_exchange
 from nimble_moe.workloads.traffic import hotspot
 from tests.cuda import cuda_model
-from tests.cuda.dispatcher_cases import RANKS, config_for, growth_of, no_wait_in_destructors
+from tests.cuda.dispatcher_cases import (
+    RANKS,
+    config_for,
+    growth_of,
+    measuring_two_calls,
+    no_wait_in_destructors,
+)
 from tests.support.ranks import assert_same_bits
 
 
@@ -109,9 +115,26 @@ def tiny_drop_in_calls():
     exchange.start(False, syncs=0)
 
 
+def measuring_the_drop_in():
+    """Both measured calls are asynchronous. A captured call is neither measured nor counted."""
+    exchange = Exchange(hotspot(RANKS, 40, 0.9), config_for(rounds=3, measure=True))
+    with measuring_two_calls():
+        pending = [exchange.start(True, syncs=5)]
+        with cuda_model.graph_capture():
+            nimble_moe.all_to_all(exchange.input, *exchange.splits, config=exchange.config)
+        assert nimble_moe.metrics()["nimble/measured/calls"] == 1
+        pending.append(exchange.start(True, syncs=5))
+        for output, work in pending:
+            work.wait()
+            assert_same_bits(output.cpu(), exchange.want)
+        exchange.check_every_kind_of_wait()
+    assert nimble_moe.metrics()["nimble/measured/calls"] == 2
+
+
 CASES = (
     drop_in,
     tiny_drop_in_calls,
     drop_in_that_gives_up_on_its_gather,
     drop_in_with_a_channels_last_output,
+    measuring_the_drop_in,
 )

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nimble_moe
 from nimble_moe import Config, Dispatcher
-from nimble_moe.bench.stock import StockDispatcher
+from nimble_moe.dispatch.stock import StockDispatcher
 from nimble_moe.group.registry import transport_for
 from nimble_moe.workloads.routing import granite
 from tests.support.oracle import (
@@ -146,8 +146,8 @@ class TorchGather:
         return torch.stack(records)
 
 
-@patch("nimble_moe.bench.stock.direct_all_to_all", torch_all_to_all)
-@patch("nimble_moe.bench.stock.transport_for", TorchGather)
+@patch("nimble_moe.dispatch.stock.direct_all_to_all", torch_all_to_all)
+@patch("nimble_moe.dispatch.stock.transport_for", TorchGather)
 def exact_against_stock():
     rank = dist.get_rank()
     for case, dtype in enumerate([torch.float32, torch.bfloat16, torch.float16, torch.float64] * 3):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import nimble_moe
 from nimble_moe import Config, Dispatcher
-from nimble_moe.bench.stock import StockDispatcher
+from nimble_moe.dispatch.stock import StockDispatcher
 from tests.support.ranks import assert_same_bits, run_ranks, topology_file
 
 

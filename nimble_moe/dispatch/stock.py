@@ -1,9 +1,10 @@
-"""The "direct" baseline: a dispatch as the frameworks do it, in plain torch, with every copy sent.
+"""The stock path: a dispatch as the frameworks do it, in plain torch, with every copy sent.
 
-The tests use it as the oracle for exact mode, so it shares no code with the Dispatcher but the
-transport. It needs the transport to be a fair baseline: that reaches line rate on gloo, and gloo's
-own all-to-all does not. It is also as accurate as a stock path gets, since weights and sums are in
-fp32, as in Transformer Engine's fused unpermute.
+It is the "direct" baseline of the benchmarks, and the rival that `Config.measure` times. The tests
+use it as the oracle for exact mode, so it shares no code with the Dispatcher but the transport. It
+needs the transport to be a fair baseline: that reaches line rate on gloo, and gloo's own all-to-all
+does not. It is also as accurate as a stock path gets, since weights and sums are in fp32, as in
+Transformer Engine's fused unpermute.
 """
 
 from dataclasses import dataclass
