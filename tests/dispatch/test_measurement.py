@@ -5,6 +5,7 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -15,7 +16,7 @@ from nimble_moe import Config, Dispatcher
 from nimble_moe.dispatch.context import DispatchContext
 from nimble_moe.dispatch.stock import StockDispatcher
 from nimble_moe.group import measurement
-from nimble_moe.group.measurement import MEASURED_CALLS, SETTLING_CALLS
+from nimble_moe.group.measurement import SETTLING_CALLS
 from nimble_moe.megatron import enable
 from nimble_moe.workloads.routing import balanced
 from tests.deepspeed import deepspeed_cases
@@ -23,7 +24,7 @@ from tests.megatron import megatron_cases
 from tests.support.oracle import make_batches, make_gains, run_layer
 from tests.support.ranks import assert_same_bits, run_ranks, topology_file
 
-EXPERTS, HIDDEN = 8, 16
+EXPERTS, HIDDEN, MEASURED_CALLS = 8, 16, 3
 
 
 def measuring(settling, calls):
@@ -68,6 +69,7 @@ def train_until_measured():
 
     num_steps = 0
     with (
+        measuring(SETTLING_CALLS, MEASURED_CALLS),
         patch.object(StockDispatcher, "combine", slow_combine),
         patch.object(DispatchContext, "repeat", checked_repeat),
     ):
@@ -194,21 +196,21 @@ def in_megatron():
 
 
 def in_deepspeed():
+    """Its dedup mode is a Dispatcher, as Megatron's is. Its exact mode has a gather of its own."""
     deepspeed_cases.start()
-    for mode in ("exact", "dedup"):
-        results = []
-        for measure in (False, True):
-            config = deepspeed_cases.settings({"mode": mode, "rounds": 3, "measure": measure})
-            engine = deepspeed_cases.build(partial(deepspeed_cases.Classic, k=4), config)
-            torch.manual_seed(0)  # the classic gate draws noise
-            with measuring(settling=0, calls=1):
-                results.append(deepspeed_cases.train(engine))
-        assert_all_same_bits(*results)
+    results = []
+    for measure in (False, True):
+        config = deepspeed_cases.settings({"mode": "exact", "rounds": 3, "measure": measure})
+        engine = deepspeed_cases.build(partial(deepspeed_cases.Classic, k=4), config)
+        torch.manual_seed(0)  # the classic gate draws noise
+        with measuring(settling=0, calls=1):
+            results.append(deepspeed_cases.train(engine))
+    assert_all_same_bits(*results)
 
 
-def test_both_modes_are_measured_in_the_frameworks(capsys):
-    for framework in (in_megatron, in_deepspeed):
-        run_ranks(4, framework)
-        lines = [each for each in capsys.readouterr().out.splitlines() if "measured gain" in each]
-        exact, dedup = sorted(lines, key=lambda line: "dispatch and combine" in line)
-        assert "two forward all-to-alls" in exact and "dispatch and combine" in dedup
+@pytest.mark.parametrize(("framework", "num_dedup"), [(in_megatron, 1), (in_deepspeed, 0)])
+def test_the_frameworks_are_measured(framework, num_dedup, capsys):
+    run_ranks(4, framework)
+    printed = capsys.readouterr().out
+    assert printed.count("two forward all-to-alls among 4 rank(s) on 2 node(s) took") == 1
+    assert printed.count("dispatch and combine among 4 rank(s) on 2 node(s) took") == num_dedup
