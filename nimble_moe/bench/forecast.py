@@ -5,6 +5,7 @@ network is simulated in several *scenarios*, and its times and gains are given a
 """
 
 from collections.abc import Collection
+from functools import cache, partial
 
 import numpy as np
 from rich.console import Console
@@ -39,7 +40,12 @@ _Steps = dict[str, list[Figures]]  # one entrant's figures in every step, for ea
 
 
 def forecast(
-    name: str, case: Case, topology: Topology, steps: int, measured: MeasuredCosts | None = None
+    name: str,
+    case: Case,
+    topology: Topology,
+    steps: int,
+    measured: MeasuredCosts | None = None,
+    step_topologies: list[Topology] | None = None,
 ) -> Figures:
     """Predict each entrant's median time, and the link that limits it in its median step.
 
@@ -49,6 +55,7 @@ def forecast(
         topology: The cluster to simulate.
         steps: How many of the case's steps to simulate.
         measured: Costs that replace the built-in ones.
+        step_topologies: The cluster in each step, if the rates of its links change.
 
     Returns:
         The case's figures. They assume the best rate for one peer, unless their key names a range
@@ -62,14 +69,17 @@ def forecast(
     if not any(call.busiest_rank_bytes for call in calls):
         raise NimbleError(f"{case.title} has no traffic. Give a matrix of bytes that is not zero.")
 
+    topologies = step_topologies or [topology] * steps
     estimates = {}
     for entrant, config in default_entrants(case).items():
-        simulator = Simulator(topology, assumed_costs(topology), config)
-        estimates[entrant] = _simulate_steps(simulator, calls, scenarios)
+        simulator_on = cache(partial(Simulator, costs=assumed_costs(topology), config=config))
+        simulators = list(map(simulator_on, topologies))
+        estimates[entrant] = _simulate_steps(simulators, calls, scenarios)
         if entrant == NIMBLE:
-            typical = calls[median_index(_step_seconds(estimates[NIMBLE][BEST_PEER]))]
-            stock_plan = Planner(topology).direct(stock_rows(typical.workload) * typical.row_bytes)
-            snapshot = TrafficSnapshot(stock_plan, simulator.step(*typical).plan)
+            median = median_index(_step_seconds(estimates[NIMBLE][BEST_PEER]))
+            typical, planner = calls[median], Planner(topologies[median])
+            stock_plan = planner.direct(stock_rows(typical.workload) * typical.row_bytes)
+            snapshot = TrafficSnapshot(stock_plan, simulators[median].step(*typical).plan)
 
     entrants = {key: _entrant_figures(estimates[key], estimates[DIRECT]) for key in estimates}
     baselines = [entrant for entrant in entrants if entrant != NIMBLE]
@@ -78,7 +88,10 @@ def forecast(
         "title": case.title,
         "busiest_rank_bytes": typical.busiest_rank_bytes,
         "calls_of_file": [steps, case.num_file_steps] if case.num_file_steps else None,
-        "lp_bound_seconds": float(np.median([bound(topology, *call) for call in calls])),
+        "median_step": median,
+        "lp_bound_seconds": float(
+            np.median([bound(each, *call) for each, call in zip(topologies, calls, strict=True)])
+        ),
         "over_direct": entrants[NIMBLE]["over_direct"],
         "over_direct_range": entrants[NIMBLE]["over_direct_range"],
         "best_static": min(baselines, key=lambda entrant: entrants[entrant]["median_seconds"]),
@@ -86,7 +99,7 @@ def forecast(
         "over_best_static_range": sorted(
             _gain_over_best_static(estimates, scenario) for scenario in range_ends(scenarios)
         ),
-        "published": _published_figures(topology, typical),
+        "published": _published_figures(topologies[median], typical),
         "entrants": entrants,
         **snapshot_figures(snapshot, case, steps, num_passes=2 if typical.is_dispatch else 1),
     }
@@ -122,9 +135,11 @@ def range_ends(scenarios: Collection[str]) -> tuple[str, str]:
     return BEST_PEER, WORST_PEER if WORST_PEER in scenarios else BEST_PEER
 
 
-def _simulate_steps(simulator: Simulator, calls: list[Call], scenarios: dict[str, Costs]) -> _Steps:
+def _simulate_steps(
+    simulators: list[Simulator], calls: list[Call], scenarios: dict[str, Costs]
+) -> _Steps:
     steps: _Steps = {scenario: [] for scenario in scenarios}
-    for call in calls:
+    for simulator, call in zip(simulators, calls, strict=True):
         estimates = simulator.estimates(*call, list(scenarios.values()))
         for scenario, estimate in zip(scenarios, estimates, strict=True):
             steps[scenario].append(_step_figures(estimate))

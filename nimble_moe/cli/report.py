@@ -1,6 +1,7 @@
 """`nimble-moe report`: make an HTML page from a recording or a benchmark."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,10 @@ from nimble_moe.bench.forecast import forecast
 from nimble_moe.bench.results import make_document
 from nimble_moe.cli.common import check_writable, positive, read_json
 from nimble_moe.errors import NimbleError
-from nimble_moe.workloads.recording import is_recording, read_recording
+from nimble_moe.report.timeline import build_timeline
+from nimble_moe.workloads.recording import Recording, is_recording, read_recording
+
+_DEFAULT_STEPS = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps",
         type=positive(int),
-        default=64,
-        help="how many calls to simulate, from the end of a recording (default: %(default)s)",
+        help="how many calls to simulate, from the end of a recording; the timeline always shows "
+        f"all calls (default: {_DEFAULT_STEPS})",
     )
 
 
@@ -41,13 +45,18 @@ def main(options: argparse.Namespace) -> int:
     if output.resolve() == source.resolve():
         raise NimbleError(f"The page would replace {source}. Give --output another file.")
     if is_recording(source):
-        document = _replay(source, options.steps)
+        recording = read_recording(source)
+        document = _replay(recording, options.steps or _DEFAULT_STEPS)
+        timeline = build_timeline(recording)
     else:
+        timeline = None
         document = read_json(source, "Give a recording, or the JSON of `bench` or `simulate`.")
+        if options.steps:
+            print(f"nimble-moe: warning: --steps has no effect on {source}.", file=sys.stderr)
     # This import takes seconds, which the errors above need not wait for.
     from nimble_moe.report.page import render_chart, render_page
 
-    html = render_page(document, source.resolve().name)  # it checks the document for a chart too
+    html = render_page(document, source.resolve().name, timeline)  # it checks a chart's input too
     try:
         if output.suffix.lower() == ".png":
             render_chart(document, source.name).savefig(output, metadata={"Software": None})
@@ -59,10 +68,13 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def _replay(path: Path, steps: int) -> dict[str, Any]:
-    """Simulate a recording's last `steps` calls, on the links as the recorded job found them."""
-    topology = read_recording(path).measured_topology()
-    name = str(path.absolute())
+def _replay(recording: Recording, steps: int) -> dict[str, Any]:
+    """Simulate the last `steps` calls, each on the links as the job knew them at that call."""
+    name, topology = str(recording.folder.absolute()), recording.topology
     case = make_cases([name], topology, Size())[name].last_steps(steps)
-    figures = forecast(name, case, topology, case.num_file_steps)
-    return make_document(topology, "simulated", [figures])
+    positions = range(len(recording))[-steps:]
+    topologies = [recording.measured_topology(position) for position in positions]
+    figures = forecast(name, case, topology, len(positions), step_topologies=topologies)
+    numbers = [recording.summaries[position].number for position in positions]
+    calls = {"first": numbers[0], "last": numbers[-1], "median": numbers[figures["median_step"]]}
+    return make_document(topology, "simulated", [figures | {"replay": calls}])

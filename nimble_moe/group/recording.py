@@ -78,5 +78,8 @@ class GroupRecording:
             return
         slow = {name: link.measured for name, link in self._health.links.items()}
         details = {"layer": layer, "experts": num_experts, "row_bytes": row_bytes, "slow": slow}
+        details["unix_time"] = int(time.time())
+        if suspects := self._health.planned_around.difference(slow):
+            details["suspects"] = sorted(suspects)
         with hidden_from_modes():
             self._recorder.add(details, torch.as_tensor(numbers))

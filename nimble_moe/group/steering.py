@@ -6,7 +6,7 @@ Every rank then has the reports of all ranks, so all draw the same conclusions.
 
 Only the exchange that follows a count gather is timed. The gather has just lined the ranks up, so a
 late rank cannot be mistaken for a slow link. Times are read one or two calls later, when the device
-has got that far, so they cost no host sync.
+has got that far, so they cost no host sync. If the group records, they go into the recording too.
 """
 
 import time
@@ -64,6 +64,7 @@ class CallTiming:
         expected: The predicted time from `began` to `ended`, if it is fair to compare them.
         tuning: The tuning that gets this call's time, if any.
         candidate: The candidate that the time is credited to.
+        recorded_as: The call's number in the recording, or None if it is not recorded.
     """
 
     previous_ended: Timestamp
@@ -76,6 +77,7 @@ class CallTiming:
     expected: ExchangePrediction | None = None
     tuning: Tuning | None = None
     candidate: Candidate | None = None
+    recorded_as: int | None = None
 
 
 class LinkSteering:
@@ -171,13 +173,17 @@ class LinkSteering:
         gather_ended = self.transport.last_collective_end or self._gather_began
         record_duration("count_gather", self._gather_began, gather_ended)
 
+        # Only now is it known whether the previous call was recorded. A recompute is not.
+        recorded_as = self.recorder.pop_added_call() if self.recorder else None
+        if self.timing is not None:
+            self.timing.recorded_as = recorded_as
         self.timing = None
         if self._pending and lowest[REPORT_HAS_TIMES]:
             slowest_seconds = (
                 1e-6 * highest[REPORT_EXCHANGE_US] if lowest[REPORT_EXCHANGE_US] else 0.0
             )
             self._finish_timing(self._pending.popleft(), reports, slowest_seconds)
-        needs_times = self.controller is not None or self._tuner.runs_trials
+        needs_times = self.controller or self._tuner.runs_trials or self.recorder
         if needs_times and len(self._pending) < _MAX_PENDING_TIMINGS:
             self._pending.append(self._start_timing(gather_ended, device))
             self.timing = None if self.config.observe else self._pending[-1]
@@ -239,10 +245,13 @@ class LinkSteering:
         )
 
     def _finish_timing(self, timing: CallTiming, reports: np.ndarray, seconds: float) -> None:
-        """Pass an earlier call's times to the tuner and the controller.
+        """Pass an earlier call's times to the recording, the tuner and the controller.
 
         `seconds` is the slowest rank's time for the exchange, or 0 if some rank did not time it.
         """
+        if self.recorder and timing.recorded_as and seconds and self._is_warm:
+            predicted = timing.expected.seconds if timing.expected else None
+            self.recorder.add_times(timing.recorded_as, seconds, predicted)
         # The epoch changes with the links' rates. A prediction from an older epoch is void.
         epoch = self.controller.epoch if self.controller else 0
         expected = timing.expected

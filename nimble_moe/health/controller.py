@@ -298,6 +298,7 @@ class LinkHealthController:
         if shares != self.shares or lossy != self.lossy:
             self.shares = shares
             self.lossy = lossy
+            self.health.planned_around = frozenset(shares)
             self._rates_cache = {}
             self._avoided_cache = {}
             self.epoch += 1

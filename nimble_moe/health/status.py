@@ -65,6 +65,8 @@ class GroupHealth:
     Attributes:
         is_logging_rank: Whether this is the one rank of the group that logs changes.
         links: The slow cables, by name.
+        planned_around: The cables that traffic has moved off. A cable is among them some calls
+            before it is confirmed as slow and enters `links`.
         late: The rank that is always late, if there is one.
         direct_reason: Why direct routes are forced. Empty while routes are planned.
         fell_back: Whether a trial found one hop to be quicker than the cost model's route.
@@ -72,6 +74,7 @@ class GroupHealth:
 
     is_logging_rank: bool
     links: dict[str, SlowLink] = field(default_factory=dict)
+    planned_around: frozenset[str] = frozenset()
     late: LateRank | None = None
     direct_reason: str = ""
     fell_back: bool = False

@@ -17,6 +17,8 @@ from nimble_moe.bench.formatting import format_range, format_ratio
 from nimble_moe.bench.results import FORMAT_VERSION, Figures, describe_totals
 from nimble_moe.errors import NimbleError
 from nimble_moe.report.charts import draw_gains, draw_times
+from nimble_moe.report.timeline import Timeline, describe_timeline
+from nimble_moe.report.timeline_chart import draw_timeline
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
 from nimble_moe.wandb.pictures import draw
@@ -40,12 +42,13 @@ _DAMAGE_ERRORS = (
 )
 
 
-def render_page(document: dict[str, Any], source: str) -> str:
+def render_page(document: dict[str, Any], source: str, timeline: Timeline | None = None) -> str:
     """Check a document, and render it as HTML.
 
     Args:
         document: The parsed JSON of `bench`, `bench --headline`, `simulate` or `demo`.
         source: Its name, for the page's title and for error messages.
+        timeline: That of the recording which the document replays, if there is one.
 
     Returns:
         The whole page.
@@ -66,6 +69,7 @@ def render_page(document: dict[str, Any], source: str) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"bytes": format_bytes}
     template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
+    history = _render_history(timeline) if timeline else None
     try:
         topology = Topology.from_dict(document["topology"])
         cases = [
@@ -73,7 +77,9 @@ def render_page(document: dict[str, Any], source: str) -> str:
             for case in document["cases"]
         ]
         times_are = document["times_are"]
-        return template.render(source=source, topology=topology, cases=cases, times_are=times_are)
+        return template.render(
+            source=source, topology=topology, cases=cases, times_are=times_are, history=history
+        )
     except _DAMAGE_ERRORS as error:
         raise _damaged(source, error) from None
 
@@ -149,7 +155,7 @@ def _damaged(source: str, cause: Exception) -> NimbleError:
 
 def _summarize(case: Figures) -> str:
     """Write the paragraph above a case's pictures."""
-    sentences = [describe_totals(case), describe_bottleneck(case)]
+    sentences = [describe_totals(case), _describe_replay(case), describe_bottleneck(case)]
     low, high = case.get("over_direct_range", (1, 1))
     if low < high:
         gains = format_range([low, high], format_ratio)
@@ -159,13 +165,34 @@ def _summarize(case: Figures) -> str:
     return " ".join(filter(None, sentences))
 
 
+def _describe_replay(case: Figures) -> str:
+    """Say which calls of a recording were simulated, and which one the pictures show."""
+    if not (replay := case.get("replay")):
+        return ""
+    return (
+        f"Calls {replay['first']:,} to {replay['last']:,} are simulated, each on the links as the "
+        f"job knew them then. Call {replay['median']:,} has the median time, so the next sentence "
+        "and the pictures of links and traffic are about it."
+    )
+
+
+def _render_history(timeline: Timeline) -> dict[str, Any]:
+    """Return a timeline's paragraphs, and its picture if it has one."""
+    figure = draw_timeline(timeline)
+    return {"paragraphs": describe_timeline(timeline), "png": figure and _encode_png(figure)}
+
+
 def _encode_images(case: Figures) -> dict[str, str]:
     """Draw the pictures for which a case has numbers. Return each caption's PNG, in base 64."""
     figures = {"times": draw_times(case["entrants"])} | draw(case.get("pictures", {}))
-    images = {}
-    for name, caption in _CAPTIONS.items():
-        if name in figures:
-            png = io.BytesIO()
-            figures[name].savefig(png, format="png", metadata={"Software": None})
-            images[caption] = base64.b64encode(png.getvalue()).decode()
-    return images
+    return {
+        caption: _encode_png(figures[name])
+        for name, caption in _CAPTIONS.items()
+        if name in figures
+    }
+
+
+def _encode_png(figure: Figure) -> str:
+    png = io.BytesIO()
+    figure.savefig(png, format="png", metadata={"Software": None})
+    return base64.b64encode(png.getvalue()).decode()

@@ -55,6 +55,8 @@ class Recorder:
         self._copying: deque[tuple[dict[str, Any], AsyncHostCopy]] = deque()
         self._unwritten: deque[tuple[dict[str, Any], np.ndarray]] = deque()
         self._num_calls = 0
+        self._added_call: int | None = None
+        self._times: list[list[int | None]] = []  # of earlier calls, for the next call's frame
         self._bytes_written = 0
         self._write_lock = threading.Lock()
         _open_recorders.add(self)
@@ -75,12 +77,32 @@ class Recorder:
                 the bytes sent to each rank, [ranks].
         """
         self._num_calls += 1
+        self._added_call = self._num_calls
+        if self._times:
+            details = details | {"times": self._times}
+            self._times = []
         if self.has_stopped or len(self._unwritten) >= _MAX_UNWRITTEN_CALLS:
             return
         if num_experts := details["experts"]:
             numbers = numbers.to(torch.int16 if num_experts < 1 << 15 else torch.int32)
         self._copying.append(({"call": self._num_calls, **details}, AsyncHostCopy(numbers)))
         self._collect_finished_copies()
+
+    def pop_added_call(self) -> int | None:
+        """Return the number of the last call added since this was last asked, if there is one."""
+        number, self._added_call = self._added_call, None
+        return number
+
+    def add_times(self, call: int, measured: float, predicted: float | None) -> None:
+        """Keep an earlier call's times, which are written with the next call.
+
+        Args:
+            call: The call's number, from `pop_added_call`.
+            measured: The slowest rank's seconds for the call's first exchange.
+            predicted: The seconds that the cost model expected, if it was asked.
+        """
+        predicted_us = None if predicted is None else max(round(predicted * 1e6), 1)
+        self._times.append([call, round(measured * 1e6), predicted_us])
 
     def end(self) -> None:
         """End the recording. All ranks call this together, after any one of them has stopped."""

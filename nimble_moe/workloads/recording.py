@@ -14,6 +14,13 @@ lists the group's global ranks. Each further frame is one call, with this metada
     "row_bytes"  the size of a row
     "slow"       the bytes a second of each link that was slow, by its cable's name
 
+Readers ignore keys that they do not know, so these optional keys need no new version:
+
+    "unix_time"  when the call was made, by this rank's clock
+    "suspects"   the cables that traffic has moved off, but that are not yet confirmed as slow
+    "times"      [number, measured, predicted or null] of earlier calls, in microseconds; a time
+                 reaches the ranks a call or two late, which is why a later frame holds it
+
 The array of a call is the rank's expert ids [tokens, top_k], or for a plain all-to-all the bytes
 that it sent to each rank.
 
@@ -27,7 +34,10 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -48,6 +58,8 @@ _MAX_CALL_METADATA_BYTES = 1 << 16
 _MAX_RANKS = 1 << 20
 _MAX_ROW_BYTES = 1 << 31
 _MAX_LINK_RATE = 1e15
+_MAX_UNIX_TIME = 1 << 37  # in the year 6325
+_MAX_INTEGER = 1 << 53  # for a call's number and its microseconds; floats are exact up to here
 # Metadata is used without checking its keys and types first. Bad metadata raises one of these.
 _DAMAGE_ERRORS = (
     ValueError,
@@ -108,6 +120,29 @@ class RecordedCall(NamedTuple):
     slow_links: dict[str, float]
 
 
+class CallSummary(NamedTuple):
+    """What a recording says about a call, apart from its traffic.
+
+    A time runs from the end of the call's count gather to the end of its first exchange.
+
+    Attributes:
+        number: The call's number. A job counts from 1, and a slow disk may leave gaps.
+        layer: The layer's name.
+        slow_links: The bytes a second that each slow link delivered, by its cable's name. A link
+            counts from the call at which traffic moved off it, if it was later confirmed as slow.
+        unix_time: When the group's first rank made the call, or None.
+        measured_seconds: The slowest rank's time, or None if the call was not timed.
+        predicted_seconds: The time that the job's cost model expected, or None.
+    """
+
+    number: int
+    layer: str
+    slow_links: dict[str, float]
+    unix_time: float | None
+    measured_seconds: float | None = None
+    predicted_seconds: float | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Recording:
     """A sequence of RecordedCall. Calls stay compressed, and each is unpacked when it is indexed.
@@ -127,17 +162,27 @@ class Recording:
     def __getitem__(self, call: int) -> RecordedCall:
         """Unpack a call. This raises NimbleError if the call is damaged or over a limit."""
         bodies = self._bodies[call]
-        try:
+        with _explaining_errors(self.folder):
             return _decode_call(bodies)
-        except NimbleError as error:
-            raise NimbleError(f"Recording {quoted(str(self.folder))}: {error}") from None
-        except _DAMAGE_ERRORS as error:
-            raise _damage_error(self.folder, error) from None
 
-    def measured_topology(self) -> Topology:
-        """Return the topology, with the measured rates of links that were slow at the last call."""
+    @cached_property
+    def summaries(self) -> list[CallSummary]:
+        """Each call's slow links and times, which are quick to read since no routing is unpacked.
+
+        Raises:
+            NimbleError: If a call is damaged.
+        """
+        with _explaining_errors(self.folder):
+            return _summarize_calls([bodies[0] for bodies in self._bodies])
+
+    def measured_topology(self, call: int = -1) -> Topology:
+        """Return the topology, with the measured rates of the links that were slow at one call.
+
+        Args:
+            call: The call's position in the recording. The default is the last call.
+        """
         rates = dict(self.topology.overrides)
-        for cable, rate in self[-1].slow_links.items():
+        for cable, rate in self.summaries[call].slow_links.items():
             # A GPU that stripes over several NICs has a cable such as "node0.nic0+nic1".
             node, dot, joined_parts = cable.rpartition(".")
             parts = joined_parts.split("+")
@@ -178,22 +223,25 @@ def read_recording(path: Path) -> Recording:
         NimbleError: If the path does not lead to exactly one recording, if a rank's file is
             missing, damaged or from another run, or if no call is complete.
     """
-    try:
+    with _explaining_errors(path):
         folder = _find_folder(path)
         return _join_ranks(folder, [_read_file(file) for file in _list_files(folder)])
+
+
+@contextmanager
+def _explaining_errors(path: Path) -> Iterator[None]:
+    """Turn whatever reading raises into a NimbleError that names the recording."""
+    try:
+        yield
     except NimbleError as error:
         raise NimbleError(f"Recording {quoted(str(path))}: {error}") from None
     except OSError as error:
         raise NimbleError(f"Recording {quoted(str(path))} cannot be read: {error}.") from None
     except _DAMAGE_ERRORS as error:
-        raise _damage_error(path, error) from None
-
-
-def _damage_error(path: Path, error: Exception) -> NimbleError:
-    return NimbleError(
-        f"Recording {quoted(str(path))} is damaged: {shorten(str(error))}. Copy it again from "
-        "the job's folder."
-    )
+        raise NimbleError(
+            f"Recording {quoted(str(path))} is damaged: {shorten(str(error))}. Copy it again from "
+            "the job's folder."
+        ) from None
 
 
 def _list_files(folder: Path, subfolders: str = "") -> list[Path]:
@@ -255,7 +303,7 @@ def _read_bodies(file: BinaryIO) -> Iterator[bytes]:
         if not 0 < length <= MAX_FILE_BYTES:
             return
         body = file.read(length)
-        if zlib.crc32(body) != checksum:
+        if len(body) < length or zlib.crc32(body) != checksum:  # the CRC of no bytes is 0
             return
         yield body
 
@@ -276,8 +324,13 @@ def _join_ranks(folder: Path, files: list[_RankFile]) -> Recording:
     if any(file.metadata["topology"] != document for file in files):
         raise NimbleError(_MIXED_RUNS)
     topology = Topology.from_dict(document)
+    if topology.ranks != num_ranks:
+        raise NimbleError(
+            f"Its topology has {topology.ranks} ranks, but its group has {num_ranks}. The files' "
+            "headers must describe the group alone. Record the job again."
+        )
     complete_calls = set.intersection(*map(set, bodies_of_rank.values()))
-    if not complete_calls or topology.ranks != num_ranks:
+    if not complete_calls:
         raise NimbleError(
             "No call is whole in the files of all ranks. Record for longer, or raise "
             "Config.record_bytes."
@@ -339,17 +392,49 @@ def _decode_call(bodies: tuple[bytes, ...]) -> RecordedCall:
         )
     if any((item["experts"], item["row_bytes"]) != (num_experts, row_bytes) for item in metadata):
         raise NimbleError(_MIXED_RUNS)
-    slow_links = {str(cable): float(rate) for cable, rate in first["slow"].items()}
-    is_valid = (
-        (_is_routing(arrays, num_experts) if num_experts else _is_matrix(arrays))
-        and 0 < row_bytes <= _MAX_ROW_BYTES
-        and all(0 < rate < _MAX_LINK_RATE for rate in slow_links.values())
-    )
-    if not is_valid:
+    is_workload = _is_routing(arrays, num_experts) if num_experts else _is_matrix(arrays)
+    if not (is_workload and 0 < row_bytes <= _MAX_ROW_BYTES):
         raise ValueError("a call's numbers are out of range")
     arrays = [array.astype(np.int64) for array in arrays]
     workload = Routing(num_experts, arrays) if num_experts else np.stack(arrays)
-    return RecordedCall(str(first["layer"]), workload, row_bytes, slow_links)
+    return RecordedCall(str(first["layer"]), workload, row_bytes, _slow_links(first))
+
+
+def _slow_links(metadata: dict[str, Any]) -> dict[str, float]:
+    rates = {str(cable): float(rate) for cable, rate in metadata["slow"].items()}
+    if not all(0 < rate < _MAX_LINK_RATE for rate in rates.values()):
+        raise ValueError("a slow link's rate is out of range")
+    return rates
+
+
+def _summarize_calls(bodies: list[bytes]) -> list[CallSummary]:
+    """Decode one rank's frames without their arrays. Later frames complete a call's summary."""
+    calls, suspects = {}, {}
+    for metadata in map(_decode_metadata, bodies):
+        number, unix_time = metadata["call"], metadata.get("unix_time")
+        if type(number) is not int or not 0 <= number < _MAX_INTEGER:
+            raise ValueError("a call's number is out of range")
+        if unix_time is not None and not 0 <= unix_time < _MAX_UNIX_TIME:
+            raise ValueError("a call's date is out of range")
+        layer = str(metadata["layer"])
+        calls[number] = CallSummary(number, layer, _slow_links(metadata), unix_time)
+        suspects[number] = metadata.get("suspects", ())
+        for timed, measured, predicted in metadata.get("times", ()):
+            if timed in calls:  # it is not if some rank's file lacks that call
+                calls[timed] = calls[timed]._replace(
+                    measured_seconds=_seconds(measured),
+                    predicted_seconds=None if predicted is None else _seconds(predicted),
+                )
+    for later, call in pairwise(reversed(calls.values())):
+        for cable in later.slow_links.keys() & suspects[call.number]:
+            call.slow_links[cable] = later.slow_links[cable]
+    return list(calls.values())
+
+
+def _seconds(microseconds: float) -> float:
+    if not 1 <= microseconds < _MAX_INTEGER:
+        raise ValueError("a call's time is out of range")
+    return microseconds / 1e6
 
 
 def _is_routing(arrays: list[np.ndarray], num_experts: int) -> bool:

@@ -6,6 +6,7 @@ import re
 import shutil
 import struct
 import subprocess
+import time
 import zlib
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -15,10 +16,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import nimble_moe
 from nimble_moe import Config, Dispatcher, NimbleError, Topology
 from nimble_moe.cli import main
+from nimble_moe.dispatch.route_selector import RouteSelector
 from nimble_moe.telemetry import recorder
 from nimble_moe.telemetry.recorder import Recorder, close_all
 from nimble_moe.workloads import recording
@@ -74,6 +77,69 @@ def test_a_recording_of_version_1_still_opens():
     assert (len(found), found.measured_topology().overrides) == (2, (("node1.nic0", 1e9),))
     assert [ids.tolist() for ids in found[0].workload.expert_ids] == [[[0, 3]], [[2, -1], [1, 0]]]
     assert found[1].workload.tolist() == [[0, 512], [1024, 0]]
+    times = [(call.measured_seconds, call.predicted_seconds) for call in found.summaries]
+    assert times == [(None, None)] * 2
+
+
+def record_with_delays(folder):
+    """Rank 1 is late with the rows of the calls 4 and 7. Every third call is also recomputed."""
+    select, delay = RouteSelector.select, 0
+
+    def select_late(*args):
+        time.sleep(delay)
+        return select(*args)
+
+    RouteSelector.select = select_late
+    gathers = {}
+    for name, settings in {
+        "unrecorded": {},
+        "tuned": {"record": folder / "tuned"},
+        "untuned": {"record": folder / "untuned", "guard": False, "monitor": False},
+        "observed": {"record": folder / "observed", "observe": True},
+    }.items():
+        dispatcher = Dispatcher(2, config=Config(topology=topology_file(2, 1), **settings))
+
+        def layer(tokens, dispatcher=dispatcher):
+            routed = dispatcher.dispatch(tokens, torch.tensor([[0, 1]]), torch.ones(1, 2))
+            return dispatcher.combine(routed.tokens.sin(), routed)
+
+        before = nimble_moe.metrics()["nimble/count_gathers"]
+        for call in range(1, 10):
+            tokens = torch.ones(1, 4, requires_grad=True)
+            is_late = call in (4, 7) and dist.get_rank() == 1 and name.endswith("tuned")
+            delay = 0.3 if is_late else 0
+            output = (
+                checkpoint(layer, tokens, use_reentrant=False) if call % 3 == 0 else layer(tokens)
+            )
+            delay = 0
+            output.sum().backward()
+        gathers[name] = nimble_moe.metrics()["nimble/count_gathers"] - before
+    close_all()
+    return gathers
+
+
+def test_each_time_is_recorded_for_the_call_that_took_it(tmp_path):
+    gathers, _ = run_ranks(2, record_with_delays, tmp_path, timeout=90)
+    assert gathers["tuned"] == gathers["untuned"] == gathers["unrecorded"]
+    for name in ("tuned", "untuned"):
+        calls = read_recording(tmp_path / name).summaries
+        measured = {call.number: call.measured_seconds for call in calls if call.measured_seconds}
+        # The first exchange sets up connections, and no later call holds the last one's time.
+        assert (len(calls), list(measured)) == (9, list(range(2, 9)))
+        assert min(measured[4], measured[7]) >= 0.3 > np.median(list(measured.values()))
+        assert any(call.predicted_seconds for call in calls)
+    observed = read_recording(tmp_path / "observed").summaries
+    assert [call.measured_seconds for call in observed] == [None] * 9
+
+
+def test_a_topology_of_the_wrong_size_is_named_as_the_cause(tmp_path):
+    facts = {"call": 1, "layer": "", "experts": 0, "row_bytes": 1, "slow": {}}
+    for rank in range(2):
+        header = recording.encode_header(Topology.load("paper"), [0, 1], rank)
+        frame = recording.encode_frame(facts, np.ones(2, np.int64))
+        (tmp_path / f"{rank}.nimble").write_bytes(header + frame)
+    with pytest.raises(NimbleError, match="topology has 8 ranks, but its group has 2"):
+        read_recording(tmp_path)
 
 
 def test_after_a_crash_the_whole_calls_remain(run_folder):
@@ -87,6 +153,8 @@ def test_after_a_crash_the_whole_calls_remain(run_folder):
         except NimbleError as error:
             assert "cut off" in str(error) or "No call is whole" in str(error)
     assert lengths >= set(range(1, 13))
+    path.write_bytes(data + struct.pack("<II", 99, 0))  # of the next frame, only its length is left
+    assert len(read_recording(run_folder)) == 13
 
 
 def test_a_recording_keeps_to_its_cap(tmp_path):
@@ -227,6 +295,7 @@ def write_recording(folder, preset):
                 "experts": experts,
                 "row_bytes": 1 << 18,
             }
+            facts["times"] = [[call - 1, 2000, 1000]]
             data += recording.encode_frame(
                 facts | {"slow": {"node0.nic1": 1e10}}, routing.expert_ids[rank]
             )
@@ -254,7 +323,7 @@ def test_the_report_stands_alone_and_names_stay_text(tmp_path, preset):
     assert main(["report", str(write_recording(tmp_path / "<i>", preset)), "-o", str(output)]) == 0
     page = Page(output.read_text())
     assert f"Hosts: {HOST}, $host1" in page.text and "simulated" in page.text
-    assert (page.tags.count("img"), page.tags.count("b")) == (4, 2)
+    assert (page.tags.count("img"), page.tags.count("b")) == (5, 2)
     assert not {"script", "i"} & set(page.tags)
     assert all(address.startswith("data:") for address in page.addresses)
     if not (browser := shutil.which("chromium")):

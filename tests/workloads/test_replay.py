@@ -64,7 +64,8 @@ def test_simulate_gives_each_call_its_own_time(tmp_path, capsys):
 
 
 def test_report_replays_the_last_calls_with_their_own_shapes(tmp_path):
-    (case,) = report._replay(write_recording(tmp_path / "run", CALLS), steps=3)["cases"]
+    found = recording.read_recording(write_recording(tmp_path / "run", CALLS))
+    (case,) = report._replay(found, steps=3)["cases"]
     seconds = case["entrants"]["direct"]["total_seconds"]
     assert seconds == pytest.approx(sum(BYTES_EACH_WAY[2:]) / NIC, rel=0.002)
 
