@@ -21,7 +21,7 @@ from nimble_moe.workloads.recording import read_recording
 from nimble_moe.workloads.routing import granite
 
 NIC = "node1.nic2"
-FAILS_AT, REPAIRED_AT, NUM_CALLS = 31, 71, 120
+FAILS_AT, REPAIRED_AT, NUM_CALLS = 16, 41, 70
 FAULTS = {FAILS_AT: Fault(NIC, rate=0.25), REPAIRED_AT: Fault(NIC)}
 TOKENS, HIDDEN, EXPERTS, TOP_K, NUM_LAYERS = 1024, 1024, 32, 8, 2
 

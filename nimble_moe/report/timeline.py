@@ -17,6 +17,9 @@ _MAX_PERIODS = 3  # that the sentences give for one link: its first ones, and it
 # A job finds a slow link some calls after it went bad. These two date the fault itself.
 _LOOKBACK_CALLS = 64
 _SLOWDOWN_FACTOR = 1.3  # over the usual ratio of measured to predicted time
+# Slow calls are mentioned without a slow link if they are this slow, and this many in a row.
+_OVERRUN_FACTOR = 2
+_MIN_OVERRUN_CALLS = 5
 
 
 class SlowPeriod(NamedTuple):
@@ -119,16 +122,19 @@ def _find_periods(is_slow: np.ndarray, ratios: np.ndarray) -> list[SlowPeriod]:
 
 
 def _slowdown_start(ratios: np.ndarray) -> int:
-    """Return where the unusually high ratios at the end begin, or the length if there are none.
+    """Return where the ratios step up, or their number if they do not.
 
-    It takes the tail with the largest total excess, so one quick call inside it does not cut it.
+    It fits two levels to the ratios' logarithms by least squares, so one odd call does not decide.
     """
-    timed = np.flatnonzero(~np.isnan(ratios))[::-1]  # the latest first
-    if not len(timed):
+    timed = np.flatnonzero(~np.isnan(ratios))
+    if len(timed) < 2:
         return len(ratios)
-    threshold = _SLOWDOWN_FACTOR * np.quantile(ratios[timed], 0.25)
-    excess = np.cumsum(np.log(ratios[timed] / threshold))
-    return int(timed[excess.argmax()]) if excess.max() > 0 else len(ratios)
+    sums = np.cumsum(np.log(ratios[timed]))
+    num_before = np.arange(1, len(timed))
+    num_after = len(timed) - num_before
+    rise = (sums[-1] - sums[:-1]) / num_after - sums[:-1] / num_before
+    best = (rise * np.sqrt(num_before * num_after)).argmax()
+    return int(timed[best + 1]) if rise[best] > np.log(_SLOWDOWN_FACTOR) else len(ratios)
 
 
 def describe_timeline(timeline: Timeline) -> list[str]:
@@ -138,7 +144,8 @@ def describe_timeline(timeline: Timeline) -> list[str]:
         timeline: What `build_timeline` returned.
 
     Returns:
-        A paragraph for each slow link, and then one on the times.
+        A paragraph for each slow link, one for slow calls that no link explains if there are any,
+        and one on the times.
     """
     paragraphs = [_describe_link(link, timeline.calls) for link in timeline.links]
     if not paragraphs:
@@ -146,6 +153,8 @@ def describe_timeline(timeline: Timeline) -> list[str]:
         paragraphs.append(f"The job found no slow link in calls {first:,} to {last:,}.")
     if num_others := timeline.num_slow_links - len(timeline.links):
         paragraphs.append(f"{num_others} more link(s) were slow, and lost less than these.")
+    if overrun := _describe_overrun(timeline):
+        paragraphs.append(overrun)
     return [*paragraphs, _describe_times(timeline)]
 
 
@@ -202,3 +211,27 @@ def _describe_times(timeline: Timeline) -> str:
         predicted = format_seconds(float(np.median(timeline.predicted[counted])))
         sentence += f", where its cost model predicted {predicted}"
     return sentence + "."
+
+
+def _describe_overrun(timeline: Timeline) -> str:
+    """Describe the longest stretch of slow calls that no slow link explains, if there is one."""
+    ratios = timeline.measured / timeline.predicted
+    for link in timeline.links:
+        for period in link.periods:
+            ratios[period.went_bad : period.recovered] = np.nan
+    timed = np.flatnonzero(~np.isnan(ratios))
+    if not len(timed):
+        return ""
+    usual = np.median(ratios[timed])
+    # Take the stretch in which slow calls outnumber the others by the most.
+    lead = np.cumsum([0, *np.where(ratios[timed] > _OVERRUN_FACTOR * usual, 1, -1)])
+    end = (lead - np.minimum.accumulate(lead)).argmax()
+    start = end - lead[end::-1].argmin()
+    if lead[end] - lead[start] < _MIN_OVERRUN_CALLS:
+        return ""
+    return (
+        f"From {_locate(timeline.calls, timed[start])} to call "
+        f"{timeline.calls[timed[end - 1]].number:,}, calls took "
+        f"{np.median(ratios[timed[start:end]]):.1f} times their predicted time, where {usual:.1f} "
+        "was usual. The job found no link to blame, but nimble-moe doctor may."
+    )

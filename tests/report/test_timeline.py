@@ -138,6 +138,19 @@ def test_a_long_recording_keeps_its_brief_events(write):
     assert times.get_ylim()[1] > 9
 
 
+def test_slow_calls_that_no_link_explains_are_dated_too(write):
+    def facts_at(call):
+        return {
+            "times": [[call - 1, 3600 if call - 1 in (3, 18, 19, *range(21, 26)) else 1200, 1000]]
+        }
+
+    links, overrun, _ = describe_timeline(build_timeline(write(30, facts_at)))
+    assert "no slow link" in links
+    assert overrun.startswith(
+        "From call 18 to call 25, calls took 3.6 times their predicted time, where 1.2 was usual."
+    )
+
+
 def test_of_many_slow_links_the_worst_are_shown(write):
     rates = {f"node0.nic{nic}": 1e9 * (8 - nic) for nic in range(8)}
     found = write(1, lambda call: {"slow": rates}, topology=Topology.load("h100:2"))
