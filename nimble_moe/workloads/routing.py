@@ -33,6 +33,9 @@ class Routing(NamedTuple):
 
         Returns:
             int64 [source ranks, destination ranks].
+
+        Raises:
+            NimbleError: If the ranks cannot share the experts equally.
         """
         num_ranks = len(self.expert_ids)
         return np.stack(
@@ -66,7 +69,12 @@ class Routing(NamedTuple):
 
     def _expert_ranks(self) -> list[np.ndarray]:
         """Return `expert_ids` with each expert replaced by its rank. -1 stays -1."""
-        experts_per_rank = self.num_experts // len(self.expert_ids)
+        experts_per_rank, left_over = divmod(self.num_experts, len(self.expert_ids))
+        if left_over or not experts_per_rank:
+            raise NimbleError(
+                f"{len(self.expert_ids)} ranks cannot share {self.num_experts} experts equally. "
+                "Use a group whose size divides the number of experts."
+            )
         return [ids // experts_per_rank for ids in self.expert_ids]
 
 
@@ -86,7 +94,7 @@ def granite(layer: int, tokens: list[int]) -> Routing:
     Raises:
         NimbleError: If there would be more than MAX_ELEMENTS expert ids.
     """
-    _check_size(tokens, _GRANITE_TOP_K)
+    check_size(tokens, _GRANITE_TOP_K)
     recorded = _load_granite()[layer % GRANITE_LAYERS].reshape(-1, _GRANITE_TOP_K).astype(np.int64)
     ids = recorded[np.arange(sum(tokens)) % len(recorded)]
     return Routing(_GRANITE_EXPERTS, np.split(ids, np.cumsum(tokens)[:-1]))
@@ -111,7 +119,7 @@ def balanced(
     Raises:
         NimbleError: If there would be more than MAX_ELEMENTS expert ids.
     """
-    _check_size(tokens, top_k)
+    check_size(tokens, top_k)
     rng = np.random.default_rng(seed)
     num_tokens = sum(tokens)
     groups_per_token, num_groups = groups
@@ -138,7 +146,7 @@ def skewed(seed: int, tokens: list[int], popularity: np.ndarray, top_k: int) -> 
     Raises:
         NimbleError: If there would be more than MAX_ELEMENTS expert ids.
     """
-    _check_size(tokens, top_k)
+    check_size(tokens, top_k)
     rng = np.random.default_rng(seed)
     ids = []
     for num_tokens in tokens:
@@ -162,7 +170,8 @@ def zipf(seed: int, count: int, exponent: float = 1.0) -> np.ndarray:
     return (1.0 + np.random.default_rng(seed).permutation(count)) ** -exponent
 
 
-def _check_size(tokens: list[int], top_k: int) -> None:
+def check_size(tokens: list[int], top_k: int) -> None:
+    """Raise NimbleError if ranks with these numbers of tokens would have too many expert ids."""
     if sum(tokens) * top_k > MAX_ELEMENTS:
         raise NimbleError(
             f"{sum(tokens):,} tokens on {len(tokens)} ranks, at top-{top_k}, exceed the limit of "
