@@ -39,12 +39,26 @@ class _RoutingArrays(NamedTuple):
     num_experts: np.ndarray
 
 
-def read_steps(path: Path, ranks: int) -> list[np.ndarray] | list[Routing]:
+def read_file(path: Path) -> bytes:
+    """Read a workload's file or pipe.
+
+    Raises:
+        NimbleError: If it is unreadable, or over the limit.
+    """
+    with _name_in_errors(path):
+        remedy = "Give a model's config.json and not its weights, or save fewer steps of traffic."
+        return read_at_most(path, MAX_FILE_BYTES, remedy)
+
+
+def read_steps(
+    path: Path, ranks: int, raw: bytes | None = None
+) -> list[np.ndarray] | list[Routing]:
     """Read a traffic file. Its format is detected from its contents, not from its name.
 
     Args:
         path: A CSV, npy or npz file, or a pipe.
         ranks: The number of GPUs in the topology that will carry the traffic.
+        raw: The file's bytes, if `read_file` has already read them.
 
     Returns:
         For each step, either int64 bytes [ranks, ranks] with a row for each sender, or a Routing
@@ -53,11 +67,18 @@ def read_steps(path: Path, ranks: int) -> list[np.ndarray] | list[Routing]:
     Raises:
         NimbleError: If the file is unreadable, invalid, over a limit or does not fit `ranks`.
     """
-    try:
-        contents = _load(path, ranks)
+    raw = read_file(path) if raw is None else raw
+    with _name_in_errors(path):
+        contents = _load(raw, ranks)
         if isinstance(contents, _RoutingArrays):
             return _to_routings(contents, ranks)
         return _to_matrices(contents, ranks)
+
+
+@contextmanager
+def _name_in_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
     except NimbleError as error:
         raise NimbleError(f"Workload {quoted(str(path))}: {error}") from None
     except OSError as error:
@@ -66,8 +87,7 @@ def read_steps(path: Path, ranks: int) -> list[np.ndarray] | list[Routing]:
         ) from None
 
 
-def _load(path: Path, ranks: int) -> np.ndarray | _RoutingArrays:
-    raw = read_at_most(path, MAX_FILE_BYTES)
+def _load(raw: bytes, ranks: int) -> np.ndarray | _RoutingArrays:
     if not raw.startswith((npy.MAGIC_PREFIX, *_ZIP_MAGIC)):
         return read_matrix(raw, ranks)
     with _report_damage():

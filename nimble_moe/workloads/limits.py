@@ -11,12 +11,13 @@ MAX_EXPERTS = 1 << 20
 MAX_PAIR_BYTES = 1 << 46  # from one rank to another, so that a sum over a thousand ranks is exact
 
 
-def read_at_most(path: Path, max_bytes: int) -> bytes:
+def read_at_most(path: Path, max_bytes: int, remedy: str = "Check the path.") -> bytes:
     """Read a file or a pipe, up to a limit.
 
     Args:
         path: The file. A FIFO that no process has opened for writing counts as empty.
         max_bytes: The largest size that is accepted.
+        remedy: The last sentence of the error for a larger file.
 
     Returns:
         The whole contents.
@@ -31,8 +32,5 @@ def read_at_most(path: Path, max_bytes: int) -> bytes:
         size = os.fstat(file.fileno()).st_size  # 0 for a pipe or a device
         data = file.read(size or max_bytes + 1) if size <= max_bytes else b""
     if max(size, len(data)) > max_bytes:
-        raise NimbleError(
-            f"The file is over the limit of {max_bytes >> 20} MiB. Check the path, or save fewer "
-            "steps in the file."
-        )
+        raise NimbleError(f"The file is over the limit of {max_bytes >> 20} MiB. {remedy}")
     return data

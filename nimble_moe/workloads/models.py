@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nimble_moe.workloads.routing import Routing, balanced
+from nimble_moe.errors import NimbleError
+from nimble_moe.workloads.limits import MAX_ELEMENTS
+from nimble_moe.workloads.routing import Routing, balanced, check_size
 
 
 class Model(NamedTuple):
@@ -24,6 +26,22 @@ class Model(NamedTuple):
     top_k: int
     groups: tuple[int, int] = (1, 1)
 
+    def check(self) -> None:
+        """Raise NimbleError unless a router could have this shape."""
+        groups_per_token, num_groups = self.groups
+        if self.experts % num_groups or groups_per_token > num_groups:
+            raise NimbleError(
+                f"A token is to keep to {groups_per_token} of {num_groups} equal groups of the "
+                f"{self.experts} experts, which is impossible. Correct the number of experts, or "
+                "n_group and topk_group in the config."
+            )
+        available = self.experts // num_groups * groups_per_token
+        if self.top_k > available:
+            raise NimbleError(
+                f"Top-k is {self.top_k}, but a token has only {available} experts to choose from. "
+                "Correct --top-k or --experts."
+            )
+
     def routing(self, seed: int, ranks: int, tokens: int) -> Routing:
         """Draw uniformly random experts for this layer.
 
@@ -36,8 +54,14 @@ class Model(NamedTuple):
             A routing with int64 ids [tokens, top_k] for each rank.
 
         Raises:
-            NimbleError: If one rank would have too many expert ids.
+            NimbleError: If there would be too many expert ids, or too many scores on one rank.
         """
+        check_size([tokens] * ranks, self.top_k)
+        if tokens * self.experts > MAX_ELEMENTS:
+            raise NimbleError(
+                f"{tokens:,} tokens and {self.experts:,} experts exceed the limit of "
+                f"{MAX_ELEMENTS:,} router scores on one rank. Use fewer tokens or experts."
+            )
 
         # Drawing one rank at a time, and copying its slice, frees each [tokens, experts] temporary.
         def draw(rank: int) -> np.ndarray:
