@@ -10,6 +10,7 @@ What is measured, and how it is shown (no torch):
     case              the types that describe a case
     cases             the named cases, sized for a topology
     file_cases        cases from traffic files and recordings
+    sources           a command line's workloads as cases, at the sizes that its options give
     entrants          the baselines and nimble-moe, as a Config each
     formatting        times, ratios and tables for the terminal
     results           the JSON document that `bench`, `simulate` and `demo` share
@@ -18,6 +19,7 @@ What is measured, and how it is shown (no torch):
 `nimble-moe simulate` (no torch):
 
     forecast          a race that is simulated instead of run
+    verdict           a model's forward and backward, memory, break-even point and advice
     costs_file        the costs that `bench MODEL` saves, and `simulate --costs` reads
 
 `nimble-moe bench`:

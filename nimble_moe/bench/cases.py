@@ -23,6 +23,16 @@ SIZES_IN_MB = (3, 12, 48, 192)  # on the busiest rank, for `bench --sizes`
 DEFAULT_CASES = ("pair-in-node", "pair-across", "hotspot", "uniform", "granite")
 # A model's steps cycle through a few routings, since one takes seconds to make for a large group.
 _NUM_MODEL_ROUTINGS = 4
+_HOTSPOT_CASES = ("hotspot", "rotating")
+_OTHER_TRANSFER_CASES = (
+    "pair-in-node",
+    "pair-across",
+    "uniform",
+    "hot-group",
+    "burst",
+    "embedding",
+    "halo",
+)
 
 CaseFactory = Callable[[Topology, Size], Case]
 
@@ -43,9 +53,7 @@ def make_cases(names: list[str], topology: Topology, size: Size) -> dict[str, Ca
         NimbleError: A name is unknown, a file cannot be read, a case does not fit the topology, or
             the topology has too few or too many ranks.
     """
-    if topology.ranks < 2:
-        raise NimbleError("One rank has nobody to send to. Use a topology of two or more GPUs.")
-    check_group_size(topology.ranks)
+    check_topology(topology)
     cases = {}
     for name in names or DEFAULT_CASES:
         if name not in NAMED_CASES:
@@ -54,11 +62,43 @@ def make_cases(names: list[str], topology: Topology, size: Size) -> dict[str, Ca
             cases[name] = load_case(Path(name), topology, size)
             continue
         try:
-            cases[name] = NAMED_CASES[name](topology, size)
-        except NimbleError as error:
+            cases[name] = make_named_case(name, topology, size)
+        except NimbleError:
             if names:
-                raise NimbleError(f"The case {name} {error}. The topology is {topology}.") from None
+                raise
     return cases
+
+
+def check_topology(topology: Topology) -> None:
+    """Raise NimbleError if a topology has too few or too many ranks for any case."""
+    if topology.ranks < 2:
+        raise NimbleError("One rank has nobody to send to. Use a topology of two or more GPUs.")
+    check_group_size(topology.ranks)
+
+
+def make_named_case(
+    name: str, topology: Topology, size: Size, factory: CaseFactory | None = None
+) -> Case:
+    """Build a case with `factory`, or by default with the one that NAMED_CASES has for its name.
+
+    Raises:
+        NimbleError: The case does not fit the topology.
+    """
+    try:
+        return (factory or NAMED_CASES[name])(topology, size)
+    except NimbleError as error:
+        raise NimbleError(
+            f"The case {name} {error}. The group has {topology.ranks} ranks, on {topology}."
+        ) from None
+
+
+def size_fields_of(name: str) -> set[str]:
+    """Return the fields of Size on which one of NAMED_CASES depends."""
+    if name in _HOTSPOT_CASES:
+        return {"megabytes", "hot_share"}
+    if name in _OTHER_TRANSFER_CASES:
+        return {"megabytes"}
+    return {"tokens"} if name in MODELS else {"tokens", "hidden"}
 
 
 def make_sweep_cases(topology: Topology, size: Size) -> dict[str, Case]:
@@ -84,7 +124,7 @@ def make_case_of_size(name: str, topology: Topology, size: Size, megabytes: floa
 
 
 def _require(condition: bool, requirement: str) -> None:
-    """Raise the middle of a sentence, which `make_cases` completes with the case's name."""
+    """Raise the middle of a sentence, which `make_named_case` completes with the case's name."""
     if not condition:
         raise NimbleError(f"needs {requirement}")
 
@@ -114,7 +154,7 @@ def _pair_in_node(topology: Topology, size: Size) -> Case:
 
 
 def _pair_across_nodes(topology: Topology, size: Size) -> Case:
-    _require(topology.nodes > 1, "two nodes")
+    _require(topology.ranks > topology.gpus_per_node, "two nodes")
     pattern = traffic.one_pair(topology.ranks, 0, topology.gpus_per_node, 1)
     return _fixed_transfer("one pair across nodes", pattern, size)
 
@@ -199,10 +239,10 @@ def _granite(topology: Topology, size: Size) -> Case:
 
 def _ragged_granite(topology: Topology, size: Size) -> Case:
     _require_equal_shares(32, topology)
-    gpus = topology.gpus_per_node
+    gpus = min(topology.gpus_per_node, topology.ranks)
     _require(gpus > 1, "two GPUs in a node")
     shares = [0.9] + [0.1 / (gpus - 1)] * (gpus - 1)
-    tokens = [round(share * gpus * size.tokens) for share in shares] * topology.nodes
+    tokens = [round(shares[rank % gpus] * gpus * size.tokens) for rank in range(topology.ranks)]
     title = "Granite routing, 90% of each node's tokens on one rank"
     return Case(title, 2 * size.hidden, lambda step: routing.granite(step, tokens))
 
@@ -228,8 +268,8 @@ def _balanced_routing(
     return make
 
 
-def _model_routing(model: Model) -> CaseFactory:
-    """Route evenly, with a known model's experts, top-k and hidden size."""
+def model_routing(model: Model) -> CaseFactory:
+    """Route evenly, with a model's experts, top-k and hidden size."""
 
     def make(topology: Topology, size: Size) -> Case:
         _require_equal_shares(model.experts, topology)
@@ -264,4 +304,4 @@ GENERIC_CASES: dict[str, CaseFactory] = {
     "embedding": _random_transfer("embedding lookup with Zipf keys", traffic.embedding_lookup),
     "halo": _random_transfer("graph halo exchange", traffic.graph_halo),
 }
-NAMED_CASES = GENERIC_CASES | {name: _model_routing(model) for name, model in MODELS.items()}
+NAMED_CASES = GENERIC_CASES | {name: model_routing(model) for name, model in MODELS.items()}

@@ -16,15 +16,18 @@ NIMBLE = "nimble-moe"
 Entrants = dict[str, Config | None]  # by name; None stands for the stock path
 
 
-def default_entrants(case: Case, topology_source: str = "") -> Entrants:
-    """Return the stock path, the two rail baselines and nimble-moe, in that order."""
+def default_entrants(case: Case, topology_source: str = "", **settings: Any) -> Entrants:
+    """Return the stock path, the two rail baselines and nimble-moe, in that order.
+
+    nimble-moe has the environment's settings, except for `settings`.
+    """
     has_dispatch = any(case.call(step).is_dispatch for step in range(case.num_file_steps or 1))
     source_rail = "source rail, once per node" if has_dispatch else "source rail"
     return {
         DIRECT: None,
         "destination rail": fixed_route(topology_source, "destination_rail", mode="exact"),
         source_rail: fixed_route(topology_source, "source_rail", mode="dedup"),
-        NIMBLE: Config(topology=topology_source, fp8=False),
+        NIMBLE: Config(topology=topology_source, **settings),
     }
 
 

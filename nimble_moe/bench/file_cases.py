@@ -15,11 +15,11 @@ from nimble_moe.workloads.routing import Routing
 _MIN_ROW_BYTES = 4  # an all-to-all is benchmarked with float32 values
 
 
-def load_case(path: Path, topology: Topology, size: Size) -> Case:
+def load_case(path: Path, topology: Topology, size: Size, raw: bytes | None = None) -> Case:
     """Read a file as a case. Saved routing has no row size, so it takes that from `size`."""
     if is_recording(path):
         return _load_recording(path, topology)
-    steps: list = read_steps(path, topology.ranks)
+    steps: list = read_steps(path, topology.ranks, raw)
     row_bytes = 2 * size.hidden
     if not isinstance(steps[0], Routing):
         rows, row_bytes = _bytes_as_rows(np.stack(steps))
@@ -33,7 +33,8 @@ def _load_recording(path: Path, topology: Topology) -> Case:
     if recording.topology.ranks != topology.ranks:
         raise NimbleError(
             f"{path} was recorded on {recording.topology.ranks} ranks, but the topology has "
-            f"{topology.ranks}. Give --topology one with {recording.topology.ranks} ranks."
+            f"{topology.ranks}. Give --topology one with {recording.topology.ranks} ranks, or "
+            f"scale the recording with `simulate --ep {topology.ranks}`."
         )
 
     def call(step: int) -> Call:

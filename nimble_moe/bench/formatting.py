@@ -36,9 +36,15 @@ def format_range(ends: list[float], format_end: Callable[[float], str]) -> str:
     return f"{low.removesuffix(' ' + unit)} to {high}"
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Leave a closed pipe to the command line. rich would exit with 1, which means failure."""
+        raise BrokenPipeError
+
+
 def new_console() -> Console:
     """Return a console that prints users' paths and names literally, and never as rich markup."""
-    return Console(markup=False, highlight=False, emoji=False)
+    return _Console(markup=False, highlight=False, emoji=False)
 
 
 def new_table(label_header: str, *number_headers: str) -> Table:

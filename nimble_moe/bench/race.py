@@ -59,7 +59,7 @@ def run_race(
     Raises:
         AssertionError: An entrant's results differ from the stock path's.
     """
-    entrants = entrants or default_entrants(case, job.source)
+    entrants = entrants or default_entrants(case, job.source, fp8=False)
     drop_contexts(job.transport)
     results = RaceResults(name, case, job.topology, job.links, Config(fp8=False))
     results.seconds.update({entrant: [] for entrant in entrants})
@@ -94,7 +94,7 @@ def race_at_all_sizes(
     The smallest size is the warm-up for all.
     """
     cases = [make_case_of_size(name, job.topology, size, megabytes) for megabytes in SIZES_IN_MB]
-    defaults = default_entrants(cases[0], job.source)
+    defaults = default_entrants(cases[0], job.source, fp8=False)
     entrants = {entrant: defaults[entrant] for entrant in (DIRECT, NIMBLE)}
     for case, cpu_steps in zip(cases, _CPU_STEPS_BY_SIZE, strict=True):
         default_steps = DEFAULT_GPU_STEPS if job.links is Links.GPU else cpu_steps

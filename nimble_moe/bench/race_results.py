@@ -127,7 +127,7 @@ class RaceResults:
     def _simulate_medians(self, calls: list[Call]) -> dict[str, float]:
         """Return the median time that `simulate` predicts for each entrant on the testbed."""
         medians = {}
-        for name, config in default_entrants(self.case).items():
+        for name, config in default_entrants(self.case, fp8=False).items():
             simulator = Simulator(self.topology, CPU_COSTS, config)
             medians[name] = float(np.median([simulator.step(*call).seconds for call in calls]))
         return medians

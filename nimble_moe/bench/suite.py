@@ -18,6 +18,7 @@ from nimble_moe.bench.race import DEFAULT_CPU_STEPS, DEFAULT_GPU_STEPS, race_at_
 from nimble_moe.bench.race_results import RaceResults, print_race
 from nimble_moe.bench.results import Figures, Links, make_document
 from nimble_moe.bench.small_calls import race_small_calls
+from nimble_moe.bench.sources import Given, make_case, open_source
 from nimble_moe.workloads.models import MODELS
 
 
@@ -28,6 +29,7 @@ class SuiteOptions:
     Attributes:
         case_names: Names of cases and paths of files. With none, the default cases run.
         size: The size of generated cases.
+        given: The fields of `size` that the user set, which also resize files and models.
         num_steps: The timed steps of each race, or None for the default.
         json_path: Where rank 0 saves the figures, if anywhere.
         sweep: Whether to add the cases of `make_sweep_cases`, which replace the default cases.
@@ -39,6 +41,7 @@ class SuiteOptions:
 
     case_names: list[str]
     size: Size
+    given: Given
     num_steps: int | None
     json_path: Path | None
     sweep: bool
@@ -103,11 +106,14 @@ class _Suite:
 
     def _make_cases(self) -> dict[str, Case]:
         options, topology = self.options, self.job.topology
-        cases = make_cases(options.case_names, topology, options.size)
-        if not options.sweep:
-            return cases
-        sweep = make_sweep_cases(topology, options.size)
-        return cases | sweep if options.case_names else sweep
+        size, given = options.size, options.given
+        cases = {
+            name: make_case(open_source(name, given), topology, size, given).case
+            for name in options.case_names
+        }
+        if options.sweep:
+            return cases | make_sweep_cases(topology, size)
+        return cases or make_cases([], topology, size)
 
     def _print_header(self) -> None:
         steps = "" if self.options.all_sizes else f", over {self.num_steps} steps"
@@ -127,7 +133,7 @@ class _Suite:
     def _race_model(self, name: str, case: Case, costs: MeasuredCosts) -> None:
         """Time every route and DeepEP, and compare the routes with the simulator."""
         job = self.job
-        entrants = default_entrants(case, job.source) | tuned_route_entrants(job.source)
+        entrants = default_entrants(case, job.source, fp8=False) | tuned_route_entrants(job.source)
         results = run_race(job, name, case, self.num_steps, self._show_progress, entrants)
         figures = self._add(results)
         figures["deepep"] = time_deepep(job, case, self.num_steps)

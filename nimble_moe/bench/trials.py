@@ -48,11 +48,13 @@ class Trial(NamedTuple):
         run: Runs it on the job's ranks, with a size and a number of steps (None for the default),
             and returns its figures. The call is collective.
         describe: Puts those figures into words.
+        min_steps: The fewest timed steps that give a result.
     """
 
     summary: str
     run: Callable[[Job, Size, int | None], Figures]
     describe: Callable[[Figures], str]
+    min_steps: int = 1
 
 
 class _ObservedStep(NamedTuple):
@@ -282,12 +284,12 @@ def _run_monitoring(job: Job, size: Size, num_steps: int | None) -> Figures:
     """Time a hotspot with and without the thread that reads counters, in alternating runs."""
     case = GENERIC_CASES["hotspot"](job.topology, size)
     config = Config(topology=job.source)
-    steps_per_run = (num_steps or 100) // 4
     seconds: dict[str, list[float]] = {"on": [], "off": []}
-    for setting in ("on", "off", "off", "on") * 2:
+    for run, setting in enumerate(("on", "off", "off", "on") * 2):
+        steps = range(run // 2, num_steps or 100, 4)  # each setting's four runs share the steps
         runner = _Runner(job, case, replace(config, monitor=setting == "on"))
         runner.time_step()  # warms up
-        seconds[setting] += [runner.time_step() for _ in range(steps_per_run)]
+        seconds[setting] += [runner.time_step() for _ in steps]
     on, off = seconds["on"], seconds["off"]
     standard_error = np.hypot(np.std(on), np.std(off)) / len(on) ** 0.5 / np.mean(off)
     cost = np.mean(on) / np.mean(off) - 1
@@ -327,6 +329,6 @@ TRIALS = {
         _describe_false_alarms,
     ),
     "monitoring": Trial(
-        "what reading the link counters costs", _run_monitoring, _describe_monitoring
+        "what reading the link counters costs", _run_monitoring, _describe_monitoring, min_steps=2
     ),
 }

@@ -14,6 +14,8 @@ imported, and most modules import torch only once they need it, so that --help a
 import argparse
 import errno
 import io
+import os
+import select
 import signal
 import sys
 from importlib import import_module
@@ -38,6 +40,7 @@ _COMMANDS = {
 }
 # Options that hold either a path or the name of a preset or a case, and so are not of type Path.
 _PATH_OR_NAME_OPTIONS = ("topology", "source", "workloads", "cases")
+_STDOUT = 1  # the file descriptor
 
 
 class _Parser(argparse.ArgumentParser):
@@ -83,9 +86,30 @@ def main(arguments: list[str] | None = None) -> int:
         arguments: The words after the program's name, or None to take them from `sys.argv`.
 
     Returns:
-        The exit code: the command's own, 2 for bad input, or 130 after Ctrl-C.
+        The exit code: the command's own, 2 for bad input, 130 after Ctrl-C, or 141 if the program
+        that read the output has ended, as `head` does.
     """
-    options = parse(sys.argv[1:] if arguments is None else arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        try:
+            return _run_command(parse(arguments))
+        finally:
+            if sys.stdout and not sys.stdout.closed:
+                sys.stdout.flush()  # at Python's exit, an error could no longer be caught
+    except BrokenPipeError:
+        if not _stdout_has_no_reader():  # it was another pipe or a socket
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), _STDOUT)  # Python flushes once more as it exits
+        return 128 + signal.SIGPIPE
+
+
+def _stdout_has_no_reader() -> bool:
+    poll = select.poll()
+    poll.register(_STDOUT, select.POLLERR)
+    return bool(poll.poll(0))
+
+
+def _run_command(options: argparse.Namespace) -> int:
     # The user's own script keeps its standard output as it is, and its tracebacks.
     runs_users_script = options.arguments[0] == "run"
     if isinstance(sys.stdout, io.TextIOWrapper) and not runs_users_script:

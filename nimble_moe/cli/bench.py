@@ -2,27 +2,47 @@
 
 import argparse
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from nimble_moe.bench import headline
 from nimble_moe.bench.case import Size
-from nimble_moe.bench.cases import DEFAULT_CASES, NAMED_CASES, SIZES_IN_MB, make_cases
+from nimble_moe.bench.cases import (
+    DEFAULT_CASES,
+    NAMED_CASES,
+    SIZES_IN_MB,
+    check_topology,
+    size_fields_of,
+)
 from nimble_moe.bench.formatting import new_console
+from nimble_moe.bench.sources import make_case, open_source
 from nimble_moe.cli.common import (
     add_size_options,
     add_testbed_options,
     check_writable,
+    flag_of,
+    given_options,
     is_rank,
     is_unwritable,
     load_testbed_topology,
     positive,
     relaunch_as_ranks,
     size_from_options,
+    warn,
+    warn_of_unused_options,
 )
+from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
+from nimble_moe.topology import Topology
 from nimble_moe.workloads.models import MODELS
 
 _DEFAULT_COSTS_FILE = Path("nimble-moe-bench.json")
+# The benchmarks that choose their own traffic, and the only options that affect each.
+_OPTIONS_OF_MODE = {
+    "planner": (),
+    "headline": ("steps", "json"),
+    "small": ("topology", "steps", "json"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,8 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "cases",
         nargs="*",
         metavar="CASE",
-        help=f"a recording, a traffic file, or any of {', '.join(NAMED_CASES)} "
-        f"(default: the first {len(DEFAULT_CASES)} of these)",
+        help="a model's config.json, a recording, a traffic file, or any of "
+        f"{', '.join(NAMED_CASES)} (default: the first {len(DEFAULT_CASES)} of these)",
     )
     add_testbed_options(parser)
     add_size_options(parser, Size())
@@ -67,6 +87,7 @@ def main(options: argparse.Namespace) -> int:
     if options.planner:
         from nimble_moe.bench.planner_time import benchmark_planner
 
+        _warn_of_options_unused_by("planner", options)
         benchmark_planner(new_console())
         return 0
     if options.headline:
@@ -82,9 +103,43 @@ def main(options: argparse.Namespace) -> int:
         return 0
     topology = load_testbed_topology(options)
     # Bad options are refused once here, and not by every rank.
-    make_cases(options.cases, topology, size_from_options(options))
+    _check_cases(options, topology)
     check_writable(options.json)
     return relaunch_as_ranks(topology, options, shaped=not options.small)
+
+
+def _warn_of_options_unused_by(mode: str, options: argparse.Namespace) -> None:
+    """Warn of the options that one of the benchmarks in _OPTIONS_OF_MODE does not take."""
+    names = "steps", "json", *Size._fields, "sweep", "sizes", *_OPTIONS_OF_MODE
+    given = {*given_options(options, *names)}
+    if options.topology != os.environ.get("NIMBLE_TOPOLOGY", ""):
+        given.add("topology")
+    if options.scale != 1:
+        given.add("scale")
+    warn_of_unused_options(given - {mode, *_OPTIONS_OF_MODE[mode]}, flag_of(mode))
+    if options.cases:
+        warn(f"{flag_of(mode)} has its own traffic, so it does not run {', '.join(options.cases)}.")
+
+
+def _check_cases(options: argparse.Namespace, topology: Topology) -> None:
+    """Build each case that is named, and warn of the options and settings that it does not use."""
+    check_topology(topology)
+    size, given = size_from_options(options, Size()), given_options(options, *Size._fields)
+    used_by = {
+        name: make_case(open_source(name, given), topology, size, given).options_used
+        for name in options.cases
+    }
+    if options.small:
+        _warn_of_options_unused_by("small", options)
+        return
+    for name, used in used_by.items():
+        if options.sizes:  # it builds the case again, with only the size changed
+            used = size_fields_of(name) | {"megabytes", "tokens"}
+        warn_of_unused_options(given.keys() - used, name)
+    if options.sizes:
+        warn_of_unused_options(given.keys() & {"megabytes", "tokens"}, "--sizes, which sets sizes")
+    if Config().fp8:
+        warn("NIMBLE_FP8 has no effect on a benchmark, whose rows must equal the stock path's.")
 
 
 def _measures_costs(options: argparse.Namespace) -> bool:
@@ -97,6 +152,7 @@ def _run_headline(options: argparse.Namespace) -> int:
             "--headline picks its own cases and starts its own ranks. Run it without a case, and "
             "not under torchrun."
         )
+    _warn_of_options_unused_by("headline", options)
     check_writable(options.json)
     documents = headline.run_headline_cases(options.steps)
     headline.print_headline(new_console(), documents)
@@ -111,7 +167,8 @@ def _run_as_rank(options: argparse.Namespace) -> None:
 
     suite = SuiteOptions(
         case_names=options.cases,
-        size=size_from_options(options),
+        size=size_from_options(options, Size()),
+        given=given_options(options, *Size._fields),
         num_steps=options.steps,
         json_path=options.json,
         sweep=options.sweep,
@@ -120,8 +177,14 @@ def _run_as_rank(options: argparse.Namespace) -> None:
         measure_costs=_measures_costs(options),
     )
     # The testbed hands its ranks the topology that it built, already scaled.
-    source = os.environ["NIMBLE_TOPOLOGY"] if "NIMBLE_TESTBED" in os.environ else options.topology
+    on_testbed = "NIMBLE_TESTBED" in os.environ
+    source = os.environ["NIMBLE_TOPOLOGY"] if on_testbed else options.topology
     with join_job(source) as job:
         if job.gather(is_unwritable(options.json))[0, 0]:  # only rank 0 writes, but all must raise
             raise NimbleError(f"Rank 0 cannot write {options.json}. Give --json another file.")
+        if job.rank == 0 and not on_testbed:  # there, the command that started the ranks did this
+            if options.scale != 1:
+                warn_of_unused_options(["scale"], "torchrun's ranks")
+            with suppress(NimbleError):  # `run_suite` raises the same error, and on every rank
+                _check_cases(options, job.topology)
         run_suite(job, suite)

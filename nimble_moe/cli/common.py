@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -64,19 +64,37 @@ def add_size_options(parser: argparse.ArgumentParser, defaults: Size) -> None:
         ("megabytes", positive(float), "what the busiest rank of an all-to-all sends or receives"),
         ("hot_share", positive(float, 1), "the fraction of each rank's data that a hotspot gets"),
         ("tokens", positive(int), "the tokens on the average rank of a dispatch"),
-        ("hidden", positive(int), "the hidden size of the bf16 tokens, unless a model sets it"),
+        ("hidden", positive(int), "the hidden size of the bf16 tokens"),
     ):
-        parser.add_argument(
-            f"--{name.replace('_', '-')}",
-            type=kind,
-            default=getattr(defaults, name),
-            help=f"{meaning} (default: %(default)s)",
-        )
+        own = "" if name == "hot_share" else ", unless the workload has its own"
+        default = getattr(defaults, name)
+        parser.add_argument(flag_of(name), type=kind, help=f"{meaning} (default: {default}{own})")
 
 
-def size_from_options(options: argparse.Namespace) -> Size:
+def size_from_options(options: argparse.Namespace, defaults: Size) -> Size:
     """Return the size that the flags of `add_size_options` ask for."""
-    return Size(*(getattr(options, name) for name in Size._fields))
+    return defaults._replace(**given_options(options, *Size._fields))
+
+
+def given_options(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Return those of the named options that the user gave. None of them may have a default."""
+    return {name: value for name in names if (value := getattr(options, name))}
+
+
+def flag_of(name: str) -> str:
+    """Return the flag that sets an option: "--top-k" for "top_k"."""
+    return f"--{name.replace('_', '-')}"
+
+
+def warn(message: str) -> None:
+    """Print a warning on the standard error, which keeps it out of a command's JSON."""
+    print(f"nimble-moe: warning: {message}", file=sys.stderr)
+
+
+def warn_of_unused_options(names: Iterable[str], target: str) -> None:
+    """Warn that options have no effect on `target`, if there are any."""
+    if flags := sorted(map(flag_of, names)):
+        warn(f"{', '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect on {target}.")
 
 
 def is_unwritable(path: Path | None) -> bool:
@@ -97,7 +115,7 @@ def check_writable(path: Path | None) -> None:
 def read_json(path: Path, remedy: str) -> Any:
     """Read what an earlier command wrote. If it is not JSON, the NimbleError ends with `remedy`."""
     try:
-        return json.loads(read_at_most(path, _MAX_JSON_BYTES))
+        return json.loads(read_at_most(path, _MAX_JSON_BYTES, remedy))
     except NimbleError as error:
         raise NimbleError(f"{path}: {error}") from None
     except (OSError, ValueError, RecursionError) as error:

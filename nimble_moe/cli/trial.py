@@ -37,9 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     """Start the ranks or, on a rank, run the trial. Return the exit code."""
     check_writable(options.json)
+    trial = TRIALS[options.trial]
+    if options.steps and options.steps < trial.min_steps:
+        raise NimbleError(f"The trial {options.trial} needs --steps {trial.min_steps} or more.")
     if not is_rank():
         return relaunch_as_ranks(Topology.load("testbed"), options)
-    trial = TRIALS[options.trial]
     with join_job(os.environ.get("NIMBLE_TOPOLOGY", "")) as job:
         if job.links is not Links.TESTBED:
             raise NimbleError(
