@@ -2,14 +2,20 @@
 
     python -m benchmarks.predictions
 
-Each row is `nimble-moe simulate MODEL --topology h100:NODES --steps 1`. All times are
-simulated, except for HybridEP's, which are published measurements.
+Each row is `nimble-moe simulate MODEL --topology h100:NODES --steps 1`, or for a verdict
+`nimble-moe simulate config.json --topology h100:NODES`, on the config that transformers saves. All
+times are simulated, except for HybridEP's, which are published measurements.
 """
 
 import argparse
+import io
+import json
 import os
+from contextlib import redirect_stdout
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
+from nimble_moe import cli
 from nimble_moe.bench.case import Size
 from nimble_moe.bench.cases import make_cases
 from nimble_moe.bench.entrants import DIRECT, NIMBLE
@@ -18,6 +24,7 @@ from nimble_moe.bench.formatting import format_range, format_ratio, format_secon
 from nimble_moe.planning.costs import GPU_COSTS
 from nimble_moe.planning.simulator import SLOW_NVLINK
 from nimble_moe.topology import Topology
+from nimble_moe.topology.rates import format_bytes
 from nimble_moe.workloads.models import MODELS
 
 GROUP_SIZES = {
@@ -40,6 +47,13 @@ WINDOW_SIZES = {
 WINDOW_HEADER = """\
 | model | GPUs | windows, ms | over stock | with slow NVLink | chunks | time over HybridEP's | without the host's part |
 |---|--:|--:|--:|--:|--:|--:|--:|"""  # noqa: E501
+
+VERDICT_SIZES = {"mixtral-8x7b": [32], "qwen3-30b": [8, 16, 32], "deepseek-v3": [8, 16, 32, 64]}
+# transformers' default config of each of these types has the model's MoE shapes.
+MODEL_TYPES = {"mixtral-8x7b": "mixtral", "qwen3-30b": "qwen3_moe", "deepseek-v3": "deepseek_v3"}
+VERDICT_HEADER = """\
+| model | nodes | EP | stock, ms | nimble-moe, ms | gain | with slow NVLink | buffers | break-even | verdict |
+|---|--:|--:|--:|--:|--:|--:|--:|--:|---|"""  # noqa: E501
 
 
 def milliseconds(seconds: float) -> str:
@@ -99,19 +113,48 @@ def window_row(model: str, ranks: int, tokens: int) -> str:
     return markdown_row(cells)
 
 
+def verdict_row(model: str, ranks: int, tokens: int) -> str:
+    """Return one row of the table of verdicts in docs/simulate.md."""
+    from transformers import AutoConfig  # it takes seconds, and the other tables do without it
+
+    with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as printed:
+        AutoConfig.for_model(MODEL_TYPES[model]).save_pretrained(folder)
+        options = [f"--topology=h100:{ranks // 8}", f"--tokens={tokens}", "--json"]
+        cli.main(["simulate", f"{folder}/config.json", *options])
+    verdict = json.loads(printed.getvalue())["cases"][0]["verdict"]
+    total, slow_nvlink = verdict["total"], verdict["gain_with_slow_nvlink"]
+    cells = (
+        MODELS[model].title,
+        ranks // 8,
+        verdict["ep"],
+        format_range(total["stock_seconds"], milliseconds),
+        format_range(total["nimble_seconds"], milliseconds),
+        format_range(total["gain"], format_ratio),
+        format_ratio(slow_nvlink) if slow_nvlink else "",
+        format_bytes(verdict["nimble_buffer_bytes"]),
+        f"{verdict['break_even_tokens']:,}" if verdict["break_even_tokens"] else "none",
+        verdict["advice"],
+    )
+    return markdown_row(cells)
+
+
 def markdown_row(cells: tuple) -> str:
     """Join cells into one row of a Markdown table."""
     return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
 
 
 def main() -> None:
-    """Print both tables."""
+    """Print the tables."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument(
         "--tokens", type=int, default=4096, help="the number of tokens on each rank (default: 4096)"
     )
     tokens = parser.parse_args().tokens
-    tables = (HEADER, GROUP_SIZES, table_row), (WINDOW_HEADER, WINDOW_SIZES, window_row)
+    tables = (
+        (VERDICT_HEADER, VERDICT_SIZES, verdict_row),
+        (HEADER, GROUP_SIZES, table_row),
+        (WINDOW_HEADER, WINDOW_SIZES, window_row),
+    )
     for header, groups, row in tables:
         print(f"\n{header}")
         for model, sizes in groups.items():

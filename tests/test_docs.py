@@ -92,6 +92,7 @@ def test_commands_run(tmp_path, monkeypatch, capsys):
     for name, value in offline(tmp_path).items():
         monkeypatch.setenv(name, value)
     write_recording(tmp_path / "recordings", "paper")
+    Path("config.json").write_text('{"hidden_size": 4096, "num_experts": 8, "moe_k": 2}')
     Path("table.txt").write_text(table())
     Path("traffic.csv").write_text(
         "\n".join(",".join(map(str, row)) for row in hotspot(8, 10**8, 0.9))

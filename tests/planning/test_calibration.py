@@ -53,6 +53,11 @@ def test_the_docs_table_is_what_the_script_prints(model, ranks):
     assert script("predictions").table_row(model, ranks, 4096) in DOCS
 
 
+@pytest.mark.parametrize(("model", "ranks"), [("mixtral-8x7b", 32), ("qwen3-30b", 8)])
+def test_the_manual_gives_todays_verdicts(model, ranks):
+    assert script("predictions").verdict_row(model, ranks, 4096) in DOCS
+
+
 @pytest.mark.parametrize(("model", "ranks"), [("qwen3-235b", 8), ("deepseek-v3", 16)])
 def test_the_docs_table_for_windows_is_what_the_script_prints(model, ranks):
     page = ROOT / "docs/windows.md"
