@@ -15,7 +15,6 @@ from functools import cached_property, partial
 from typing import Generic, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from nimble_moe.config import Config
@@ -32,6 +31,7 @@ from nimble_moe.group.layers import is_recomputing, next_layer_name
 from nimble_moe.group.metadata_exchange import MetadataExchange
 from nimble_moe.group.registry import context_for, joining_group, transport_for
 from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
+from nimble_moe.transport.groups import GroupArgument
 from nimble_moe.transport.tensor_forms import refuse_func_transforms
 
 Result = TypeVar("Result")
@@ -86,7 +86,7 @@ class Dispatcher:
 
     Args:
         num_experts: the experts of the whole group, a multiple of its size.
-        group: the expert-parallel group, or None for the default group.
+        group: the expert-parallel group or one-dimensional DeviceMesh. None is the default group.
         config: the settings, or None for the defaults with any NIMBLE_* environment variables.
         name: the layer's name in metrics and recordings. By default layers are numbered.
 
@@ -97,7 +97,7 @@ class Dispatcher:
     def __init__(
         self,
         num_experts: int,
-        group: dist.ProcessGroup | None = None,
+        group: GroupArgument = None,
         config: Config | None = None,
         name: str = "",
     ) -> None:

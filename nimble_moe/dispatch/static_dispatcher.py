@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -22,6 +21,7 @@ from nimble_moe.errors import NimbleError, quoted
 from nimble_moe.group.binding import GroupBinding
 from nimble_moe.group.metadata_exchange import facts_checksum
 from nimble_moe.group.registry import context_for, joining_group, transport_for
+from nimble_moe.transport.groups import GroupArgument
 
 _MAX_SIZES = {"max_tokens": 1 << 20, "top_k": 256, "hidden": 1 << 20, "capacity": MAX_SLOT_ROWS - 1}
 
@@ -64,7 +64,7 @@ class StaticDispatcher:
         hidden: the tokens' width.
         dtype: the tokens' dtype: bf16, fp16, fp32 or fp64.
         capacity: the rows that all of one rank's experts can receive together.
-        group: the expert-parallel group, or None for the default group.
+        group: the expert-parallel group or one-dimensional DeviceMesh. None is the default group.
         config: the settings, or None for the defaults with any NIMBLE_* environment variables.
 
     Raises:
@@ -81,7 +81,7 @@ class StaticDispatcher:
         hidden: int,
         dtype: torch.dtype,
         capacity: int,
-        group: dist.ProcessGroup | None = None,
+        group: GroupArgument = None,
         config: Config | None = None,
     ) -> None:
         transport = transport_for(group)

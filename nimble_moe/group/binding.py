@@ -14,7 +14,7 @@ from nimble_moe.config import Config
 from nimble_moe.errors import NimbleError
 from nimble_moe.group.context import GroupContext
 from nimble_moe.group.registry import context_for, joining_group, transport_for
-from nimble_moe.transport.groups import DESTROYED_MESSAGE, GroupName
+from nimble_moe.transport.groups import DESTROYED_MESSAGE, GroupArgument, GroupName
 
 
 class GroupBinding:
@@ -23,22 +23,23 @@ class GroupBinding:
     Building one is not collective. The ranks must have agreed on `config` in `joining_group` first.
 
     Args:
-        group: The process group, or None for the default group.
+        group: The process group, a one-dimensional DeviceMesh, or None for the default group.
         config: The settings, or None for those of the environment.
 
     Raises:
         NimbleError: If `group` or `config` is invalid.
     """
 
-    def __init__(self, group: dist.ProcessGroup | None, config: Config | None) -> None:
+    def __init__(self, group: GroupArgument, config: Config | None) -> None:
         transport = transport_for(group)
         self._context: GroupContext | None = context_for(transport, config)
         self._config = self._context.config
         # Both stay None for the default group. Only the name is pickled.
         self._group: weakref.ref | None = None
         self._name: GroupName | None = None
-        if group is not None and group is not dist.group.WORLD:
-            self._group = weakref.ref(group)
+        process_group = transport.caller_group()  # and not a mesh, which may be a temporary slice
+        if process_group is not dist.group.WORLD:
+            self._group = weakref.ref(process_group)
             self._name = GroupName(transport.group.group_name, transport.global_ranks)
 
     @property

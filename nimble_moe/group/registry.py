@@ -16,31 +16,35 @@ from nimble_moe.group.context import GroupContext
 from nimble_moe.group.gather_backoff import GatherBackoff
 from nimble_moe.group.metadata_exchange import MetadataExchange
 from nimble_moe.transport.collectives import Transport
+from nimble_moe.transport.groups import GroupArgument, resolve_mesh
 
 _transports: WeakKeyDictionary[dist.ProcessGroup, Transport] = WeakKeyDictionary()
 _contexts: WeakKeyDictionary[dist.ProcessGroup, dict[Config, GroupContext]] = WeakKeyDictionary()
 
 
-def transport_for(group: dist.ProcessGroup | None) -> Transport:
+def transport_for(group: GroupArgument) -> Transport:
     """Return the Transport of a process group, and build it at the first call. Not collective.
 
     Args:
-        group: The process group, or None for the default group.
+        group: The process group, a one-dimensional DeviceMesh, or None for the default group.
 
     Returns:
-        The same object for every call with that group.
+        The same object for every call with that group, or with a mesh of it.
 
     Raises:
-        NimbleError: If torch.distributed is not initialized, `group` is no process group, or this
+        NimbleError: If torch.distributed is not initialized, `group` is none of these, or this
             rank is not a member.
     """
     if not dist.is_initialized():
         raise NimbleError("There is no process group. Call torch.distributed.init_process_group.")
-    group = dist.group.WORLD if group is None else group
+    group = dist.group.WORLD if group is None else resolve_mesh(group)
     if group == dist.GroupMember.NON_GROUP_MEMBER:
         raise NimbleError(f"Rank {dist.get_rank()} is not in this group. Only members may use it.")
     if group is None or not hasattr(group, "rank"):
-        raise NimbleError(f"group is a {type(group).__name__}. Pass a ProcessGroup, or None.")
+        raise NimbleError(
+            f"group is a {type(group).__name__}. Pass a ProcessGroup, a one-dimensional "
+            "DeviceMesh, or None."
+        )
     if group not in _transports:
         _transports[group] = Transport(group)
     return _transports[group]

@@ -1,20 +1,24 @@
-"""Holds a process group without keeping it alive, and finds it behind a wrapper or from a pickle.
+"""Holds a process group without keeping it alive, and finds it from a mesh, a wrapper or a pickle.
 
 Reinforcement-learning trainers free NCCL's memory during rollouts. To do so they hand out a wrapper
 for each group, and destroy and recreate the group inside the wrapper.
 """
 
 import weakref
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import DeviceMesh
 
 from nimble_moe.errors import NimbleError, format_ranks
 
 DESTROYED_MESSAGE = "The process group was destroyed. Build a Dispatcher on the new one."
+
+# What a user may pass as a group. A mesh must have one dimension. None is the default group.
+GroupArgument: TypeAlias = dist.ProcessGroup | DeviceMesh | None
 
 
 class WeakGroup:
@@ -130,6 +134,31 @@ class GroupName(NamedTuple):
             "does not have. Create the groups as the saving job did, or build the layer anew and "
             "load a state dict."
         )
+
+
+def resolve_mesh(group: GroupArgument) -> dist.ProcessGroup | None:
+    """Return the process group of a DeviceMesh, and any other argument as it is. Not collective.
+
+    Raises:
+        NimbleError: The mesh has several dimensions, lacks this rank, or has no live group.
+    """
+    if not isinstance(group, DeviceMesh):
+        return group
+    if group.ndim != 1:
+        names = group.mesh_dim_names
+        example = f'mesh["{names[-1]}"]' if names else f"mesh.get_group({group.ndim - 1})"
+        raise NimbleError(
+            f"group is a DeviceMesh with {group.ndim} dimensions, {names or tuple(group.shape)}. "
+            f"Pass only the one that the experts are spread over, such as {example}."
+        )
+    if group.get_coordinate() is None:
+        raise NimbleError(f"Rank {dist.get_rank()} is not in this mesh. Only members may use it.")
+    try:
+        return group.get_group()
+    except RuntimeError as error:
+        raise NimbleError(
+            "The DeviceMesh has no process group, or its group was destroyed. Create a new mesh."
+        ) from error
 
 
 def unwrap(group: object) -> dist.ProcessGroup:
