@@ -4,9 +4,8 @@ Whatever nimble-moe cannot read or cannot improve goes to torch's own call, so t
 accepts everything that torch accepts.
 """
 
-from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial, update_wrapper
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,14 +13,18 @@ from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 
 from nimble_moe.alltoall.autograd import all_to_all_with_route
+from nimble_moe.alltoall.functional import functional_kernel
+from nimble_moe.alltoall.list_form import all_to_all_list
 from nimble_moe.alltoall.prepare import AllToAllCall, prepare_transfer
 from nimble_moe.alltoall.splits import SplitSizes, parse_split_sizes
 from nimble_moe.alltoall.tiny_calls import run_stock_call, splits_for_stock_call, tiny_call_context
 from nimble_moe.config import Config
 from nimble_moe.group.registry import transport_for
+from nimble_moe.patching import patch_attribute
 from nimble_moe.planning.scheduler import warm_up
 from nimble_moe.transport.collectives import stock_all_to_all_single
 from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
+from nimble_moe.transport.groups import GroupArgument, resolve_mesh
 from nimble_moe.transport.streams import is_capturing
 from nimble_moe.transport.tensor_forms import is_opaque, refuse_func_transforms
 
@@ -31,7 +34,7 @@ def all_to_all_single(
     input: Tensor,
     output_split_sizes: SplitSizes = None,
     input_split_sizes: SplitSizes = None,
-    group: dist.ProcessGroup | None = None,
+    group: GroupArgument = None,
     async_op: bool = False,
     *,
     config: Config | None = None,
@@ -40,13 +43,14 @@ def all_to_all_single(
 
     The arguments, and the bytes and order of the result, are those of torch's call. Under
     torch.compile or CUDA graph capture, and for fake, meta and subclassed tensors, it is that call.
+    torch.compile turns that call into a functional collective, which `install` covers.
 
     Args:
         output: [received rows, ...], contiguous in any memory format. It is filled in place.
         input: [sent rows, ...], with the same dtype and device.
         output_split_sizes: The rows that come from each rank. None means equal splits.
         input_split_sizes: The rows that go to each rank. None means equal splits.
-        group: The process group. None means the default group.
+        group: The process group, or a one-dimensional DeviceMesh. None means the default group.
         async_op: Return without waiting for the rows. A call that plans still waits up to 0.25 s
             for its peers' counts.
         config: The settings. None means those of the environment.
@@ -59,6 +63,7 @@ def all_to_all_single(
             except while the group has paused its count gathers.
         ExchangeFailed: If a peer died or stalled.
     """
+    group = resolve_mesh(group)
     is_outsider = group is not None and group == dist.GroupMember.NON_GROUP_MEMBER
     if torch.compiler.is_compiling() or is_outsider or is_capturing(input) or is_opaque(input):
         return stock_all_to_all_single(
@@ -81,7 +86,7 @@ def all_to_all(
     input: Tensor,
     output_split_sizes: SplitSizes = None,
     input_split_sizes: SplitSizes = None,
-    group: dist.ProcessGroup | None = None,
+    group: GroupArgument = None,
     *,
     config: Config | None = None,
 ) -> Tensor:
@@ -93,7 +98,7 @@ def all_to_all(
         input: [sent rows, ...], of any dtype.
         output_split_sizes: The rows that come from each rank. None means equal splits.
         input_split_sizes: The rows that go to each rank. None means equal splits.
-        group: The process group. None means the default group.
+        group: The process group, or a one-dimensional DeviceMesh. None means the default group.
         config: The settings. None means those of the environment.
 
     Returns:
@@ -104,6 +109,7 @@ def all_to_all(
         ExchangeFailed: If a peer died or stalled.
     """
     refuse_func_transforms()
+    group = resolve_mesh(group)
     if is_opaque(input):
         received = parse_split_sizes(output_split_sizes, "output") or None
         sent = parse_split_sizes(input_split_sizes, "input") or None
@@ -112,28 +118,27 @@ def all_to_all(
     return output
 
 
-_replaced_function: Callable[..., Any] | None = None  # what `uninstall` puts back
+_active_patches = ExitStack()
 
 
 def install(config: Config | None = None) -> None:
-    """Replace torch.distributed.all_to_all_single by nimble-moe's. Call it on every rank.
+    """Replace torch's all-to-alls by nimble-moe's. Call it on every rank.
 
-    Code that ran `from torch.distributed import all_to_all_single` earlier keeps the stock call.
+    It replaces `all_to_all_single` and `all_to_all` of torch.distributed, but code that imported
+    those names earlier keeps the stock calls. It also replaces the all-to-all of the functional
+    collectives, however that was imported, and so the all-to-alls in graphs from torch.compile.
 
     Args:
         config: The settings for all calls. None means those of the environment.
     """
-    global _replaced_function
     uninstall()
     warm_up()  # compile the planner now, and not in the first step
-    _replaced_function = dist.all_to_all_single
-    replacement = update_wrapper(partial(all_to_all_single, config=config), all_to_all_single)
-    dist.all_to_all_single = replacement
+    for name, function in ("all_to_all_single", all_to_all_single), ("all_to_all", all_to_all_list):
+        replacement = update_wrapper(partial(function, config=config), function)
+        _active_patches.enter_context(patch_attribute(dist, name, replacement))
+    _active_patches.enter_context(functional_kernel(dist.all_to_all_single))
 
 
 def uninstall() -> None:
     """Undo `install`. This does nothing if nimble-moe is not installed."""
-    global _replaced_function
-    if _replaced_function is not None:
-        dist.all_to_all_single = _replaced_function
-        _replaced_function = None
+    _active_patches.close()

@@ -27,6 +27,11 @@ class GatherBackoff:
         self._next_timeout_pause = 0
 
     @property
+    def is_paused(self) -> bool:
+        """Whether the next call goes without a gather."""
+        return self._paused_calls_left > 0
+
+    @property
     def uses_stock_call(self) -> bool:
         """Whether the next call is to be torch's all-to-all, as in a pause after tiny calls."""
         return self._calls_are_tiny and self._paused_calls_left > 0

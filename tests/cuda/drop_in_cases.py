@@ -1,5 +1,6 @@
 """The drop-in all-to-all on four ranks under the model of CUDA."""
 
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 import nimble_moe
+from nimble_moe.alltoall.functional import _start_all_to_all
+from nimble_moe.alltoall.list_form import all_to_all_list
 from nimble_moe.group import gather_backoff, metadata_exchange
 from nimble_moe.workloads.traffic import hotspot
 from tests.cuda import cuda_model
@@ -109,7 +112,29 @@ def tiny_drop_in_calls():
     exchange.start(False, syncs=0)
 
 
+def lists_and_functional_collectives():
+    """The lists are copied into one buffer, and out of another."""
+    for settings in ({"rounds": 2}, {"routes": "direct", "guard": False, "monitor": False}):
+        exchange = Exchange(hotspot(RANKS, 40, 0.9), config_for(min_bytes=1, **settings))
+        exchange.start(False, syncs=3)
+        received, sent = exchange.splits
+        for async_op in False, True:
+            inputs = [part * 1 for part in exchange.input.split(sent)]
+            outputs = [exchange.input.new_empty(rows, 2, 2, 2) for rows in received]
+            with cuda_model.host_syncs(allowed=3 if async_op else 1):
+                work = all_to_all_list(outputs, inputs, None, async_op, config=exchange.config)
+            exchange.input.clone()  # it would reuse the send buffer, if that had been freed
+            if work:
+                work.wait()
+            assert_same_bits(torch.cat(outputs).cpu(), exchange.want)
+        send = partial(nimble_moe.all_to_all_single, config=exchange.config)
+        output = _start_all_to_all(send, exchange.input * 1, received, sent, dist.group.WORLD)
+        torch.ops._c10d_functional.wait_tensor(output)
+        assert_same_bits(output.cpu(), exchange.want)
+
+
 CASES = (
+    lists_and_functional_collectives,
     drop_in,
     tiny_drop_in_calls,
     drop_in_that_gives_up_on_its_gather,
