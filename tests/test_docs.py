@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import nimble_moe
+from huggingface_train import save_small_qwen
 from megatron_on_cpu import pretend_cpu_is_cuda
 from nimble_moe.cli import main, parse
 from nimble_moe.deepspeed.options import parse_options
@@ -53,7 +54,7 @@ def test_json_is_a_topology_or_a_deepspeed_config():
         )
 
 
-def python_snippets():
+def python_snippets(model_path):
     pretend_cpu_is_cuda()
     for block in blocks("python"):
         rows = torch.randn(8, 4)
@@ -62,6 +63,8 @@ def python_snippets():
             "num_experts": 8,
             "group": None,
             "step": 0,
+            "world_size": 2,
+            "model_path": model_path,
             "tokens": rows,
             "expert_ids": torch.randint(8, (8, 2)),
             "weights": torch.rand(8, 2),
@@ -82,8 +85,9 @@ def python_snippets():
     return nimble_moe.metrics()["nimble/exchanges"]
 
 
-def test_python_snippets_run():
-    assert min(run_ranks(2, python_snippets)) >= 7
+def test_python_snippets_run(tmp_path):
+    save_small_qwen(tmp_path, hidden=16, experts=4, top_k=2)
+    assert min(run_ranks(2, python_snippets, tmp_path)) >= 7
 
 
 def test_commands_run(tmp_path, monkeypatch, capsys):

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -45,7 +46,7 @@ def _start_all_to_all(
     input: Tensor,
     output_split_sizes: list[int],
     input_split_sizes: list[int],
-    group_or_name: dist.ProcessGroup | str,
+    group_or_name: Any,  # which of the two depends on torch's release
 ) -> Tensor:
     """Start the exchange, as torch's kernel does. `wait_tensor` on the output waits for it."""
     is_name = isinstance(group_or_name, str)

@@ -1,0 +1,89 @@
+"""Dedup mode: the dispatch and the combine of transformers' AllToAllEP, on a nimble_moe.Dispatcher.
+
+The stock class still runs the experts between the two, so any experts implementation works, and
+torch.compile still compiles it.
+
+Shapes: T tokens in the batch, hidden size H, top-k K, and R rows for the local experts.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from transformers.distributed.expert_parallel import AllToAllEP
+
+from nimble_kernels.tables import upload
+from nimble_moe.config import Config
+from nimble_moe.dispatch.dispatcher import Dispatcher, Routed
+from nimble_moe.transport.custom_ops import graph_break
+
+
+class _CombineState(NamedTuple):
+    """What the stock class passes from the dispatch to the combine."""
+
+    routed: Routed
+    num_tokens: int
+
+
+class DedupEP(AllToAllEP):
+    """Sends each token once to each node and GPU. Building one and calling it are collective.
+
+    Args:
+        config: nimble-moe's settings.
+        experts: The experts module, already sharded.
+        ep_mesh: The ranks that the experts are spread over.
+        tp_mesh: The ranks that hold the same batch.
+    """
+
+    def __init__(
+        self, config: Config, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh
+    ) -> None:
+        super().__init__(experts, ep_mesh, tp_mesh)
+        self._dispatcher = Dispatcher(self.num_local_experts * ep_mesh.size(), ep_mesh, config)
+
+    @graph_break
+    def _dispatch_tokens(
+        self, tokens: Tensor, expert_ids: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, _CombineState]:
+        """Send tokens [T, H] with their expert ids and weights [T, K].
+
+        Returns:
+            The rows [R, H], their local experts [R, 1], weights of one [R, 1], and the state. The
+            router's weights are applied in the combine, in fp32.
+        """
+        inputs = (own_tokens(each, self.tp_mesh) for each in (tokens, expert_ids, weights))
+        routed = self._dispatcher.dispatch(*inputs)
+        rows = routed.tokens
+        counts = upload(routed.tokens_per_expert.numpy(), rows.device)
+        local_ids = torch.repeat_interleave(counts, output_size=len(rows)).unsqueeze(1)
+        return rows, local_ids, rows.new_ones(len(rows), 1), _CombineState(routed, len(tokens))
+
+    @graph_break
+    def _combine_tokens(self, rows: Tensor, state: _CombineState) -> Tensor:
+        """Sum the experts' output [R, H] back into tokens [T, H]."""
+        sums = self._dispatcher.combine(rows, state.routed, weighted=True)
+        if self.tp_mesh.size() == 1:
+            return sums
+        shape, stride = torch.Size([state.num_tokens, sums.shape[1]]), (sums.shape[1], 1)
+        shares = DTensor.from_local(sums, self.tp_mesh, [Shard(0)], shape=shape, stride=stride)
+        return shares.full_tensor()
+
+
+def own_tokens(batch: Tensor, tp_mesh: DeviceMesh) -> Tensor:
+    """Take this rank's share of a batch that all tensor-parallel ranks hold, as stock does.
+
+    The forward pass is local. The backward pass gathers the shares' gradients over `tp_mesh`.
+
+    Args:
+        batch: [T, ...].
+        tp_mesh: The ranks that hold the batch.
+
+    Returns:
+        [about T / the size of `tp_mesh`, ...].
+    """
+    if tp_mesh.size() == 1:
+        return batch
+    replicated = DTensor.from_local(batch, tp_mesh, [Replicate()])
+    return replicated.redistribute(placements=[Shard(0)]).to_local()
