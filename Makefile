@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick compiled lint gpu-check test-windows test-newest-megatron test-oldest test-installs
+.PHONY: demo test test-quick compiled lint gpu-check test-windows test-torchtitan test-newest-megatron test-oldest test-installs
 
 demo: .venv/.core
 	@$(BIN)/nimble-moe demo
@@ -30,6 +30,10 @@ lint: .venv/.dev
 test-windows: .venv/.dev
 	NIMBLE_TESTS_ALL_SHAPES=1 $(BIN)/pytest tests/dispatch/test_windows.py
 	NIMBLE_NVLINK=window $(BIN)/pytest --numprocesses 2 tests/megatron/test_megatron.py tests/deepspeed/test_deepspeed.py
+
+# What CI has no time for: Inductor, and torchtitan's other kinds of parallelism.
+test-torchtitan: .venv/.dev
+	NIMBLE_TESTS_ALL_SHAPES=1 $(BIN)/pytest tests/torchtitan
 
 # The newest megatron-core needs Python 3.12: make test-newest-megatron PYTHON=python3.12
 test-newest-megatron:
@@ -64,7 +68,11 @@ gpu-check:
 	$(INSTALL) --editable .
 	@touch $@
 
+# All that torchtitan's tests import. Its other dependencies would bring in pandas and pyarrow.
+TORCHTITAN := torchtitan==0.3.0 spmd_types==0.2.3 torchdata==0.11.0 tyro==1.0.17
+TORCHTITAN += docstring-parser==0.18.0 typeguard==4.8.0
 .venv/.dev: .venv/.core
 	$(INSTALL) --editable ".[dev,megatron,deepspeed,wandb]" \
 		megatron-core==0.16.1 deepspeed==0.20.3 transformers==5.27.1
+	$(INSTALL) --no-deps $(TORCHTITAN)
 	@touch $@
