@@ -17,7 +17,6 @@ from torchtitan.models.common.moe import RoutedExperts
 from nimble_moe.config import Config
 from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.group.layers import next_layer_name
-from nimble_moe.group.log_once import is_first_in_job
 from nimble_moe.group.registry import context_for, transport_for
 from nimble_moe.patching import patch_attribute
 from nimble_moe.torchtitan import ops, reporting
@@ -89,7 +88,7 @@ def _build_dispatcher(experts: Any, group: dist.ProcessGroup, config: Config) ->
 
 def _warn_if_unused(config: Config) -> None:
     """Warn in place of the start-up line, if no rank has printed that."""
-    if not dist.is_initialized() or _claim_start_up_line(config):
+    if _claim_start_up_line(config):
         log.warning(
             "nimble-moe: off, since no MoE layer that was built after torchtitan.enable() sends "
             "tokens to other ranks. Call it before the model is built, and set "
@@ -98,4 +97,4 @@ def _warn_if_unused(config: Config) -> None:
 
 
 def _claim_start_up_line(config: Config) -> bool:
-    return is_first_in_job(f"torchtitan/{config.mode}/{config.observe}")
+    return reporting.is_first_to_say(f"torchtitan/{config.mode}/{config.observe}")

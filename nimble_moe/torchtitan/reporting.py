@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from functools import cache, wraps
 from typing import Any
 
+import torch.distributed as dist
 from torchtitan.components.metrics import MetricsProcessor, TensorBoardLogger, WandBLogger
 
 from nimble_moe.group.log_once import is_first_in_job
@@ -41,8 +42,13 @@ def patch_log() -> AbstractContextManager:
     return patch_attribute(MetricsProcessor, "log", log_step)
 
 
+def is_first_to_say(subject: str) -> bool:
+    """Do as `is_first_in_job`, also in a dry run on the fake backend, whose store is a dummy."""
+    return not dist.is_initialized() or dist.get_backend() == "fake" or is_first_in_job(subject)
+
+
 def _warn_of_no_writer() -> None:
-    if is_first_in_job("no writer"):
+    if is_first_to_say("no writer"):
         log.warning(
             "nimble-moe: its metrics reach no writer. "
             "Add --metrics.enable_wandb or --metrics.enable_tensorboard."

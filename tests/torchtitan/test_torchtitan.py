@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import nimble_moe.torchtitan
@@ -79,16 +80,21 @@ def test_it_trains_as_stock_does_and_logs_beside_the_loss(tmp_path, capsys):
     assert all("loss_metrics/global_avg_loss" in row and "nimble/groups" in row for row in rows)
 
 
-def no_expert_parallelism():
+def no_effect():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
     from tests.torchtitan.titan_cases import job_config, train
 
-    return train(job_config(1, parallelism={"expert_parallel_degree": 1}), Config()).exchanges
+    assert train(job_config(1), Config()).exchanges == 0  # with one rank in the expert group
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)  # a dry run
+    assert train(job_config(1), Config()).exchanges == 0
 
 
 @needs_titan
 def test_it_warns_once_where_it_has_no_effect(capsys):
-    assert run_ranks(1, no_expert_parallelism) == [0]
-    assert capsys.readouterr().out.count("nimble-moe: off") == 1
+    run_ranks(1, no_effect)
+    assert capsys.readouterr().out.count("nimble-moe: off") == 2  # once in each job
 
 
 def compiled():
@@ -140,14 +146,18 @@ def test_inductor(case, tmp_path):
 def parallel_layouts():
     from tests.torchtitan.titan_cases import assert_close, assert_same, job_config, train
 
-    for layout in (
+    layouts = [
         {},
         {"expert_parallel_degree": 2},
         {"expert_parallel_degree": 2, "data_parallel_replicate_degree": 2},
         {"tensor_parallel_degree": 2},
-        {"tensor_parallel_degree": 2, "enable_sequence_parallel": False},
-        {"expert_parallel_degree": 2, "pipeline_parallel_degree": 2},
-    ):
+    ]
+    if torch.__version__ >= "2.14":  # on 2.13, stock torchtitan fails in these
+        layouts += [
+            {"tensor_parallel_degree": 2, "enable_sequence_parallel": False},
+            {"expert_parallel_degree": 2, "pipeline_parallel_degree": 2},
+        ]
+    for layout in layouts:
         if dist.get_rank() == 0:
             print(layout, flush=True)
         stock = train(job_config(parallelism=layout))

@@ -3,9 +3,10 @@
 import os
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from importlib.util import find_spec
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 import torch.distributed as dist
@@ -73,11 +74,14 @@ def train(config, nimble=None, crowded=False):
     def record(step, loss, *args, **kwargs):
         result.losses.append(loss)
         if step == 1:
-            result.grads = {n: p.grad.to_local().clone() for n, p in model.named_parameters()}
+            for name, weight in model.named_parameters():
+                name = name.replace("_checkpoint_wrapped_module.", "")
+                result.grads[name] = weight.grad.to_local().clone()
         log(step, loss, *args, **kwargs)
 
     trainer.metrics_processor.log = record
-    trainer.train()
+    with patch("torchtitan.trainer.time", wraps=time, sleep=lambda seconds: None):  # at its end
+        trainer.train()
     trainer.close()
     result.exchanges = nimble_moe.metrics()["nimble/exchanges"] - exchanges_before
     return result
