@@ -1,6 +1,6 @@
 """Trains the torchtitan example with and without nimble-moe, and counts what the NICs send.
 
-    PYTHONPATH=examples nimble-moe testbed -- python -m benchmarks.torchtitan_bytes --compile.enable
+    nimble-moe testbed -- python -m benchmarks.torchtitan_bytes --compile.enable
 
 The bytes come from the kernel's counters on the testbed. They cover whole steps, so they include
 FSDP2's traffic and the packets' headers. Any option is torchtitan's.
@@ -18,7 +18,7 @@ from nimble_moe.bench.testbed import nic_bytes_sent
 from torchtitan_train import build_trainer
 
 _JOB = "--module torchtitan_train --config small_qwen3 --training.steps 8"
-_JOB += " --training.local_batch_size 16 --comm.train_timeout_seconds 600"
+_JOB += " --training.local_batch_size 16"
 
 
 def train(folder: str) -> tuple[list[float], float]:

@@ -2,7 +2,7 @@
 
 Users call `enable`. This module does not import torchtitan. The modules, in reading order:
 
-    support      decides which of torchtitan's dispatchers are refused
+    support      decides which of torchtitan's dispatchers and settings are refused
     hook         replaces each MoE layer's token dispatcher as the layer is parallelized
     dispatchers  torchtitan's dispatch and combine in dedup mode, in exact mode, and when observing
     ops          a Dispatcher's passes as custom ops, since torchtitan allows no graph break

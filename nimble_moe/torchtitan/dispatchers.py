@@ -16,6 +16,7 @@ from torchtitan.models.common.token_dispatcher import LocalDispatchMetadata, Loc
 from nimble_kernels.tables import pad_rows
 from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.torchtitan import ops
+from nimble_moe.torchtitan.support import refuse_type_checking
 
 
 class _Metadata(NamedTuple):
@@ -59,6 +60,7 @@ class DedupDispatcher:
             The experts' input rows, grouped by expert, the number of rows of each local expert, and
             the metadata for `combine`.
         """
+        refuse_type_checking()
         rows, weights, counts, handle = ops.dispatch(
             self._dispatcher, tokens, expert_ids, scores, self._num_local_experts
         )
@@ -122,6 +124,7 @@ class ObservingDispatcher:
         self, tokens: Tensor, scores: Tensor, expert_ids: Tensor, local_counts: Tensor
     ) -> tuple[Tensor, Tensor, Any]:
         """Count and plan this dispatch for the metrics, then run the stock dispatch. Collective."""
+        refuse_type_checking()
         expert_ids = ops.observe(self._dispatcher, tokens.detach(), expert_ids)
         return self._stock.dispatch(tokens, scores, expert_ids, local_counts)
 

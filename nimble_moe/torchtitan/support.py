@@ -1,8 +1,9 @@
-"""Decides which of torchtitan's token dispatchers nimble-moe can replace or observe."""
+"""Decides which of torchtitan's token dispatchers and settings are refused."""
 
 import inspect
 from typing import Any
 
+from spmd_types import is_type_checking
 from torchtitan import __version__
 from torchtitan.models.common.token_dispatcher import (
     AllToAllTokenDispatcher,
@@ -56,4 +57,13 @@ def check_supported(stock: Any, observe: bool) -> None:
         raise NimbleError(
             f"nimble-moe cannot replace a {name}, since it might lose what that class does. "
             'Use moe_comm_backend="standard", or do not call nimble_moe.torchtitan.enable().'
+        )
+
+
+def refuse_type_checking() -> None:
+    """Raise NimbleError inside a forward pass whose SPMD types are being checked."""
+    if is_type_checking():
+        raise NimbleError(
+            "SPMD type checking has no rules for nimble-moe's exchanges. "
+            "Drop --debug.spmd_typechecking."
         )
