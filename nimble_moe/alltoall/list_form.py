@@ -66,7 +66,7 @@ def all_to_all_list(
             context = context_for(transport, config)
         except NimbleError as error:
             _raise_on_all_ranks(error, transport, inputs, config)
-        is_on_gloo = transport.point_to_point and inputs[0].is_cpu  # which refuses uneven lists
+        is_on_gloo = transport.cpu_uses_gloo and inputs[0].is_cpu  # which refuses uneven lists
         if context.backoff.is_paused and not (context.config.debug or is_on_gloo):
             context.backoff.next_call_gathers()  # it does not, but it counts towards the pause
             return c10d.all_to_all(output_tensor_list, inputs, transport.group, async_op)

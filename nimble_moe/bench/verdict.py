@@ -17,14 +17,13 @@ from nimble_moe.bench.formatting import format_range, format_ratio, format_secon
 from nimble_moe.bench.results import Figures
 from nimble_moe.config import Config
 from nimble_moe.planning.costs import Costs
-from nimble_moe.planning.simulator import SLOW_NVLINK, Simulator
+from nimble_moe.planning.simulator import CLEAR_GAIN, SLOW_NVLINK, Simulator
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
 from nimble_moe.workloads.models import Model
 from nimble_moe.workloads.routing import Routing
 from nimble_moe.workloads.scaling import scale_routing
 
-_CLEAR_GAIN = 1.15  # a smaller gain is within the simulator's error on published times
 _PASSES = {"forward": "forward", "backward": "backward", "total": "both"}  # with their row's label
 # The search for the break-even point.
 _START_BYTES = 256 << 20  # that a rank sends under stock, in the first batch that is tried
@@ -144,17 +143,17 @@ def _advise(verdict: Figures) -> Figures:
     low, high = verdict["total"]["gain"]
     gain = format_range([low, high], format_ratio)
     speed = f"dispatch and combine would run at {gain} of stock's speed"
-    if low >= _CLEAR_GAIN and verdict["tokens"] < (verdict["break_even_tokens"] or math.inf):
+    if low >= CLEAR_GAIN and verdict["tokens"] < (verdict["break_even_tokens"] or math.inf):
         advice = "measure"
         sentence = (
             f"Measure before you switch nimble-moe on: {speed}, but so small a batch saves only "
             "host time, which fused permutation would save too"
         )
-    elif low >= _CLEAR_GAIN:
+    elif low >= CLEAR_GAIN:
         saved = format_range(verdict["saved_seconds"], format_seconds)
         advice = "on"
         sentence = f"Switch nimble-moe on: {speed}, which saves {saved} a layer and microbatch"
-        if (slow := verdict["gain_with_slow_nvlink"]) and slow < _CLEAR_GAIN:
+        if (slow := verdict["gain_with_slow_nvlink"]) and slow < CLEAR_GAIN:
             sentence += f", unless NCCL is slow on NVLink ({format_ratio(slow)})"
     elif high > 1:
         advice = "measure"

@@ -13,9 +13,16 @@ import numpy as np
 
 from nimble_moe.config import Config
 from nimble_moe.group.log_once import LogOnce
-from nimble_moe.planning.observed_dispatch import simulate_observed
+from nimble_moe.planning.layer_estimates import StockLoad, dispatch_estimates, stock_estimates
+from nimble_moe.planning.machine_model import MachineModel
 from nimble_moe.planning.scheduler import window_size
-from nimble_moe.planning.simulator import BEST_PEER, SLOW_NVLINK, Simulator, built_in_scenarios
+from nimble_moe.planning.simulator import (
+    BEST_PEER,
+    CLEAR_GAIN,
+    SLOW_NVLINK,
+    Simulator,
+    built_in_scenarios,
+)
 from nimble_moe.planning.token_planner import TokenPlanner, TokenTraffic
 from nimble_moe.topology import Topology
 
@@ -27,7 +34,6 @@ OBSERVED_CALLS = 64  # the verdict is logged after this many calls
 # The first calls are all simulated, in case the job is short. After them, one in each period is.
 _FIRST_CALLS = 8
 _PERIOD = 7
-_CLEAR_GAIN = 1.15  # a smaller gain is within the simulator's error on published times
 
 
 class Verdict:
@@ -54,7 +60,7 @@ class Verdict:
         self._knows_links = knows_links
         self._scenarios = built_in_scenarios(topology)
         self._num_calls = 0
-        self._samples: list[np.ndarray] = []  # each as `simulate_observed` returns it
+        self._samples: list[np.ndarray] = []  # [stock and nimble-moe, scenarios] seconds
         self._group = describe_group(topology)
         self._log = log_once.defer(self._describe, about=f"verdict on {kind} {self._group}")
 
@@ -70,7 +76,13 @@ class Verdict:
         def simulate() -> np.ndarray:
             planner = self._token_planner
             traffic = TokenTraffic(planner, observed.counts, observed.volume, observed.row_bytes)
-            return simulate_observed(traffic, rows_by_source, top_k, [*self._scenarios.values()])
+            num_ranks, num_experts = rows_by_source.shape
+            rows = rows_by_source.reshape(num_ranks, num_ranks, -1).sum(axis=2)
+            load = StockLoad(rows, rows.sum(axis=1) // top_k, num_experts, top_k)
+            machines = [MachineModel(planner.fabric, costs) for costs in self._scenarios.values()]
+            stock = stock_estimates(planner.planner, load, observed.row_bytes.token, machines)
+            sides = stock, dispatch_estimates(traffic, load, machines)
+            return np.array([[e.seconds + e.backward_seconds for e in side] for side in sides])
 
         self._add(simulate)
 
@@ -121,7 +133,7 @@ class Verdict:
         is_slow_nvlink = np.array([name == SLOW_NVLINK for name in self._scenarios])
         stock, nimble = times[:, ~is_slow_nvlink]
         gains, saved = (stock / nimble).round(2), stock - nimble
-        if gains.min() >= _CLEAR_GAIN:
+        if gains.min() >= CLEAR_GAIN:
             advice = f"switch on. It would save {_format_range(saved)} ms"
         elif gains.max() > 1:
             advice = "too close to call, so measure first. It may save or lose time"
@@ -137,7 +149,7 @@ class Verdict:
         ]
         if gains.max() > 1:
             for slow_gain in np.divide(*times[:, is_slow_nvlink]):
-                if slow_gain < _CLEAR_GAIN:
+                if slow_gain < CLEAR_GAIN:
                     sentences.append(f"If NCCL is slow on NVLink, the gain is {slow_gain:.2f}x.")
             if self._kind == LAYER:
                 sentences.append("Over DeepEP, expect much less.")

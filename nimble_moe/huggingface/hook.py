@@ -11,7 +11,7 @@ from functools import partial, wraps
 from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
-from transformers import __version__
+from transformers import __version__, trainer_callback  # noqa: F401  (for `trainer.install`)
 from transformers.distributed import expert_parallel
 from transformers.distributed.expert_parallel import (
     AllToAllEP,
@@ -29,6 +29,7 @@ from nimble_moe.huggingface.exact import ExactEP
 from nimble_moe.huggingface.no_effect import EffectCheck
 from nimble_moe.huggingface.observe import ObservingEP
 from nimble_moe.patching import patch_attribute
+from nimble_moe.wandb import trainer
 
 # The methods of AllToAllEP that are relied on, each with the names that its code must still use.
 _STOCK_METHODS = {
@@ -83,6 +84,7 @@ def _build_exchange(
         context = context_for(transport, config)
     exchange = _exchange_class(config)(config, experts, ep_mesh, tp_mesh)
     effect_check.num_layers += 1
+    trainer.install()
 
     remark = ""
     if is_auto and exchange.shares_batch:  # then "auto" takes an all-reduce for the other calls

@@ -40,7 +40,7 @@ A dispatch of tokens: from counts to pieces
 
 The simulator: predicted times with no ranks at all
     simulator               the time of a workload, on the stock path and under a Config
-    observed_dispatch       the same for one dispatch of a running job, from its gathered counts
+    layer_estimates         the time and the buffers of one layer's exchanges, forward and backward
     routing_counts          the counts that a group would gather for a `Routing`
     work                    counts the collectives, launches and memory passes of each route
     machine_model           turns those counts into seconds

@@ -14,7 +14,8 @@ from torchtitan.components.metrics import MetricsProcessor, TensorBoardLogger, W
 
 from nimble_moe.group.log_once import is_first_in_job
 from nimble_moe.patching import patch_attribute
-from nimble_moe.wandb import Reporter
+from nimble_moe.wandb.reporter import FrameworkReporter
+from nimble_moe.wandb.rows import add_at_step
 
 log = logging.getLogger("nimble_moe")
 
@@ -22,7 +23,7 @@ log = logging.getLogger("nimble_moe")
 def patch_log() -> AbstractContextManager:
     """Return a context in which torchtitan logs nimble-moe's metrics too."""
     stock_log = MetricsProcessor.log
-    reporter = Reporter()
+    reporter = FrameworkReporter(add_at_step)
     warn_once = cache(_warn_of_no_writer)
 
     @wraps(stock_log)

@@ -9,7 +9,7 @@ import pytest
 from nimble_kernels.fp8 import fp8_row_bytes
 from nimble_moe.cli import main
 from nimble_moe.planning.costs import GPU_COSTS
-from nimble_moe.planning.simulator import fp8_payload_bytes
+from nimble_moe.planning.layer_estimates import fp8_payload_bytes
 from tests.cli.test_simulate import simulate
 
 SHAPES = ["--experts=32", "--top-k=8", "--hidden=4096"]

@@ -47,10 +47,8 @@ def test_the_verdict_has_the_simulators_times(name, nodes, tokens, advice):
 
     best_times = re.search(r"node\(s\): ([\d.]+) .* and ([\d.]+) ", line).groups()
     for milliseconds, settings in zip(best_times, (config, None), strict=True):
-        forward = Simulator(topology, GPU_COSTS, settings).step(routing, row_bytes)
-        host = GPU_COSTS.host if settings else GPU_COSTS.stock_host
-        setup = GPU_COSTS.gather_seconds + host.setup_seconds(topology.ranks, forward.route.chunks)
-        assert float(milliseconds) / 1e3 == pytest.approx(2 * forward.seconds - setup, rel=0.02)
+        step = Simulator(topology, GPU_COSTS, settings).step(routing, row_bytes)
+        assert milliseconds == f"{1e3 * (step.seconds + step.backward_seconds):.2f}"
 
 
 def observe_layers(topology, group_size, num_experts, top_k, num_calls):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import wandb
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig, expert_parallel
 
@@ -18,6 +19,7 @@ from huggingface_train import save_small_qwen
 from nimble_moe import Config, NimbleError
 from nimble_moe.group import registry
 from tests.support.ranks import run_ranks, topology_file
+from tests.wandb.wandb_files import offline, read_run
 
 HIDDEN = 128
 
@@ -150,6 +152,26 @@ def compiled(folder, path):
 def test_under_torch_compile(tmp_path):
     save_small_qwen(tmp_path / "model", HIDDEN, experts=8, top_k=4)
     run_ranks(2, compiled, tmp_path / "model", topology_file(2, 1, folder=tmp_path))
+
+
+def under_the_trainer(folder, path):
+    from transformers import Trainer, TrainingArguments
+
+    options = {"max_steps": 3, "logging_steps": 1, "save_strategy": "no", "use_cpu": True}
+    arguments = TrainingArguments(folder / "run", report_to="wandb", disable_tqdm=True, **options)
+    examples = [{"input_ids": ids, "labels": ids} for ids in torch.arange(768).view(48, 16) % 61]
+    model = load(folder / "model", Config(topology=path))
+    Trainer(model, arguments, train_dataset=examples).train()
+    wandb.finish()
+
+
+def test_the_trainer_logs_the_metrics_beside_its_loss(tmp_path, capsys):
+    save_small_qwen(tmp_path / "model", HIDDEN, experts=4, top_k=2)
+    path = topology_file(2, 1, folder=tmp_path)
+    run_ranks(2, under_the_trainer, tmp_path, path, env=offline(tmp_path))
+    rows = [row for row in read_run(tmp_path)[0] if "train/loss" in row]
+    assert [row["nimble/exchanges"] for row in rows] == [8, 16, 24]  # two layers of four passes
+    assert "reach no writer" not in capsys.readouterr().out
 
 
 def models_that_are_not_reached(folder, path):
