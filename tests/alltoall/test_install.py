@@ -104,7 +104,7 @@ def lists_that_gain_nothing():
     """As on NCCL, they become torch's call. Only newer releases of gloo have that call."""
     inputs = [torch.full((3,), dist.get_rank() * 10 + peer) for peer in range(RANKS)]
     exchanges = growth_of("exchanges")
-    with patch.object(transport_for(None), "point_to_point", False):
+    with patch.object(transport_for(None), "cpu_uses_gloo", False):
         for _ in range(gather_backoff.DIRECT_CALLS_BEFORE_PAUSE + 3):
             outputs = [torch.empty_like(each) for each in inputs]
             dist.all_to_all(outputs, inputs)

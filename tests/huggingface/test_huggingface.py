@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import os
 import sys
 from unittest.mock import patch
 
@@ -157,6 +158,8 @@ def test_under_torch_compile(tmp_path):
 def under_the_trainer(folder, path):
     from transformers import Trainer, TrainingArguments
 
+    rank = str(dist.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     options = {"max_steps": 3, "logging_steps": 1, "save_strategy": "no", "use_cpu": True}
     arguments = TrainingArguments(folder / "run", report_to="wandb", disable_tqdm=True, **options)
     examples = [{"input_ids": ids, "labels": ids} for ids in torch.arange(768).view(48, 16) % 61]

@@ -144,7 +144,7 @@ def without_room(folder):
 
 def test_rows_without_room_are_written_at_exit_or_to_a_file(tmp_path, capsys):
     run_ranks(1, without_room, tmp_path, env=offline(tmp_path))
-    for name, num_rows in (("resumable", 1), ("plain", 111)):
+    for name, num_rows in (("resumable", 1), ("plain", 110)):  # the newest shares the user's row
         rows = read_run(tmp_path / name)[0]
         (file,) = (tmp_path / name).glob("*/offline-run-*/files/nimble_metrics_0.jsonl")
         saved = [json.loads(line) for line in file.read_text().splitlines()]
