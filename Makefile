@@ -54,8 +54,9 @@ test-newest-megatron:
 OLDEST := torch==2.6.* numpy==1.26.* numba==0.60.* scipy==1.11.* matplotlib==3.7.* rich==13.0.*
 OLDEST += pyroute2==0.9.1 nvidia-ml-py==12.555.*
 CORE_TESTS := alltoall/test_drop_in group/test_bad_input group/test_steering health/test_counters
-CORE_TESTS += health/test_controller
+CORE_TESTS += health/test_controller alltoall/test_install alltoall/test_device_mesh
 CORE_TESTS += topology/test_discovery dispatch/test_dispatcher telemetry/test_recording
+CORE_TESTS += dispatch/test_static_dispatcher
 test-oldest:
 	$(or $(OLD_PYTHON),$(PYTHON)) -m venv --system-site-packages .venv-oldest
 	.venv-oldest/bin/pip install --quiet --editable . $(OLDEST:%="%") psutil pytest-timeout pytest-xdist

@@ -5,7 +5,7 @@ A call checks its arguments, gathers all ranks' splits, plans, and then runs the
 drop_in          the public functions: all_to_all_single, all_to_all, install and uninstall
 list_form        what install puts in the place of torch's all_to_all, which takes lists of tensors
 functional       what install puts behind the all-to-all of torch's functional collectives
-outputs_work     the Work of those two forms
+outputs_work     the Work of the list form
 tiny_calls       the shortcut to torch's own call, for a group whose calls are all tiny
 autograd         the differentiable all-to-all, and the route that later rows can reuse
 permuted_tokens  exact mode for a framework that has already sorted its rows by expert

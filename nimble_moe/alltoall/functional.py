@@ -9,6 +9,7 @@ checkpointing it is still the same op.
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import cache, partial
 from typing import Any
 
@@ -18,7 +19,6 @@ from torch import Tensor
 from torch._C._distributed_c10d import _register_work, _resolve_process_group
 from torch.distributed import distributed_c10d as c10d
 
-from nimble_moe.alltoall.outputs_work import OutputsWork
 from nimble_moe.group.log_once import LogOnce
 from nimble_moe.transport.custom_ops import graph_break
 from nimble_moe.transport.streams import is_capturing
@@ -60,8 +60,24 @@ def _start_all_to_all(
     output = input.new_empty(sum(output_split_sizes), *input.shape[1:])
     work = all_to_all_single(output, input, output_split_sizes, input_split_sizes, group, True)
     assert work is not None
-    _register_work(output, OutputsWork(work, [output]))
+    _register_work(output, _RegisteredWork(work))
     return output
+
+
+class _RegisteredWork(dist.Work):
+    """What `wait_tensor` waits for. After that wait, it holds none of the exchange's tensors.
+
+    In torch 2.6, only a Python class can be registered, and its instances are never freed.
+    """
+
+    def __init__(self, work: dist.Work) -> None:
+        super().__init__()
+        self._work: dist.Work | None = work
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """Wait as the exchange's Work does. torch calls this once, with no timeout."""
+        work, self._work = self._work, None
+        return work is None or work.wait()
 
 
 def _why_left_to_torch(group: dist.ProcessGroup, input: Tensor) -> str:

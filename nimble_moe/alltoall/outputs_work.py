@@ -1,4 +1,4 @@
-"""The Work that the list form and the functional form of the all-to-all hand to torch or a user."""
+"""The Work that the list form of the all-to-all returns."""
 
 from datetime import timedelta
 
@@ -9,9 +9,6 @@ from torch import Tensor
 
 class OutputsWork(dist.Work):
     """Waits for another Work, but has its own list of tensors as its result.
-
-    It is a Python class even if the other Work is the backend's. Older releases of torch accept no
-    other kind as the Work of a functional collective that is implemented in Python.
 
     Args:
         work: Ends when the outputs have been written.

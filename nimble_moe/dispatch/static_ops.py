@@ -11,7 +11,7 @@ tensors of a DispatchTables.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, List  # noqa: UP035
 from weakref import WeakValueDictionary
 
 import torch
@@ -26,6 +26,8 @@ from nimble_moe.dispatch.static_exchange import DispatchTables, StaticExchange, 
 from nimble_moe.errors import NimbleError
 from nimble_moe.group.binding import GroupBinding
 from nimble_moe.group.metadata_exchange import MetadataExchange
+
+TensorList = List[Tensor]  # noqa: UP006  (custom_op in torch 2.6 does not accept list[Tensor])
 
 _NUM_TABLES = len(DispatchTables._fields)
 
@@ -99,8 +101,8 @@ def _fake_dispatch(
 
 @custom_op("nimble_moe::static_reduce", mutates_args=())
 def static_reduce(
-    rows: Tensor, weights: Tensor | None, scales: Tensor | None, tables: list[Tensor], key: str
-) -> list[Tensor]:
+    rows: Tensor, weights: Tensor | None, scales: Tensor | None, tables: TensorList, key: str
+) -> TensorList:
     """Return the sums [T, H] of `rows * scales`, and `weights` [capacity] as [T, K] if given."""
     registration = _registry[key]
     exchange, config = registration.exchange, registration.binding.context.config
@@ -116,8 +118,8 @@ def static_reduce(
 
 @static_reduce.register_fake
 def _fake_reduce(
-    rows: Tensor, weights: Tensor | None, scales: Tensor | None, tables: list[Tensor], key: str
-) -> list[Tensor]:
+    rows: Tensor, weights: Tensor | None, scales: Tensor | None, tables: TensorList, key: str
+) -> TensorList:
     ids_shape = DispatchTables(*tables).order.shape
     sums = rows.new_empty(ids_shape[0], rows.shape[1])
     return [sums] if weights is None else [sums, weights.new_empty(ids_shape)]
@@ -125,8 +127,8 @@ def _fake_reduce(
 
 @custom_op("nimble_moe::static_scatter", mutates_args=())
 def static_scatter(
-    tokens: Tensor, weights: Tensor | None, tables: list[Tensor], key: str
-) -> list[Tensor]:
+    tokens: Tensor, weights: Tensor | None, tables: TensorList, key: str
+) -> TensorList:
     """Copy tokens [T, H], and weights [T, K] if given, to the rows of an earlier dispatch."""
     handle = _registry[key].exchange.make_handle(DispatchTables(*tables))
     call = ExchangePass("combine_backward")
@@ -137,8 +139,8 @@ def static_scatter(
 
 @static_scatter.register_fake
 def _fake_scatter(
-    tokens: Tensor, weights: Tensor | None, tables: list[Tensor], key: str
-) -> list[Tensor]:
+    tokens: Tensor, weights: Tensor | None, tables: TensorList, key: str
+) -> TensorList:
     capacity = _registry[key].shape.capacity
     rows = tokens.new_empty(capacity, tokens.shape[1])
     return [rows] if weights is None else [rows, weights.new_empty(capacity)]
@@ -146,8 +148,8 @@ def _fake_scatter(
 
 @custom_op("nimble_moe::static_scatter_weighted", mutates_args=())
 def static_scatter_weighted(
-    grad_sums: Tensor, rows: Tensor, scales: Tensor, tables: list[Tensor], key: str
-) -> list[Tensor]:
+    grad_sums: Tensor, rows: Tensor, scales: Tensor, tables: TensorList, key: str
+) -> TensorList:
     """Return the gradients of a weighted combine's rows and scales, with no fp32 copy of rows."""
     (grad,) = static_scatter(grad_sums, None, tables, key)
     return list(fused_scaling_grads(_registry[key].exchange.kernels, grad, rows, scales))
@@ -155,8 +157,8 @@ def static_scatter_weighted(
 
 @static_scatter_weighted.register_fake
 def _fake_scatter_weighted(
-    grad_sums: Tensor, rows: Tensor, scales: Tensor, tables: list[Tensor], key: str
-) -> list[Tensor]:
+    grad_sums: Tensor, rows: Tensor, scales: Tensor, tables: TensorList, key: str
+) -> TensorList:
     return [grad_sums.new_empty(rows.shape), scales.new_empty(scales.shape)]
 
 
@@ -216,7 +218,7 @@ def _save(ctx: Any, key: str, *tensors: Tensor | None) -> None:
     ctx.save_for_backward(*tensors)
 
 
-def _weights_in(tensors: list[Tensor]) -> Tensor | None:
+def _weights_in(tensors: TensorList) -> Tensor | None:
     """Return the second tensor of a list that is either [rows] or [rows, weights]."""
     return tensors[1] if len(tensors) > 1 else None
 
@@ -237,7 +239,7 @@ def _save_reduce(ctx: Any, inputs: tuple, output: list) -> None:
     _save(ctx, key, None if scales is None else rows, scales, *tables)
 
 
-def _reduce_backward(ctx: Any, grads: list[Tensor]) -> tuple:
+def _reduce_backward(ctx: Any, grads: TensorList) -> tuple:
     rows, scales, *tables = ctx.saved_tensors
     grad_sums = grads[0]
     grad_weights = grad_scales = None
@@ -257,7 +259,7 @@ def _save_scatter(ctx: Any, inputs: tuple, output: list) -> None:
     _save(ctx, key, *tables)
 
 
-def _scatter_backward(ctx: Any, grads: list[Tensor]) -> tuple:
+def _scatter_backward(ctx: Any, grads: TensorList) -> tuple:
     outputs = static_reduce(grads[0], _weights_in(grads), None, list(ctx.saved_tensors), ctx.key)
     return outputs[0], _weights_in(outputs), [None] * _NUM_TABLES, None
 

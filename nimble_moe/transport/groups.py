@@ -155,7 +155,7 @@ def resolve_mesh(group: GroupArgument) -> dist.ProcessGroup | None:
         raise NimbleError(f"Rank {dist.get_rank()} is not in this mesh. Only members may use it.")
     try:
         return group.get_group()
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:  # torch 2.6 raises the second
         raise NimbleError(
             "The DeviceMesh has no process group, or its group was destroyed. Create a new mesh."
         ) from error

@@ -101,7 +101,7 @@ def lists():
 
 
 def lists_that_gain_nothing():
-    """As on NCCL, they become torch's call. Only newer releases of gloo have that call."""
+    """As on NCCL, they become torch's call."""
     inputs = [torch.full((3,), dist.get_rank() * 10 + peer) for peer in range(RANKS)]
     exchanges = growth_of("exchanges")
     with patch.object(transport_for(None), "cpu_uses_gloo", False):
@@ -135,7 +135,8 @@ def installed(path):
     assert exchanges_in_two_functional_calls() == 0
 
     nimble_moe.install(Config(topology=path, min_bytes=1 << 20))
-    lists_that_gain_nothing()
+    if torch.__version__ >= "2.13":  # in 2.6, gloo has no all-to-all of lists
+        lists_that_gain_nothing()
     assert exchanges_in_two_functional_calls() == 2
     with patch.object(cudagraph_trees, "get_manager"):  # as under mode="reduce-overhead"
         assert exchanges_in_two_functional_calls() == 0

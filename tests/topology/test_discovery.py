@@ -11,7 +11,7 @@ import torch.distributed as dist
 import nimble_moe
 from nimble_moe import NimbleError, Planner, Topology
 from nimble_moe.group import context
-from nimble_moe.topology import discovery, sysfs
+from nimble_moe.topology import discovery, nccl_settings, sysfs
 from nimble_moe.topology.devices import PathType
 from nimble_moe.workloads.traffic import one_pair
 from tests.support.ranks import run_ranks
@@ -35,6 +35,8 @@ def reports(patch, host, gpus):
 def test_discovery_agrees_with_the_tables_of_real_machines(path, tmp_path, monkeypatch):
     expected = json.loads((SAMPLES / "expected.json").read_text())[path.name]
     Machine(tmp_path, path.read_text(), expected["nvlink"] == "switch").install(monkeypatch)
+    # Discovery follows the NCCL that torch has loaded, and a saved table the reference release.
+    monkeypatch.setattr(nccl_settings, "loaded_version", lambda: nccl_settings.REFERENCE_VERSION)
     found, read = discovery.this_machine(), Topology.load(path)
     node = found.usual_node
     summary = {"gpus": node.gpus, "nvlink": node.nvlink_kind, "nvlink_pairs": node.nvlink_pairs}
