@@ -149,6 +149,9 @@ def lists_and_functional_collectives():
             if work:
                 work.wait()
             assert_same_bits(torch.cat(outputs).cpu(), exchange.want)
+        work = all_to_all_list(outputs, inputs, None, True, config=exchange.config)
+        outputs.clear()  # the exchange must keep these tensors until it has written them
+        work.wait()
         send = partial(nimble_moe.all_to_all_single, config=exchange.config)
         output = _start_all_to_all(send, exchange.input * 1, received, sent, dist.group.WORLD)
         torch.ops._c10d_functional.wait_tensor(output)

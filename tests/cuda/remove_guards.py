@@ -22,12 +22,14 @@ from tests.cuda import drop_in_cases as cuda_drop_in_cases
 from tests.cuda import megatron_cases as cuda_megatron_cases
 from tests.cuda.dispatcher_cases import RANKS
 from tests.cuda.test_cuda_branches import under_the_model
+from tests.dispatch import test_windows
 from tests.support.ranks import run_ranks
 from tests.transport import test_host_work
 
 PACKAGE = Path(nimble_moe.__file__).parent
 SEARCHED = "telemetry", "transport", "group", "alltoall", "dispatch", "megatron"
 WAITS = {"wait", "wait_event", "wait_stream", "wait_current_stream", "_release"}
+SLEEPS = "telemetry/periodic_thread.py", "telemetry/publisher.py"  # their waits only pass time
 QUERIES = {"has_passed", "has_finished", "query"}
 # Guards that are not a call by one of those names: the file, its text, and the text without it.
 LISTED = (
@@ -50,6 +52,8 @@ DROP_IN = RANKS, partial(under_the_model, cuda_drop_in_cases.CASES)
 MEGATRON = cuda_megatron_cases.RANKS, cuda_megatron_cases.run_cases
 GLOO = 2, test_tensor_forms.late_peer
 HOST_WORK = 1, test_host_work.test_its_result_waits_and_its_wait_raises_what_went_wrong
+LIST_WORK = 1, test_host_work.test_the_list_forms_work_waits_and_raises_too
+WINDOWS = 4, partial(test_windows.on_many_shapes, (4, 3), (2, 2))
 # The tests that can reach a file's guards, with the likeliest first. The first match counts.
 TESTS = {
     "dispatch/": [DISPATCHER],
@@ -57,6 +61,8 @@ TESTS = {
     "group/probes": [DISPATCHER],
     "telemetry/recorder": [DISPATCHER],
     "transport/works": [HOST_WORK, DROP_IN],
+    "alltoall/outputs_work": [LIST_WORK, DROP_IN],
+    "transport/shared_files": [WINDOWS],
     "megatron/": [MEGATRON],
     "": [DROP_IN, GLOO, DISPATCHER],
 }
@@ -104,6 +110,8 @@ def find_guards():
     for folder in SEARCHED:
         for path in sorted((PACKAGE / folder).glob("*.py")):
             file, source = f"{folder}/{path.name}", path.read_text()
+            if file in SLEEPS:
+                continue
             starts = [0, 0, *(i + 1 for i, letter in enumerate(source) if letter == "\n")]
             for call in (node for node in ast.walk(ast.parse(source)) if type(node) is ast.Call):
                 for node, replacement in removals(call):
@@ -128,7 +136,8 @@ def functions_in(module):
     """Its own functions and its classes' methods, without their decorators."""
     for value in vars(module).values():
         for member in vars(value).values() if isinstance(value, type) else [value]:
-            code = getattr(function := inspect.unwrap(member), "__code__", None)
+            function = inspect.unwrap(getattr(member, "_init_fn", member))  # of a custom op
+            code = getattr(function, "__code__", None)
             if isinstance(code, CodeType) and code.co_filename == module.__file__:
                 yield function
 
@@ -175,6 +184,8 @@ def main(*parts):
         MEGATRON,
         GLOO,
         HOST_WORK,
+        LIST_WORK,
+        WINDOWS,
     ):  # with all guards
         with redirect_stdout(None):
             run_ranks(ranks, test)

@@ -139,6 +139,8 @@ def compiled_with_inductor(case):
     "case", ["crowded", "full", "budget", "none", "padded", "exact", "observe"]
 )
 def test_inductor(case, tmp_path):
+    if case == "budget" and torch.__version__ < "2.14":
+        pytest.skip("stock torchtitan fails with this policy before torch 2.14")
     env = {"NIMBLE_TOPOLOGY": topology_file(2, 1, folder=tmp_path)}
     run_ranks(2, compiled_with_inductor, case, env=env, timeout=280)
 

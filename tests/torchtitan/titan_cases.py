@@ -97,4 +97,5 @@ def assert_close(got, want, tolerance=0.01):
     torch.testing.assert_close(got.losses, want.losses, rtol=tolerance / 10, atol=0)
     assert got.grads.keys() == want.grads.keys()
     for name, grad in want.grads.items():
-        assert (got.grads[name] - grad).norm() <= tolerance * grad.norm(), name
+        # The router's gradient for idle experts is zero, but for rounding errors of about 1e-11.
+        assert (got.grads[name] - grad).norm() <= tolerance * grad.norm() + 1e-9, name
