@@ -1,7 +1,6 @@
 """`nimble-moe report`: make an HTML page from a recording or a benchmark."""
 
 import argparse
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from nimble_moe.bench.case import Size
 from nimble_moe.bench.cases import make_cases
 from nimble_moe.bench.forecast import forecast
 from nimble_moe.bench.results import make_document
-from nimble_moe.cli.common import check_writable, positive, read_json
+from nimble_moe.cli.common import check_writable, positive, read_json, warn_of_unused_options
 from nimble_moe.errors import NimbleError
 from nimble_moe.report.timeline import build_timeline
 from nimble_moe.workloads.recording import Recording, is_recording, read_recording
@@ -52,7 +51,7 @@ def main(options: argparse.Namespace) -> int:
         timeline = None
         document = read_json(source, "Give a recording, or the JSON of `bench` or `simulate`.")
         if options.steps:
-            print(f"nimble-moe: warning: --steps has no effect on {source}.", file=sys.stderr)
+            warn_of_unused_options(["steps"], str(source))
     # This import takes seconds, which the errors above need not wait for.
     from nimble_moe.report.page import render_chart, render_page
 

@@ -17,6 +17,7 @@ from nimble_kernels.tables import pad_rows
 from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.torchtitan import ops
 from nimble_moe.torchtitan.support import refuse_type_checking
+from nimble_moe.transport.custom_ops import make_carrier
 
 
 class _Metadata(NamedTuple):
@@ -38,7 +39,7 @@ class DedupDispatcher:
 
     def __init__(self, stock: Any, dispatcher: Dispatcher, num_local_experts: int) -> None:
         self._stock = stock
-        self._dispatcher = ops.make_carrier(dispatcher)
+        self._dispatcher = make_carrier(dispatcher)
         self._num_local_experts = num_local_experts
         self._pad_multiple = getattr(stock, "pad_multiple", None)
 
@@ -114,7 +115,7 @@ class ObservingDispatcher:
 
     def __init__(self, stock: Any, dispatcher: Dispatcher) -> None:
         self._stock = stock
-        self._dispatcher = ops.make_carrier(dispatcher)
+        self._dispatcher = make_carrier(dispatcher)
 
     def wire_meshes(self, *, ep_mesh: Any) -> None:
         """Give the stock dispatcher its expert group."""

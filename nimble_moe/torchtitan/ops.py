@@ -21,23 +21,17 @@ from nimble_kernels.tables import upload
 from nimble_moe.dispatch.autograd import fused_scaling_grads, widen_scales
 from nimble_moe.dispatch.handle import ExchangePass
 from nimble_moe.errors import NimbleError
-
-
-def make_carrier(value: object) -> Tensor:
-    """Return a tensor in which `value` can be passed to the ops."""
-    carrier = torch.empty(1, dtype=torch.uint8, device="cpu")
-    carrier.untyped_storage().nimble_state = value  # type: ignore[attr-defined]
-    return carrier
+from nimble_moe.transport.custom_ops import carried_by, make_carrier
 
 
 def _carried(carrier: Tensor) -> Any:
-    value = getattr(carrier.untyped_storage(), "nimble_state", None)
-    if value is None:
+    try:
+        return carried_by(carrier)
+    except AttributeError:
         raise NimbleError(
             "A CPU tensor that holds nimble-moe's state was copied. Do not copy a model once it is "
             "parallelized, and let hooks on saved tensors leave CPU tensors as they are."
-        )
-    return value
+        ) from None
 
 
 @custom_op("nimble_moe_titan::dispatch", mutates_args=())

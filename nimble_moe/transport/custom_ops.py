@@ -28,6 +28,18 @@ _bodies: dict[int, Body] = {}
 _call_numbers = count()
 
 
+def make_carrier(value: object) -> Tensor:
+    """Return a one-byte CPU tensor in which `value` can pass through an op."""
+    carrier = torch.empty(1, dtype=torch.uint8, device="cpu")
+    carrier.untyped_storage().nimble_state = value  # type: ignore[attr-defined]
+    return carrier
+
+
+def carried_by(carrier: Tensor) -> Any:
+    """Return what `make_carrier` was given. A copy of the carrier raises AttributeError."""
+    return carrier.untyped_storage().nimble_state  # type: ignore[attr-defined]
+
+
 def _run_body(inputs: list[Tensor], call: int) -> list[Tensor]:
     """Implement all three ops by running the body that is stored under `call`.
 
@@ -35,9 +47,7 @@ def _run_body(inputs: list[Tensor], call: int) -> list[Tensor]:
     checkpoint that saves the op's outputs keeps the state too.
     """
     outputs, state = _bodies[call]()
-    carrier = torch.empty(1, dtype=torch.uint8, device="cpu")
-    carrier.untyped_storage().nimble_state = state  # type: ignore[attr-defined]
-    return [*outputs, carrier]
+    return [*outputs, make_carrier(state)]
 
 
 for _name in ("dispatch", "combine", "all_to_all"):
@@ -68,7 +78,7 @@ def run_as_op(
         *outputs, carrier = op([value for value in inputs if isinstance(value, Tensor)], call)
     finally:
         del _bodies[call]
-    return outputs, carrier.untyped_storage().nimble_state
+    return outputs, carried_by(carrier)
 
 
 def hidden_from_modes() -> AbstractContextManager:
