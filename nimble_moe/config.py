@@ -20,6 +20,7 @@ from nimble_moe.errors import NimbleError, quoted, unknown_name_error
 SPREADING_ROUTES = ("planned", "rails", "planner")
 # Whether nvlink="auto" tries windows on GPUs. Set it once `make gpu-check` has passed on real GPUs.
 AUTO_TAKES_WINDOWS = False
+MAX_SPARE_EXPERTS = 64  # on one rank; one or two are enough to balance a node
 
 _TYPE_DESCRIPTIONS = {
     bool: "true or false",
@@ -258,10 +259,14 @@ class Config:
             and write the local peers' memory. "auto" (default) currently means "collective".
         measure: Repeat a few of the job's exchanges on the stock path and with nimble-moe, and
             report both times. No result changes. Off by default.
+        spare_experts: The spare slots of each rank, in which it borrows hot experts from the other
+            GPUs of its node. It needs dedup mode. With 0 (default) nothing is lent.
+        matmul_tflops: The speed of the experts' matrix products on one GPU, by which loans are
+            judged. With 0 (default) it is taken to be 600, as on an H100 in bf16.
 
     Raises:
-        NimbleError: If an argument or an environment variable is invalid, if `fp8` is combined
-            with exact mode, or if `measure` is combined with `observe`.
+        NimbleError: If an argument or an environment variable is invalid, if `fp8` or
+            `spare_experts` is combined with exact mode, or if `measure` is combined with `observe`.
     """
 
     # Programs may pass fields by position, so a new field goes last.
@@ -370,6 +375,18 @@ class Config:
     measure: bool = _setting(
         "measure", False, "time a few exchanges on the stock path too, and report the measured gain"
     )
+    spare_experts: int = _setting(
+        "spare_experts",
+        0,
+        "the spare slots in which each rank borrows hot experts from its node; needs dedup mode",
+        maximum=MAX_SPARE_EXPERTS,
+    )
+    matmul_tflops: float = _setting(
+        "matmul_tflops",
+        0.0,
+        "the speed of the experts' matrix products, by which loans are judged; 0 assumes an H100",
+        maximum=1e6,
+    )
 
     def __post_init__(self) -> None:
         for name, setting in SETTINGS.items():
@@ -378,6 +395,11 @@ class Config:
             object.__setattr__(self, name, value)  # the dataclass is frozen
         if self.fp8 and self.mode == "exact":
             raise NimbleError("fp8 changes tokens, so it cannot be exact. Use mode='dedup'.")
+        if self.spare_experts and self.mode == "exact":
+            raise NimbleError(
+                "spare_experts changes the order in which gradients are added, so it cannot be "
+                "exact. Use mode='dedup'."
+            )
         if self.measure and self.observe:
             raise NimbleError(
                 "measure times nimble-moe's exchanges, but observe sends none. Set only one."

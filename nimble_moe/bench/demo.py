@@ -43,8 +43,8 @@ def run_demo(job: Job, num_tokens: int) -> dict[str, Any]:
     """
     console = new_console()
     console.quiet = job.rank > 0
-    exact = Config("exact", job.source, fp8=False)
-    dedup = Config("dedup", job.source, fp8=False)
+    exact = Config("exact", job.source, fp8=False, spare_experts=0)
+    dedup = Config("dedup", job.source, fp8=False, spare_experts=0)
     console.print(f"{job.topology}\nTimes are {job.links.value}.")
 
     case = _layer_case(job, num_tokens)

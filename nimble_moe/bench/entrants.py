@@ -42,7 +42,12 @@ def tuned_route_entrants(topology_source: str) -> Entrants:
 def fixed_route(topology_source: str, route: str, **settings: Any) -> Config:
     """Return a Config that always takes `route`, by collectives, whatever the environment says."""
     return Config(
-        topology=topology_source, routes=route, fp8=False, nvlink="collective", **settings
+        topology=topology_source,
+        routes=route,
+        fp8=False,
+        nvlink="collective",
+        spare_experts=0,
+        **settings,
     )
 
 

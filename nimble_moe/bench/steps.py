@@ -82,7 +82,9 @@ def make_dispatchers(case: Case, entrants: Entrants) -> dict[str, Dispatcher | S
     assert isinstance(routing, Routing)
     num_experts = routing.num_experts
     return {
-        name: Dispatcher(num_experts, config=config) if config else StockDispatcher(num_experts)
+        name: Dispatcher(num_experts, config=config, spare_experts=0)
+        if config
+        else StockDispatcher(num_experts)
         for name, config in entrants.items()
     }
 

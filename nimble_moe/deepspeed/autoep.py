@@ -6,6 +6,8 @@ branch gets the tokens before they are copied for each expert, and returns their
 """
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +19,13 @@ from nimble_kernels.tables import upload
 from nimble_moe.alltoall.permuted_tokens import PermutedTokenExchange
 from nimble_moe.config import Config
 from nimble_moe.deepspeed.support import check_stock_method, unsupported_release_error
-from nimble_moe.dispatch.dispatcher import Dispatcher
+from nimble_moe.dispatch.dispatcher import Dispatcher, Routed
+from nimble_moe.dispatch.spare_slots import (
+    SpareSlots,
+    holding_borrowed,
+    parameters_per_expert,
+    stacked_parameters,
+)
 from nimble_moe.errors import NimbleError
 from nimble_moe.group.log_once import is_first_in_job
 from nimble_moe.patching import patch_attribute
@@ -45,7 +53,9 @@ class AutoEPAdapter:
             raise unsupported_release_error("AutoEP exchanges its counts in another way")
         self.layer = layer
         self.ep_size = layer.ep_size
-        self.why_not_dedup = ""
+        self.why_not_dedup = self.why_not_lend = ""
+        if getattr(layer, "dw_staging", None) is not None:
+            self.why_not_lend = "the layer defers its weight gradients to a later backward pass"
         folding = layer.folding_group_handles
         if folding is not None and folding.spec.tp_size > 1:
             self.why_not_dedup = "AutoTP folding splits a token's copies over tensor-parallel ranks"
@@ -57,7 +67,7 @@ class AutoEPAdapter:
 
     def observe(self, config: Config, name: str) -> None:
         """Count the router's choices in every forward pass. See LayerAdapter."""
-        self._dispatcher = Dispatcher(self.layer.num_experts, self.group, config, name)
+        self._dispatcher = self._build_dispatcher(config, name)
         self.layer.router.register_forward_hook(self._observe_router)
         backend = self.layer.comm_backend
         if backend != COMM_BACKEND and is_first_in_job(f"deepspeed/observing/{backend}"):
@@ -84,9 +94,14 @@ class AutoEPAdapter:
             self._exchange = PermutedTokenExchange(layer.num_experts, self.group, config, name)
             layer._forward = self._exact_forward
         else:
-            self._dispatcher = Dispatcher(layer.num_experts, self.group, config, name)
+            self._dispatcher = self._build_dispatcher(config, name)
             layer._deepep_route = self._dispatch_and_combine
             layer._forward = self._dedup_forward
+
+    def _build_dispatcher(self, config: Config, name: str) -> Dispatcher:
+        layer = self.layer
+        expert_size = parameters_per_expert(layer.experts, layer.num_local_experts)
+        return Dispatcher(layer.num_experts, self.group, config, name, expert_size=expert_size)
 
     def _stock_forward(self, hidden_states: Tensor) -> Any:
         return type(self.layer)._forward(self.layer, hidden_states)
@@ -128,18 +143,49 @@ class AutoEPAdapter:
         rows = auto_ep_layer.apply_scores_before_experts_if_enabled(
             routed.tokens, routed.weights, score_apply
         )
-        counts = upload(routed.tokens_per_expert.int().numpy(), rows.device)
-        if routed.tokens_per_expert.all():
-            rows = self._run_experts(rows, counts, counts)
-        else:  # not every grouped GEMM accepts an expert without rows, so pad as stock does
-            padded, positions, padded_counts, num_rows = auto_ep_layer.permute_by_local_expert(
-                rows, counts
-            )
-            padded = self._run_experts(padded, padded_counts, counts)
-            rows = auto_ep_layer.unpermute_by_local_expert(padded, positions, num_rows)
+        if self._dispatcher.spare_experts:
+            # Inside the module's call, since ZeRO-3 gathers its parameters only for that.
+            experts = self.layer.experts
+            with patch_attribute(experts, "forward", partial(self._run_with_spare_slots, routed)):
+                rows = experts(rows)
+        else:
+            rows = _run_grouped(self._run_experts, rows, routed.tokens_per_expert)
         return self._dispatcher.combine(rows, routed, weighted=score_apply == "post")
+
+    def _run_with_spare_slots(self, routed: Routed, rows: Tensor) -> Tensor:
+        """Take rows [R, H] through the own experts, and then through the borrowed ones."""
+        experts = self.layer.experts
+        weights = [*stacked_parameters(experts).values()]
+        slots = SpareSlots(self._dispatcher, routed, weights)
+        own_rows, spare_rows = slots.split(rows)
+
+        def run_experts(rows: Tensor, padded_counts: Tensor, counts: Tensor) -> Tensor:
+            return type(experts).forward(experts, rows, padded_counts)
+
+        def run_spare_slots(borrowed: list[Tensor]) -> Tensor:
+            with holding_borrowed(experts, borrowed):
+                return _run_grouped(run_experts, spare_rows, slots.spare_counts)
+
+        own_output = _run_grouped(run_experts, own_rows, slots.own_counts)
+        output = slots.append_output(own_output, run_spare_slots)
+        if hasattr(weights[0], "ds_id"):  # ZeRO-3
+            slots.refill_at(output)
+        return output
 
     def _run_experts(self, rows: Tensor, padded_counts: Tensor, counts: Tensor) -> Tensor:
         if hasattr(self.layer, "_run_experts"):  # from DeepSpeed 0.20
             return self.layer._run_experts(rows, padded_counts, counts)
         return self.layer.experts(rows, padded_counts)
+
+
+def _run_grouped(
+    run_experts: Callable[[Tensor, Tensor, Tensor], Tensor], rows: Tensor, host_counts: Tensor
+) -> Tensor:
+    """Take rows [R, H] through grouped experts, given each expert's number of rows on the CPU."""
+    counts = upload(host_counts.int().numpy(), rows.device)
+    if host_counts.all():
+        return run_experts(rows, counts, counts)
+    # Not every grouped GEMM accepts an expert without rows, so pad as stock does.
+    padded, positions, padded_counts, num_rows = auto_ep_layer.permute_by_local_expert(rows, counts)
+    padded = run_experts(padded, padded_counts, counts)
+    return auto_ep_layer.unpermute_by_local_expert(padded, positions, num_rows)

@@ -83,6 +83,7 @@ class ClassicAdapter:
         self.layer = layer
         self.ep_size = layer.ep_size
         self.num_experts = layer.ep_size * layer.num_local_experts
+        self.why_not_lend = "only AutoEP's layers can lend experts, and not deepspeed.moe's"
         self.why_not_dedup = ""
         if type(layer.experts).forward is not Experts.forward:
             self.why_not_dedup = f"{type(layer.experts).__name__} expects padded rows"

@@ -174,11 +174,14 @@ def _build_adapters(model: Any) -> dict[str, LayerAdapter]:
 
 def _config_for_layer(adapter: LayerAdapter, config: Config) -> Config:
     """The user's config, changed to exact mode if dedup mode cannot serve the layer."""
+    obstacle = adapter.why_not_dedup or adapter.why_not_lend
+    if config.spare_experts and obstacle and not config.observe:
+        raise NimbleError(f'"spare_experts" cannot work, because {obstacle}. Set it to 0.')
     if config.mode == "exact" or not adapter.why_not_dedup:
         return config
     if config.fp8:
         raise NimbleError(f'"fp8" needs dedup mode, but {adapter.why_not_dedup}. Turn it off.')
-    return replace(config, mode="exact")
+    return replace(config, mode="exact", spare_experts=0)
 
 
 def _print_summary(adapter: LayerAdapter, user_config: Config, layer_config: Config) -> None:

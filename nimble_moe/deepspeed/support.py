@@ -22,10 +22,12 @@ class LayerAdapter(Protocol):
     Attributes:
         ep_size: The number of ranks in the layer's expert group.
         why_not_dedup: Why the layer needs exact mode. Empty if dedup mode can serve it.
+        why_not_lend: Why it cannot lend experts even in dedup mode. Empty if it can.
     """
 
     ep_size: int
     why_not_dedup: str
+    why_not_lend: str
 
     @property
     def group(self) -> dist.ProcessGroup:

@@ -25,6 +25,14 @@ window_setup        opens a group's windows, and tests them
 window_schedule     builds this rank's schedule for the window route
 window_handle       runs that schedule, with fences between its steps
 
+Lending hot experts to the spare slots of local peers, as planning/loans.py decides:
+
+lending_counts      a count gather that also carries what loans need, and plans them
+lent_rows           which rows a loan takes, and each GPU's rows under the loans
+weight_transfer     moves weights and gradients, and frees borrowed weights until the backward pass
+borrowing           returns the borrowers' gradients to the owners, in autograd
+spare_slots         runs a framework's experts module on the spare slots
+
 Fixed shapes with no host sync, for CUDA graphs and `torch.compile`:
 
 static_dispatcher   the public `StaticDispatcher`

@@ -4,6 +4,8 @@ Nothing here communicates. A caller that has a count gather passes any error int
 ranks raise the error together and none is left waiting.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +15,8 @@ from torch import Tensor
 from nimble_kernels.fp8 import FP8_DTYPES
 from nimble_kernels.reduce_rows import can_sum
 from nimble_kernels.row_map import MAX_SLOT_ROWS
-from nimble_moe.errors import NimbleError
+from nimble_moe.config import MAX_SPARE_EXPERTS, Config
+from nimble_moe.errors import NimbleError, quoted
 from nimble_moe.transport.tensor_forms import check_dense
 
 _ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -48,6 +51,41 @@ class CallSignature(NamedTuple):
             "whether tokens need a gradient": str(self.tokens_need_grad),
             "whether weights need a gradient": str(self.weights_need_grad),
         }
+
+
+class Lending(NamedTuple):
+    """A layer's terms for lending, which must be the same on all ranks."""
+
+    spare_experts: int = 0
+    expert_size: int | None = None  # the parameters of one expert, if they are known
+
+    def facts(self) -> dict[str, str]:
+        """Return the fields under the names that an error gives them if the ranks disagree."""
+        return {name: str(value) for name, value in self._asdict().items()}
+
+
+NO_LENDING = Lending()
+
+
+def check_lending(spare_experts: object, expert_size: object, config: Config) -> Lending:
+    """Check a Dispatcher's arguments of these names. None for the first takes the setting.
+
+    Raises:
+        NimbleError: on this rank only.
+    """
+    spare = config.spare_experts if spare_experts is None else spare_experts
+    if not isinstance(spare, int | np.integer) or not 0 <= spare <= MAX_SPARE_EXPERTS:
+        raise NimbleError(
+            f"spare_experts is {quoted(spare)}. Use a whole number from 0 to {MAX_SPARE_EXPERTS}."
+        )
+    replace(config, spare_experts=int(spare))  # raises in exact mode
+    if expert_size is None:
+        return Lending(int(spare))
+    if not isinstance(expert_size, int | np.integer) or not 0 < expert_size < 1 << 48:
+        raise NimbleError(
+            f"expert_size is {quoted(expert_size)}. Give the number of parameters of one expert."
+        )
+    return Lending(int(spare), int(expert_size))
 
 
 def check_num_experts(num_experts: object, num_ranks: int) -> None:
@@ -136,6 +174,50 @@ def check_combine(
         "weighted": str(weights is not None),
         "whether rows need a gradient": str(rows.requires_grad and torch.is_grad_enabled()),
     }
+
+
+def check_borrow(weights: object, num_local_experts: int, device: torch.device) -> dict[str, str]:
+    """Check the weights of a borrow.
+
+    Args:
+        weights: what the user passed, which should be a sequence of ExpertWeight.
+        num_local_experts: the experts of one rank, without its spare slots.
+        device: the dispatch's.
+
+    Returns:
+        The facts that the ranks must agree on, by name.
+
+    Raises:
+        NimbleError: on this rank only.
+    """
+    if not isinstance(weights, Sequence) or not weights:
+        raise NimbleError("start_borrow takes a list of at least one weight, such as [w1, w2].")
+    facts = {"the number of weights": str(len(weights))}
+    for i, weight in enumerate(weights):
+        name = f"weight {i}" if len(weights) > 1 else "the weight"
+        tensors = list(weight) if isinstance(weight, list | tuple) else [weight]
+        for tensor in tensors:
+            if not isinstance(tensor, Tensor):
+                raise NimbleError(
+                    f"borrow got a {type(tensor).__name__} for {name}. Pass a tensor "
+                    "[local experts, ...], or a list with a tensor for each local expert."
+                )
+            check_dense(tensor, name)
+            if tensor.device != device:
+                raise NimbleError(f"borrow got {name} on {tensor.device}. Move it to {device}.")
+        if len({(tensor.shape, tensor.dtype) for tensor in tensors}) > 1:
+            raise NimbleError(f"The tensors of {name} differ in shape or dtype. Make them alike.")
+        shape = list(weight.shape) if isinstance(weight, Tensor) else [len(tensors)]
+        if shape[:1] != [num_local_experts]:
+            raise NimbleError(
+                f"borrow got {name} with shape {shape}, but its first dimension must be this "
+                f"rank's {num_local_experts} local expert(s). Pass only their weights, without the "
+                "spare slots."
+            )
+        one_expert = tensors[0].shape[1:] if isinstance(weight, Tensor) else tensors[0].shape
+        facts[f"one expert's part of {name}"] = f"{list(one_expert)} {tensors[0].dtype}"
+        facts[f"whether {name} needs a gradient"] = str(any(t.requires_grad for t in tensors))
+    return facts
 
 
 def _check_matrix(tensor: object, name: str, expected_shape: str) -> torch.Size:

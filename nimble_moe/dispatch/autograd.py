@@ -17,8 +17,10 @@ from torch import Tensor
 from nimble_kernels import Kernels
 from nimble_kernels.reduce_rows import accumulator_dtype
 from nimble_kernels.views import aligned
+from nimble_moe.dispatch.borrowing import empty_gradient
 from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass
-from nimble_moe.transport.custom_ops import run_as_op
+from nimble_moe.dispatch.weight_transfer import BorrowedWeights
+from nimble_moe.transport.custom_ops import hidden_from_modes, run_as_op
 from nimble_moe.transport.tensor_forms import materialized
 
 # Issues an exchange, and returns its output tensors and its handle.
@@ -55,7 +57,7 @@ class Dispatch(torch.autograd.Function):
         grad_row_weights = grads[1] if weights_need_grad else None
         call = ExchangePass("dispatch_backward")
         ctx.handle.check_order(call)
-        sums = Combine.apply(grad_rows, grad_row_weights, None, ctx.handle, call)
+        sums = Combine.apply(grad_rows, grad_row_weights, None, ctx.handle, call, ())
         call.wait()
         grad_tokens = sums[0] if tokens_need_grad else None
         grad_weights = sums[1] if weights_need_grad else None
@@ -73,12 +75,23 @@ class Combine(torch.autograd.Function):
         scales: Tensor | None,
         handle: DispatchHandle,
         call: ExchangePass,
+        borrowed: Sequence[BorrowedWeights],
+        *anchors: Tensor,
     ) -> tuple[Tensor, ...]:
-        """Return the sums [T, H] of `rows * scales`, and `weights` [R] as [T, K] if given."""
-        ctx.handle = handle
+        """Return the sums [T, H] of `rows * scales`, and `weights` [R] as [T, K] if given.
+
+        The backward pass refills `borrowed`, and leads to the `anchors`, as borrowing.py explains.
+        """
+        ctx.handle, ctx.num_anchors = handle, len(anchors)
+        ctx.borrowed = [each for each in borrowed if each.is_refilled_by_combine]
         ctx.is_scaled = scales is not None
         if scales is not None:
             ctx.save_for_backward(rows, scales)
+        elif handle.loans.any_in_group:
+            # A checkpoint ends its recompute at the last saved tensor. Without this one, a lender
+            # could stop before a borrow for which its borrower waits.
+            with hidden_from_modes():
+                ctx.save_for_backward(rows.new_empty(0))
 
         def reduce() -> tuple[list[Tensor], None]:
             wide_scales = None if scales is None else widen_scales(scales, rows)
@@ -94,6 +107,8 @@ class Combine(torch.autograd.Function):
         saved = ctx.saved_tensors
         handle, call = ctx.handle, ExchangePass("combine_backward")
         handle.check_order(call)
+        borrowed, ctx.borrowed = ctx.borrowed, ()  # from here on, only autograd keeps them alive
+        call.extra_messages = [message for each in borrowed for message in each.refill()]
         grad_sums = grads[0]
         grad_token_weights = grads[1] if len(grads) > 1 else None
 
@@ -109,7 +124,8 @@ class Combine(torch.autograd.Function):
             grad_rows, grad_scales = scaling_grads(grad_rows, *saved)
         elif ctx.is_scaled:
             grad_rows, grad_scales = fused_scaling_grads(handle.kernels, grad_rows, *saved)
-        return grad_rows, grad_weights, grad_scales, None, None
+        grad_anchors = [empty_gradient(handle.device) for _ in range(ctx.num_anchors)]
+        return grad_rows, grad_weights, grad_scales, None, None, None, *grad_anchors
 
 
 def scaling_grads(grad: Tensor, rows: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ warnings and metrics are left until the rows are on their way.
 
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,13 +21,21 @@ from nimble_kernels.row_map import MAX_SLOT_ROWS, wire_format
 from nimble_kernels.tables import upload
 from nimble_kernels.views import aligned
 from nimble_kernels.warmup import warm_row_kernels
-from nimble_moe.dispatch.arguments import CallSignature, DispatchInputs, check_dispatch
+from nimble_moe.dispatch.arguments import (
+    NO_LENDING,
+    CallSignature,
+    DispatchInputs,
+    Lending,
+    check_dispatch,
+)
 from nimble_moe.dispatch.counts import TokenCounter, TokenCounts
 from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass, FirstPass
+from nimble_moe.dispatch.lending_counts import LendingCounter
 from nimble_moe.dispatch.route_selector import RouteSelector, Selection
 from nimble_moe.dispatch.schedule import build_schedule
 from nimble_moe.dispatch.schedule_tables import ScheduleSpec, TokenSchedule
 from nimble_moe.dispatch.snapshot import dispatch_snapshot
+from nimble_moe.dispatch.weight_transfer import RankLoans
 from nimble_moe.dispatch.window_handle import WindowHandle
 from nimble_moe.dispatch.window_schedule import build_window_schedule
 from nimble_moe.errors import ExpertOutOfRange, NimbleError, format_ranks
@@ -41,6 +49,7 @@ from nimble_moe.group.metadata_exchange import (
 )
 from nimble_moe.group.steering import LinkSteering
 from nimble_moe.group.verdict import LAYER
+from nimble_moe.planning.loans import ExpertShape, LoanPlanner, Loans, typical_parameters
 from nimble_moe.planning.route_names import DESTINATION_RAIL, ONE_HOP, PLANNER, WINDOWS
 from nimble_moe.planning.token_blocks import OUT_OF_RANGE, ROWS, chunk_edges
 from nimble_moe.planning.token_costs import RowBytes
@@ -59,19 +68,24 @@ class _CallSetup(NamedTuple):
     kernels: Kernels
     choices_per_row: int  # as in a DispatchHandle
     row_bytes: RowBytes
+    loan_planner: Callable[[], LoanPlanner]  # cached, since most jobs never need one
 
 
 class _CountedCall(NamedTuple):
     """A dispatch after its count gather."""
 
     setup: _CallSetup
-    expert_ids: Tensor  # [T, K] int64, aligned for the kernels
-    counts: TokenCounts
+    router_ids: Tensor  # [T, K] int64, aligned for the kernels
     traffic: TokenTraffic
+    loans: Loans | None  # None if the layer has no spare slots
+    # If there are any loans, the next three count the spare slots as experts.
+    expert_ids: Tensor
+    counter: TokenCounter
+    counts: TokenCounts
 
 
 class DispatchContext:
-    """Runs the forward dispatches of all of a group's layers with one number of experts and device.
+    """Runs the forward dispatches of all of a group's layers with the same experts and device.
 
     The GroupContext owns this object. To avoid a reference cycle, this object does not keep the
     GroupContext, and each call passes it in.
@@ -80,17 +94,27 @@ class DispatchContext:
         context: the group's.
         num_experts: the experts of the whole group.
         device: where the tokens will be.
+        lending: the layers' spare slots, and the size of their experts.
 
     Attributes:
         last_selection: the route of the latest dispatch, or None before the first.
     """
 
-    def __init__(self, context: GroupContext, num_experts: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        context: GroupContext,
+        num_experts: int,
+        device: torch.device,
+        lending: Lending = NO_LENDING,
+    ) -> None:
         self.num_experts = num_experts
+        self._lending = lending
         self._device = device
         self._rank = context.transport.rank
         self.planner = context.token_planner(device)
-        self.counter = TokenCounter(self.planner, self._rank, num_experts, device)
+        arguments = self.planner, self._rank, num_experts, device
+        spare = lending.spare_experts
+        self.counter = LendingCounter(*arguments, spare) if spare else TokenCounter(*arguments)
         self.selector = RouteSelector(self.planner, context.tuner)
         self.last_selection: Selection | None = None
         self._setups: dict[CallSignature, _CallSetup] = {}
@@ -115,7 +139,8 @@ class DispatchContext:
             call: the pass to issue. Wait for it before reading the rows and weights.
 
         Returns:
-            The three tensors of a Routed, and the handle for the later passes.
+            The three tensors of a Routed, and the handle for the later passes. If there are no
+            loans, `tokens_per_expert` lacks the spare slots.
 
         Raises:
             NimbleError: on every rank, if any rank's inputs are bad or the ranks disagree.
@@ -153,10 +178,13 @@ class DispatchContext:
         began = time.perf_counter()
         selection = self.selector.preview(counted.traffic)
         record_planning_time(time.perf_counter() - began)
-        self._record_stats(context, layer, counted, selection)
         rows_by_source = counted.counts.rows_by_source
         assert rows_by_source is not None
-        context.verdict(LAYER).add_dispatch(counted.traffic, rows_by_source, expert_ids.shape[1])
+        loan_planner = counted.setup.loan_planner()
+        loans = loan_planner.plan(rows_by_source.sum(axis=0, dtype=np.int64))
+        self._record_stats(context, layer, counted._replace(loans=loans), selection)
+        verdict = context.verdict(LAYER)
+        verdict.add_dispatch(counted.traffic, rows_by_source, expert_ids.shape[1], loans)
 
     def repeat(self, context: GroupContext, inputs: DispatchInputs, candidate: Candidate) -> None:
         """Count, plan, dispatch and combine on a given route, and drop the results. Collective.
@@ -205,16 +233,21 @@ class DispatchContext:
 
         It runs each kernel on one token that has no expert, and does not communicate.
         """
-        planner = self.planner
         ids = torch.full((1, signature.top_k), -1, device=self._device)
+        self._compile_kernels_of(self.counter, kernels, signature, ids)
+        if isinstance(self.counter, LendingCounter):
+            self.counter.compile_kernels(kernels, ids)
+            self._compile_kernels_of(self.counter.with_slots, kernels, signature, ids)
+
+    def _compile_kernels_of(
+        self, counter: TokenCounter, kernels: Kernels, signature: CallSignature, ids: Tensor
+    ) -> None:
+        """Compile the kernels that specialise on a counter's number of experts, and the others."""
+        planner = self.planner
         for gather_all in (False, True):
-            _, places, rows_before = self.counter.count(
-                kernels, ids, [0] * HEADER_LENGTH, gather_all
-            )
+            _, places, rows_before = counter.count(kernels, ids, [0] * HEADER_LENGTH, gather_all)
         # Any int32 tensor can stand in for the schedule's table.
-        slot_inputs = self.counter.make_slot_inputs(
-            ids, places, rows_before, rows_before, by_node=False
-        )
+        slot_inputs = counter.make_slot_inputs(ids, places, rows_before, rows_before, by_node=False)
         tokens = ids.new_zeros(1, signature.hidden, dtype=signature.dtype)
         weights = torch.zeros_like(ids, dtype=signature.weight_dtype)
         is_dedup, fp8 = planner.config.mode == "dedup", planner.config.fp8
@@ -255,8 +288,12 @@ class DispatchContext:
             self._layer_awaiting_load = None
         volume = summarize_volume(counts.block_counts.summary, self.planner.rails.node_of)
         self._check_counts(context, counts, volume, top_k=ids.shape[1])
+        counter, expert_ids, loans = self.counter, ids, None
+        if isinstance(counter, LendingCounter):
+            loans, expert_ids, counts = counter.lend(setup.loan_planner(), kernels, ids, counts)
+            counter = counter.with_slots if len(loans.table) else counter
         traffic = TokenTraffic(self.planner, counts.block_counts, volume, setup.row_bytes)
-        return _CountedCall(setup, ids, counts, traffic)
+        return _CountedCall(setup, ids, traffic, loans, expert_ids, counter, counts)
 
     def _check_inputs(
         self,
@@ -284,6 +321,7 @@ class DispatchContext:
     ) -> _CallSetup:
         config = context.config
         facts = call_facts | {"num_experts": str(self.num_experts)} | signature.facts()
+        facts |= self._lending.facts()
         choices_per_row = signature.top_k if config.mode == "dedup" else 1
         token_bytes = signature.hidden * signature.dtype.itemsize
         # Only the forward dispatch is quantised, so fp8 does not make the widest row narrower.
@@ -291,7 +329,16 @@ class DispatchContext:
         widest = wire_format(max_payload, choices_per_row, signature.weight_dtype.itemsize, True)
         kernels = context.kernels(self._device)
         row_bytes = RowBytes(widest.row_bytes, token_bytes)
-        return _CallSetup(facts, facts_checksum(facts), kernels, choices_per_row, row_bytes)
+
+        spare_experts, expert_size = self._lending
+        parameters = expert_size or typical_parameters(signature.hidden)
+        shape = ExpertShape(signature.hidden, parameters, signature.dtype.itemsize)
+        # A layer that is only observed reports what one spare slot would do.
+        loan_planner = cache(
+            partial(LoanPlanner, self.planner, self.num_experts, spare_experts or 1, shape)
+        )
+        checksum = facts_checksum(facts)
+        return _CallSetup(facts, checksum, kernels, choices_per_row, row_bytes, loan_planner)
 
     def _check_counts(
         self, context: GroupContext, counts: TokenCounts, volume: TokenVolume, top_k: int
@@ -358,7 +405,7 @@ class DispatchContext:
         # Stock's path is one hop, so in exact mode any other route counts as relayed.
         is_exact_detour = route != ONE_HOP and self.planner.config.mode == "exact"
         transport.order.dispatches += 1
-        return handle_type(
+        handle = handle_type(
             transport,
             counted.setup.kernels,
             schedule,
@@ -371,6 +418,9 @@ class DispatchContext:
             number=transport.order.dispatches,
             debug=context.config.debug,
         )
+        if counted.loans is not None:
+            handle.loans = RankLoans.of_rank(counted.loans, self._rank)
+        return handle
 
     def _make_first_pass(self, counted: _CountedCall, route: str, table: np.ndarray) -> FirstPass:
         """Describe how to compute the slots. `table` is uploaded on the communication stream."""
@@ -378,7 +428,7 @@ class DispatchContext:
         by_node = route not in (ONE_HOP, DESTINATION_RAIL)
 
         def make_slot_inputs() -> SlotInputs:
-            return self.counter.make_slot_inputs(
+            return counted.counter.make_slot_inputs(
                 *count_tensors, upload(table, self._device), by_node
             )
 
@@ -418,12 +468,19 @@ class DispatchContext:
         self, context: GroupContext, layer: str, counted: _CountedCall, selection: Selection
     ) -> None:
         """Add the call to the group's stats, and to its recording if there is one."""
-        _, ids, counts, traffic = counted
+        ids, counts, traffic, loans = (
+            counted.router_ids,
+            counted.counts,
+            counted.traffic,
+            counted.loans,
+        )
         context.tuner.record_choice(selection.candidate.route, selection.chunks)
         if not is_recomputing():
             context.recording.add_call(layer, ids, self.num_experts, traffic.row_bytes.token)
             context.stats.routed_rows += traffic.volume.copies
-            if counts.rows_by_source is None:
+            if loans is not None:
+                context.stats.add_loans(layer, loans)
+            elif counts.rows_by_source is None:
                 self._layer_awaiting_load = layer
             else:
                 context.stats.add_load(layer, counts.rows_by_source.sum(axis=0))

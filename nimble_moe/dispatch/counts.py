@@ -77,6 +77,9 @@ class TokenCounter:
         lists: tells count_routes which experts belong to each list.
     """
 
+    # Whether every record has the rows of all experts, and an entry for the number of tokens.
+    sends_all_experts = False
+
     def __init__(
         self, planner: TokenPlanner, rank: int, num_experts: int, device: torch.device
     ) -> None:
@@ -86,7 +89,8 @@ class TokenCounter:
         self._num_experts = num_experts
         self._num_local_experts = num_experts // planner.fabric.size
         # The first two parts of a record, which the host writes.
-        self._prefix = np.zeros(HEADER_LENGTH + self._num_local_experts, np.int32)
+        self._load_end = HEADER_LENGTH + self._num_local_experts
+        self._prefix = np.zeros(self._load_end + self.sends_all_experts, np.int32)
         self.lists = self._make_lists()
         self._gpu_tables = {by_node: self._make_gpu_table(by_node) for by_node in (False, True)}
         self._layouts = {gather_all: self._make_layout(gather_all) for gather_all in (False, True)}
@@ -141,12 +145,17 @@ class TokenCounter:
             gathered = transport.gather_uneven(packed, layout.receive_splits, layout.send_splits)
         received = download(gathered).ravel()
 
-        expert_offset = self._rank * self._num_local_experts if gather_all else 0
+        has_all_experts = gather_all or self.sends_all_experts
+        expert_offset = self._rank * self._num_local_experts if has_all_experts else 0
         headers, previous_load, summary, first_rows, per_expert = unpack_records(
-            received, layout.record_starts, self._num_local_experts, expert_offset
+            received,
+            layout.record_starts,
+            self._num_local_experts,
+            len(self._prefix),
+            expert_offset,
         )
         metadata.check(headers)
-        self._prefix[HEADER_LENGTH:] = per_expert  # the next call reports it as its previous load
+        self._prefix[HEADER_LENGTH : self._load_end] = per_expert  # the next call's previous load
 
         by_source = None
         if gather_all:
@@ -220,12 +229,12 @@ class TokenCounter:
     def _make_layout(self, gather_all: bool) -> _RecordLayout:
         """Work out which lists each record holds, and where they will be once received."""
         planner, num_ranks = self._planner, self._planner.fabric.size
+        has_all_experts = gather_all or self.sends_all_experts
+        experts_per_record = self._num_experts if has_all_experts else self._num_local_experts
         if gather_all:
-            experts_per_record = self._num_experts
             sent_targets = [np.arange(planner.targets)]
             received_targets = sent_targets * num_ranks
         else:
-            experts_per_record = self._num_local_experts
             sent_targets = [planner.lists_needed(self._rank, peer) for peer in range(num_ranks)]
             received_targets = [planner.lists_needed(peer, self._rank) for peer in range(num_ranks)]
         lists_offset = len(self._prefix) + SUMMARY_LENGTH + experts_per_record
@@ -247,7 +256,7 @@ class TokenCounter:
         """Build the tables for pack_counts, given each outgoing record's targets and length."""
         offsets = np.cumsum([0, *lengths])
         first_lists = np.cumsum([0, *map(len, targets)])
-        first_experts = np.arange(len(targets) + 1) * self._num_local_experts
+        first_experts = np.arange(len(targets) + 1) * experts_per_record % self._num_experts
         # The targets' lists follow the experts' lists and the list of ids that are out of range.
         list_numbers = np.concatenate(targets) + self._num_experts + 1
         return RecordSpec(
@@ -264,7 +273,11 @@ class TokenCounter:
 
 @compiled
 def unpack_records(
-    received: np.ndarray, record_starts: np.ndarray, num_local_experts: int, expert_offset: int
+    received: np.ndarray,
+    record_starts: np.ndarray,
+    num_local_experts: int,
+    summary_offset: int,
+    expert_offset: int,
 ) -> tuple:
     """Read all but the lists from each source's record.
 
@@ -272,6 +285,7 @@ def unpack_records(
         received: flat int32, all sources' records.
         record_starts: [ranks] int64, where each record starts.
         num_local_experts: the experts of one rank.
+        summary_offset: the entries of a record before its summary.
         expert_offset: the position of this rank's first expert among the experts of a record.
 
     Returns:
@@ -280,7 +294,6 @@ def unpack_records(
     """
     num_ranks = len(record_starts)
     load_offset = HEADER_LENGTH
-    summary_offset = load_offset + num_local_experts
     rows_offset = summary_offset + SUMMARY_LENGTH + expert_offset
 
     headers = np.empty((HEADER_LENGTH, num_ranks), np.int32)

@@ -9,21 +9,34 @@ and all passes are run by handle.py. Shapes throughout this folder use these let
     R   the rows that this rank's experts receive
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nimble_moe.config import Config
-from nimble_moe.dispatch.arguments import DispatchInputs, check_combine, check_num_experts
+from nimble_moe.dispatch.arguments import (
+    DispatchInputs,
+    check_borrow,
+    check_combine,
+    check_lending,
+    check_num_experts,
+)
 from nimble_moe.dispatch.autograd import Combine, Dispatch
+from nimble_moe.dispatch.borrowing import PendingBorrow, finish_borrows
 from nimble_moe.dispatch.context import DispatchContext
 from nimble_moe.dispatch.handle import DispatchHandle, ExchangePass
 from nimble_moe.dispatch.measurement import measure_if_due
-from nimble_moe.dispatch.warmup import compile_closed_form, compile_share_of_closed_form
+from nimble_moe.dispatch.warmup import (
+    compile_closed_form,
+    compile_lending,
+    compile_share_of_closed_form,
+)
+from nimble_moe.dispatch.weight_transfer import ExpertWeight
 from nimble_moe.dispatch.window_setup import set_up_windows
 from nimble_moe.errors import NimbleError
 from nimble_moe.group.binding import GroupBinding
@@ -46,12 +59,14 @@ class Routed:
         tokens: [R, H], ordered by local expert, then source rank, then position at the source.
         weights: [R], the router's weight for each row.
         tokens_per_expert: [local experts] int64. It is on the CPU, so reading it needs no sync.
+            With `spare_experts`, the spare slots follow the local experts, here and in `tokens`.
     """
 
     tokens: Tensor
     weights: Tensor
     tokens_per_expert: Tensor
     _handle: DispatchHandle = field(repr=False)
+    _borrows: list[PendingBorrow] = field(default_factory=list, repr=False)
 
 
 class Pending(Generic[Result]):
@@ -90,6 +105,10 @@ class Dispatcher:
         group: the expert-parallel group or one-dimensional DeviceMesh. None is the default group.
         config: the settings, or None for the defaults with any NIMBLE_* environment variables.
         name: the layer's name in metrics and recordings. By default layers are numbered.
+        spare_experts: each rank's spare slots, in which it may compute rows of a local peer's hot
+            expert. `borrow` brings their weights. None takes `Config.spare_experts`.
+        expert_size: the number of parameters of one expert, by which loans are judged. By default
+            it is taken to be 1.5 * H * H.
 
     Raises:
         NimbleError: on every rank, if any rank's arguments are bad or the ranks disagree.
@@ -101,18 +120,31 @@ class Dispatcher:
         group: GroupArgument = None,
         config: Config | None = None,
         name: str = "",
+        spare_experts: int | None = None,
+        expert_size: int | None = None,
     ) -> None:
         transport = transport_for(group)
         compile_share_of_closed_form(transport.rank, transport.size)
         with joining_group(transport, config, "building a Dispatcher") as facts:
             check_num_experts(num_experts, transport.size)
             facts["num_experts"] = str(num_experts)
+            settings = context_for(transport, config).config
+            self._lending = check_lending(spare_experts, expert_size, settings)
+            facts |= self._lending.facts()
         self._binding = GroupBinding(group, config)
         self.num_experts = int(num_experts)
         self.config = self._context.config
         self.name = str(name) or next_layer_name()
+        self._has_checked_borrows = False  # whether all ranks have compared a forward pass's
         compile_closed_form()
+        if self.spare_experts:
+            compile_lending()
         set_up_windows(self._context)
+
+    @property
+    def spare_experts(self) -> int:
+        """The number of each rank's spare slots."""
+        return self._lending.spare_experts
 
     @graph_break
     def dispatch(
@@ -219,6 +251,51 @@ class Dispatcher:
         return Pending(*self._start_combine(rows, routed, weighted, None))
 
     @graph_break
+    def borrow(self, weight: ExpertWeight, routed: Routed) -> Tensor:
+        """Fetch one weight of the experts in this rank's spare slots from their owners.
+
+        It is collective: every rank calls it between the dispatch and the combine, whether or not
+        its slots have rows. It is differentiable once, and the gradient is added to the owners'
+        `weight`. It has a host sync only before this Dispatcher's first combine.
+
+        The result's memory is freed by the first dispatch after the combine, and the backward pass
+        fills it again. So do not change `weight` until then.
+
+        Args:
+            weight: [local experts, ...], or a list with one tensor [...] for each local expert.
+            routed: what `dispatch` returned.
+
+        Returns:
+            [spare slots, ...], in the dtype of `weight`. A slot without a loan is zero.
+
+        Raises:
+            NimbleError: if `weight` is not as described, or the ranks disagree on its shape, its
+                dtype or its need for a gradient. Every rank raises it before the first combine, or
+                if `Config.debug` is set. Later only a rank whose own `weight` is bad does.
+        """
+        return self.start_borrow([weight], routed).wait()[0]
+
+    @graph_break
+    def start_borrow(self, weights: Sequence[ExpertWeight], routed: Routed) -> PendingBorrow:
+        """Start a `borrow` of several weights in one batch, but do not wait for it. Collective.
+
+        Run this rank's own experts before calling `wait`. They then hide the weights' transfer,
+        and in the backward pass that of the gradients.
+
+        Args:
+            weights: each is as in `borrow`.
+            routed: what `dispatch` returned.
+
+        Returns:
+            An object whose `wait` returns a list with [spare slots, ...] for each weight.
+
+        Raises:
+            NimbleError: as in `borrow`.
+        """
+        self._check_borrow(weights, routed)
+        return self._start_borrow(weights, routed, self.spare_experts)
+
+    @graph_break
     def observe(self, tokens: Tensor, expert_ids: Tensor) -> None:
         """Count and plan a dispatch for the metrics and the recording, but send no tokens.
 
@@ -245,12 +322,23 @@ class Dispatcher:
     def _stock_config(self) -> Config:
         """The settings under which a dispatch sends just what the stock path would."""
         return replace(
-            self.config, mode="exact", routes="direct", fp8=False, record="", nvlink="collective"
+            self.config,
+            mode="exact",
+            routes="direct",
+            fp8=False,
+            record="",
+            nvlink="collective",
+            spare_experts=0,
         )
 
     def _dispatch_context(self, context: GroupContext, tokens: object) -> DispatchContext:
-        """Find or create the DispatchContext for this number of experts and the tokens' device."""
-        key = self.num_experts, context.transport.device_for(tokens)
+        """Find or create the DispatchContext for these experts and the tokens' device."""
+        lending = (
+            self._lending
+            if context.config.mode == "dedup"
+            else self._lending._replace(spare_experts=0)
+        )
+        key = self.num_experts, context.transport.device_for(tokens), lending
         if key not in context.dispatch_contexts:
             set_up_windows(context)  # a Dispatcher that was unpickled has not done this yet
             context.dispatch_contexts[key] = DispatchContext(context, *key)
@@ -274,6 +362,8 @@ class Dispatcher:
     ) -> tuple[list[Tensor], DispatchHandle]:
         """Issue a forward dispatch. This runs inside the autograd function."""
         context = self._context
+        while context.borrowed_weights:
+            context.borrowed_weights.pop().free()
         layer: str | None = self.name
         if self.config.observe:
             # Plan with the user's settings for the metrics, but send as the stock path would.
@@ -282,7 +372,59 @@ class Dispatcher:
             context.initialize()
             layer = None
         dispatch_context = self._dispatch_context(context, inputs.tokens)
-        return dispatch_context.dispatch(context, layer, inputs, grad_enabled, call)
+        outputs, handle = dispatch_context.dispatch(context, layer, inputs, grad_enabled, call)
+        if self.spare_experts and not handle.loans.any_in_group:
+            outputs[-1] = torch.from_numpy(np.append(outputs[-1].numpy(), [0] * self.spare_experts))
+        return outputs, handle
+
+    def _borrow_filled_slots(
+        self, weights: Sequence[ExpertWeight], routed: Routed
+    ) -> PendingBorrow | None:
+        """Do `start_borrow` for SpareSlots: without empty slots, and not at all without loans."""
+        has_loans = routed._handle.loans.any_in_group
+        if has_loans or not self._has_checked_borrows:
+            self._check_borrow(weights, routed)
+            self._has_checked_borrows = True  # a module's weights are the same in every call
+        return self._start_borrow(weights, routed, None) if has_loans else None
+
+    def _start_borrow(
+        self, weights: Sequence[ExpertWeight], routed: Routed, num_slots: int | None
+    ) -> PendingBorrow:
+        handle = routed._handle
+        handle.transport.order.add(f"a borrow of {len(weights)} for dispatch {handle.number}")
+        routed._borrows.append(PendingBorrow(handle.transport, handle.loans, weights, num_slots))
+        return routed._borrows[-1]
+
+    def _check_borrow(self, weights: Sequence[ExpertWeight], routed: Routed) -> None:
+        """Raise if a borrow's arguments are bad. In the first forward pass, all ranks are told."""
+        refuse_func_transforms()
+        transport = self._context.transport
+        device = routed._handle.device if isinstance(routed, Routed) else transport.device_for()
+        metadata = MetadataExchange(transport, "a borrow", device)
+        with metadata.checking() as facts:
+            facts["which dispatch is meant"] = self._check_routed(routed)
+            num_local_experts = self.num_experts // transport.size
+            if len(routed.tokens_per_expert) != num_local_experts + self.spare_experts:
+                raise NimbleError(
+                    "routed comes from a Dispatcher with other experts or spare slots. Call borrow "
+                    "on that Dispatcher."
+                )
+            facts |= check_borrow(weights, num_local_experts, device)
+        if self.config.debug or not self._has_checked_borrows:
+            with hidden_from_modes():
+                metadata.handshake()
+        metadata.raise_locally()
+
+    def _check_routed(self, routed: Routed) -> str:
+        """Raise unless `routed` comes from a dispatch on this group, and name that dispatch."""
+        if not isinstance(routed, Routed):
+            raise NimbleError(f"routed is a {type(routed).__name__}. Pass what dispatch returned.")
+        if routed._handle.transport is not self._context.transport:
+            raise NimbleError(
+                "routed comes from a dispatch on another group. Pass it to a Dispatcher of that "
+                "group."
+            )
+        return f"dispatch {routed._handle.number}"
 
     def _start_combine(
         self,
@@ -298,7 +440,11 @@ class Dispatcher:
         if not handle.num_expert_rows and scales is None:
             rows = _attach_to_graph(rows, routed)
         call = ExchangePass("combine_forward", pause=overlap is not None)
-        (output,) = Combine.apply(rows, None, scales, handle, call)
+        borrowed, anchors = finish_borrows(routed._borrows)
+        if routed._borrows:
+            self._has_checked_borrows = True
+            self._context.borrowed_weights.update(borrowed)
+        (output,) = Combine.apply(rows, None, scales, handle, call, borrowed, *anchors)
         _run_overlap(call, overlap, output)
         return call, output
 
@@ -307,19 +453,10 @@ class Dispatcher:
         transport = self._context.transport
         metadata = MetadataExchange(transport, "a combine", transport.device_for(rows))
         with metadata.checking() as facts:
-            if not isinstance(routed, Routed):
-                raise NimbleError(
-                    f"routed is a {type(routed).__name__}. Pass what dispatch returned."
-                )
+            facts["which dispatch is combined"] = self._check_routed(routed)
             handle = routed._handle
             scales = routed.weights if weighted else None
-            facts["which dispatch is combined"] = f"dispatch {handle.number}"
             facts |= check_combine(rows, handle.num_expert_rows, handle.device, scales)
-            if handle.transport is not transport:
-                raise NimbleError(
-                    "routed comes from a dispatch on another group. Pass it to a Dispatcher of "
-                    "that group."
-                )
         if self.config.debug:
             with hidden_from_modes():
                 metadata.handshake()

@@ -13,10 +13,10 @@ A handle holds no activation and no buffer, so any number of handles can be kept
 and backward.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,12 +28,14 @@ from nimble_kernels.row_map import ItemRange, Launch, PassTensors, RowMap, WireF
 from nimble_kernels.views import aligned
 from nimble_kernels.windows import MappedWindows
 from nimble_moe.dispatch.schedule_tables import TokenSchedule
+from nimble_moe.dispatch.weight_transfer import NO_LOANS, RankLoans, count_messages
 from nimble_moe.group.metadata_exchange import check_same_call
 from nimble_moe.group.profiling import timed_exchange
 from nimble_moe.group.steering import CallTiming
 from nimble_moe.telemetry.totals import totals
 from nimble_moe.transport.collectives import Transport
 from nimble_moe.transport.custom_ops import hidden_from_modes
+from nimble_moe.transport.point_to_point import Message
 from nimble_moe.transport.streams import CommEvent, without_record_stream
 from nimble_moe.transport.tensor_forms import materialized
 
@@ -49,6 +51,8 @@ class ExchangePass:
         event: marks the end of the pass on the communication stream. It stays None in a recompute
             for which a checkpoint has saved the result.
         remaining_rounds: while the pass is paused, a generator that issues the rest of it.
+        extra_messages: lent experts' weights, which cross NVLink while the first rows cross the
+            network.
     """
 
     def __init__(self, name: str, pause: bool = False) -> None:
@@ -58,6 +62,7 @@ class ExchangePass:
         self.tag = 0
         self.event: CommEvent | None = None
         self.remaining_rounds: Iterator[None] | None = None
+        self.extra_messages: Sequence[Message] = ()
 
     def finish(self) -> None:
         """Issue the remaining rounds of a paused pass."""
@@ -111,6 +116,9 @@ class DispatchHandle:
     number: int  # its position among the group's dispatches, the same on all ranks
     debug: bool  # Config.debug
     row_map: RowMap | None = None  # the slots. The first pass allocates and fills them.
+    loans: RankLoans = NO_LOANS  # the experts that this rank lends and borrows
+
+    _FIRST_NETWORK_ROUND: ClassVar[int] = 0
 
     def scatter(
         self,
@@ -220,6 +228,10 @@ class DispatchHandle:
             endpoints = _Endpoints._make(None if each is None else each.data for each in endpoints)
         tokens, expert_rows, token_weights, expert_weights = endpoints
         in_use = [each for each in endpoints if each is not None]
+        extra, call.extra_messages = call.extra_messages, ()
+        if extra:
+            in_use += [message.data for message in extra]
+            count_messages(self.transport, extra)
         call.event = event = CommEvent(self.device)
 
         def issue_pass() -> Iterator[None]:
@@ -236,7 +248,7 @@ class DispatchHandle:
                         call.tag,
                         windows,
                     )
-                    rounds = self._issue_rounds(rows, make_launch(rows), reverse)
+                    rounds = self._issue_rounds(rows, make_launch(rows), reverse, extra)
                     for _ in rounds:
                         if call.pause:
                             break
@@ -250,7 +262,9 @@ class DispatchHandle:
         next(issuing, None)
         call.remaining_rounds = issuing if call.pause else None
 
-    def _issue_rounds(self, rows: PassTensors, launch: Launch, reverse: bool) -> Iterator[None]:
+    def _issue_rounds(
+        self, rows: PassTensors, launch: Launch, reverse: bool, extra: Sequence[Message]
+    ) -> Iterator[None]:
         """Issue all steps and rounds in order, and yield after each round has been posted."""
         transport, schedule, wire = self.transport, self.schedule, rows.wire
         sends, receives, steps = schedule.sends, schedule.receives, schedule.steps
@@ -267,12 +281,14 @@ class DispatchHandle:
         for t, (send, receive) in enumerate(zip(sends, receives, strict=True)):
             self._run_step(launch, steps[2 * t], 2 * t, wire, reverse)
             posted = None
-            if send.start < send.end or receive.start < receive.end or not self.is_sparse:
+            messages = extra if t == self._FIRST_NETWORK_ROUND else ()
+            has_rows = send.start < send.end or receive.start < receive.end
+            if has_rows or messages or not self.is_sparse:
                 sent = arena[send.start : send.end]
                 received = arena[receive.start : receive.end]
                 label = f"round {t + 1} of {num_rounds}"
                 posted = transport.post(
-                    received, sent, receive.splits, send.splits, label, self.is_sparse
+                    received, sent, receive.splits, send.splits, label, self.is_sparse, messages
                 )
                 totals.rounds += 1
                 totals.bytes_sent += (send.end - send.start) * wire.payload

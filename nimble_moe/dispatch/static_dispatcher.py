@@ -97,6 +97,11 @@ class StaticDispatcher:
                 "measure and observe have no effect on a StaticDispatcher, because they need a "
                 "host sync. Use a Dispatcher for them."
             )
+        if context.config.spare_experts:
+            context.log_once.warn_once(
+                "spare_experts has no effect on a StaticDispatcher, because loans are planned on "
+                "the host. Use a Dispatcher for it."
+            )
         checksum = facts_checksum(context.facts)
         self._key = f"group {transport.group.group_name}, settings {checksum}, {self.shape}"
         self._registration = register(self._key, self._binding, self.shape)

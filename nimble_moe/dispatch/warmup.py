@@ -2,8 +2,8 @@
 
 Every dispatch needs the closed form, so that is compiled when the first layer is built. To shorten
 the wait, each rank compiles a different part, and then loads the others' parts from the cache. The
-window route is compiled when a group opens its windows. The planner's solver takes the longest and
-few jobs need it, so it is compiled at its first use.
+window route is compiled when a group opens its windows, and lending when a layer has spare slots.
+The planner's solver takes the longest and few jobs need it, so it is compiled at its first use.
 """
 
 import gc
@@ -13,12 +13,15 @@ import numpy as np
 
 from nimble_moe.config import Config
 from nimble_moe.dispatch.counts import unpack_records
+from nimble_moe.dispatch.lending_counts import read_loads
+from nimble_moe.dispatch.lent_rows import TokenBitmaps, apply_loans
 from nimble_moe.dispatch.schedule import build_schedule
 from nimble_moe.dispatch.schedule_tables import ScheduleSpec
 from nimble_moe.dispatch.window_schedule import build_window_schedule
 from nimble_moe.planning import scheduler
 from nimble_moe.planning.costs import GPU_COSTS
 from nimble_moe.planning.jit import showing_progress
+from nimble_moe.planning.loans import ExpertShape, LoanPlanner
 from nimble_moe.planning.route_names import PLANNER, RAILS, WINDOWS
 from nimble_moe.planning.routing_counts import token_traffic
 from nimble_moe.planning.token_blocks import chunk_edges
@@ -64,11 +67,24 @@ def compile_window_route() -> None:
         build_window_schedule(traffic.pieces(WINDOWS, 1, 0), *_schedule_arguments(traffic))
 
 
+@cache
+def compile_lending() -> None:
+    """Compile the loan planner, and the counting under its loans."""
+    traffic = _sample_dispatch()
+    zeros = np.zeros(64, np.int32)
+    with showing_progress("lending"):
+        num_tokens, rows, totals = read_loads(zeros, np.zeros(_RANKS, np.int64), 1, _RANKS)
+        loans = LoanPlanner(traffic.planner, _RANKS, 1, ExpertShape(1, 1, 1)).plan(totals)
+        bitmaps = TokenBitmaps(zeros, rows, 1, num_tokens, rows)
+        apply_loans(loans.table, bitmaps, traffic.counts, 0, 1)
+
+
 def warm_up() -> None:
     """Compile all of the host's planning code, for programs that start ranks or time them."""
     scheduler.warm_up()
     compile_closed_form()
     compile_window_route()
+    compile_lending()
     _sample_dispatch().candidates([PLANNER])
 
 
@@ -102,7 +118,7 @@ def _compile_link_loads(traffic: TokenTraffic) -> None:
 
 def _compile_counts(traffic: TokenTraffic) -> None:
     rails, fabric = traffic.planner.rails, traffic.planner.fabric
-    unpack_records(np.zeros(64, np.int32), np.zeros(_RANKS, np.int64), 1, 0)
+    unpack_records(np.zeros(64, np.int32), np.zeros(_RANKS, np.int64), 1, 1, 0)
     RouteLoad.from_pieces(_NO_PIECES, traffic.counts, rails, fabric, fabric.rates)
 
 

@@ -28,6 +28,8 @@ class WindowHandle(DispatchHandle):
     local_peer_rows: np.ndarray  # as in a WindowSchedule
     relay_memory: int  # Config.relay_memory, which limits the spare room of a window that grows
 
+    _FIRST_NETWORK_ROUND = 1
+
     def _begin_pass(
         self, call: ExchangePass, wire: WireFormat, reverse: bool
     ) -> tuple[Tensor, MappedWindows]:

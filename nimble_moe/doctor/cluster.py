@@ -68,6 +68,7 @@ def check_results(job: Job) -> Iterator[Finding]:
             rounds=4,
             min_bytes=0,
             fp8=False,
+            spare_experts=0,
             monitor=False,
             observe=False,
             measure=False,

@@ -10,6 +10,7 @@ import zlib
 from collections import Counter
 from dataclasses import asdict, replace
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -82,7 +83,8 @@ class GroupContext:
         backoff: Decides which of the drop-in's calls gather counts.
         steering: Times exchanges and follows the links' health. It is None before `initialize`,
             and in a group of one rank.
-        dispatch_contexts: The state that Dispatchers share, by number of experts and device.
+        dispatch_contexts: The state that Dispatchers share, by their experts and device.
+        borrowed_weights: Those of the layers since the last dispatch, which the next one frees.
         static_exchanges: The state that StaticDispatchers share, by their shape.
         window: This rank's window on `device`, if a Dispatcher has opened one.
         has_tried_windows: Whether a Dispatcher has already tried to open that window.
@@ -122,7 +124,8 @@ class GroupContext:
         self._measurements: dict[str, GainMeasurement] = {}
 
         # dispatch/ fills these in. Its types cannot be named here, since it imports this folder.
-        self.dispatch_contexts: dict[tuple[int, torch.device], Any] = {}
+        self.dispatch_contexts: dict[tuple, Any] = {}
+        self.borrowed_weights: WeakSet[Any] = WeakSet()
         self.static_exchanges: dict[tuple, Any] = {}
         self.window: Window | None = None
         self.has_tried_windows = False
@@ -272,6 +275,8 @@ class GroupContext:
         fewest, most = min(ranks_on_node.values()), max(ranks_on_node.values())
         per_node = str(most) if fewest == most else f"{fewest} to {most}"
         observing = "only observing, for " if self.config.observe else ""
+        if spare := self.config.spare_experts:
+            mode_note += f", lending experts to {spare} spare slot(s) on each rank"
         return (
             f"{observing}{self.config.mode} mode{mode_note}; {len(self.ranks)} ranks in an expert "
             f"group, {per_node} on each of {len(ranks_on_node)} node(s); "

@@ -18,3 +18,13 @@ def is_recomputing() -> bool:
     Both the reentrant and the non-reentrant style do that inside a backward pass.
     """
     return torch._C._current_graph_task_id() != -1
+
+
+def is_checkpointing() -> bool:
+    """Return whether a non-reentrant checkpoint is dropping the tensors that autograd saves.
+
+    Before release 2.8 torch cannot tell, and the result is False.
+    """
+    top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+    pack_hook, _ = top_hooks(False) or (None, None)
+    return getattr(pack_hook, "__module__", "") == "torch.utils.checkpoint"

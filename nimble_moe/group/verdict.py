@@ -14,6 +14,7 @@ import numpy as np
 from nimble_moe.config import Config
 from nimble_moe.group.log_once import LogOnce
 from nimble_moe.planning.layer_estimates import StockLoad, dispatch_estimates, stock_estimates
+from nimble_moe.planning.loans import Loans, describe_lending, lending_figures
 from nimble_moe.planning.machine_model import MachineModel
 from nimble_moe.planning.scheduler import window_size
 from nimble_moe.planning.simulator import (
@@ -61,16 +62,20 @@ class Verdict:
         self._scenarios = built_in_scenarios(topology)
         self._num_calls = 0
         self._samples: list[np.ndarray] = []  # [stock and nimble-moe, scenarios] seconds
+        self._loans: list[Loans] = []  # of every observed dispatch
         self._group = describe_group(topology)
         self._log = log_once.defer(self._describe, about=f"verdict on {kind} {self._group}")
 
-    def add_dispatch(self, observed: TokenTraffic, rows_by_source: np.ndarray, top_k: int) -> None:
+    def add_dispatch(
+        self, observed: TokenTraffic, rows_by_source: np.ndarray, top_k: int, loans: Loans
+    ) -> None:
         """Count an observed dispatch, and simulate its layer if it is in the sample.
 
         Args:
             observed: The dispatch, with all counts.
             rows_by_source: [ranks, experts] integers, the rows that the stock path sends.
             top_k: The experts that each token chooses.
+            loans: Those that the dispatch would make if it had spare slots.
         """
 
         def simulate() -> np.ndarray:
@@ -84,6 +89,8 @@ class Verdict:
             sides = stock, dispatch_estimates(traffic, load, machines)
             return np.array([[e.seconds + e.backward_seconds for e in side] for side in sides])
 
+        if self._log is not None and self._num_calls < OBSERVED_CALLS:
+            self._loans.append(loans)
         self._add(simulate)
 
     def add_all_to_all(self, units: np.ndarray, unit_bytes: int) -> None:
@@ -154,6 +161,10 @@ class Verdict:
             if self._kind == LAYER:
                 sentences.append("Over DeepEP, expect much less.")
             sentences.append("To time both in the job, replace the setting observe by measure.")
+        if self._loans:
+            sentences.append(
+                describe_lending(lending_figures(self._loans), self._config.spare_experts or 1)
+            )
         if not self._knows_links:
             sentences.append("The links' rates are assumed, so set NIMBLE_TOPOLOGY to be sure.")
         return " ".join(sentences)

@@ -4,6 +4,7 @@ Users call `enable`. This module does not import transformers. The others, in re
 
     hook       gives each experts module one of the next three classes as the model is loaded
     dedup      sends each token once to each node and GPU
+    lending    the same, with spare slots for hot experts
     exact      the stock exchange, with its all-to-alls on nimble-moe's routes
     observe    the stock exchange, with metrics on what nimble-moe would save
     no_effect  warns where `enable` does not reach a model

@@ -6,7 +6,7 @@ torch.compile still compiles it.
 Shapes: T tokens in the batch, hidden size H, top-k K, and R rows for the local experts.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from transformers.distributed.expert_parallel import AllToAllEP
 from nimble_kernels.tables import upload
 from nimble_moe.config import Config
 from nimble_moe.dispatch.dispatcher import Dispatcher, Routed
+from nimble_moe.dispatch.spare_slots import parameters_per_expert
 from nimble_moe.transport.custom_ops import graph_break
 
 
@@ -41,7 +42,7 @@ class DedupEP(AllToAllEP):
         self, config: Config, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh
     ) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
-        self._dispatcher = Dispatcher(self.num_local_experts * ep_mesh.size(), ep_mesh, config)
+        self._dispatcher = build_dispatcher(config, experts, ep_mesh)
 
     @graph_break
     def _dispatch_tokens(
@@ -53,12 +54,12 @@ class DedupEP(AllToAllEP):
             The rows [R, H], their local experts [R, 1], weights of one [R, 1], and the state. The
             router's weights are applied in the combine, in fp32.
         """
+        state = self._dispatch(tokens, expert_ids, weights)
+        return *experts_input(state.routed.tokens, state.routed.tokens_per_expert), state
+
+    def _dispatch(self, tokens: Tensor, expert_ids: Tensor, weights: Tensor) -> _CombineState:
         inputs = (own_tokens(each, self.tp_mesh) for each in (tokens, expert_ids, weights))
-        routed = self._dispatcher.dispatch(*inputs)
-        rows = routed.tokens
-        counts = upload(routed.tokens_per_expert.numpy(), rows.device)
-        local_ids = torch.repeat_interleave(counts, output_size=len(rows)).unsqueeze(1)
-        return rows, local_ids, rows.new_ones(len(rows), 1), _CombineState(routed, len(tokens))
+        return _CombineState(self._dispatcher.dispatch(*inputs), len(tokens))
 
     @graph_break
     def _combine_tokens(self, rows: Tensor, state: _CombineState) -> Tensor:
@@ -69,6 +70,20 @@ class DedupEP(AllToAllEP):
         shape, stride = torch.Size([state.num_tokens, sums.shape[1]]), (sums.shape[1], 1)
         shares = DTensor.from_local(sums, self.tp_mesh, [Shard(0)], shape=shape, stride=stride)
         return shares.full_tensor()
+
+
+def build_dispatcher(config: Config, experts: Any, ep_mesh: DeviceMesh) -> Dispatcher:
+    """Build the Dispatcher of an experts module whose parameters are DTensors. Collective."""
+    num_experts = experts.num_experts * ep_mesh.size()
+    expert_size = parameters_per_expert(experts, num_experts)
+    return Dispatcher(num_experts, ep_mesh, config, expert_size=expert_size)
+
+
+def experts_input(rows: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return rows [R, H], their experts [R, 1] by the CPU's `counts`, and unit weights [R, 1]."""
+    on_device = upload(counts.numpy(), rows.device)
+    local_ids = torch.repeat_interleave(on_device, output_size=len(rows)).unsqueeze(1)
+    return rows, local_ids, rows.new_ones(len(rows), 1)
 
 
 def own_tokens(batch: Tensor, tp_mesh: DeviceMesh) -> Tensor:

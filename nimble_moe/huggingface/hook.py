@@ -26,6 +26,7 @@ from nimble_moe.group.log_once import is_first_in_job
 from nimble_moe.group.registry import context_for, joining_group, transport_for
 from nimble_moe.huggingface.dedup import DedupEP
 from nimble_moe.huggingface.exact import ExactEP
+from nimble_moe.huggingface.lending import LendingEP
 from nimble_moe.huggingface.no_effect import EffectCheck
 from nimble_moe.huggingface.observe import ObservingEP
 from nimble_moe.patching import patch_attribute
@@ -99,6 +100,8 @@ def _build_exchange(
 def _exchange_class(config: Config) -> type:
     if config.observe:
         return ObservingEP
+    if config.spare_experts:
+        return LendingEP
     return DedupEP if config.mode == "dedup" else ExactEP
 
 

@@ -8,8 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.distributed.expert_parallel import AllToAllEP
 
 from nimble_moe.config import Config
-from nimble_moe.dispatch.dispatcher import Dispatcher
-from nimble_moe.huggingface.dedup import own_tokens
+from nimble_moe.huggingface.dedup import build_dispatcher, own_tokens
 from nimble_moe.transport.custom_ops import graph_break, hidden_from_modes
 
 
@@ -20,7 +19,7 @@ class ObservingEP(AllToAllEP):
         self, config: Config, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh
     ) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
-        self._dispatcher = Dispatcher(self.num_local_experts * ep_mesh.size(), ep_mesh, config)
+        self._dispatcher = build_dispatcher(config, experts, ep_mesh)
 
     def __call__(self, tokens: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         """Take tokens [T, H], with ids and weights [T, K], through their experts. Collective."""

@@ -9,6 +9,7 @@ Neither this module nor `flags` imports Megatron. The modules, in reading order:
     hook       gives each MoELayer one of the next three dispatchers as the layer is built
     exact      the stock dispatcher, with its all-to-alls on nimble-moe's routes
     dedup      a dispatcher that sends each token once to each node and GPU
+    lending    runs the experts on the spare slots of that dispatcher too
     observe    any of Megatron's dispatchers, with metrics on what nimble-moe would save
     routing    converts between the router's output, expert ids and stock's permutation
     reporting  adds nimble-moe's metrics to Megatron's W&B run and TensorBoard

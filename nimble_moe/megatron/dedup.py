@@ -26,10 +26,11 @@ from torch import Tensor
 from nimble_kernels.tables import concat_ranges, pad_rows, upload
 from nimble_moe.config import Config
 from nimble_moe.dispatch.dispatcher import Dispatcher, Routed
+from nimble_moe.dispatch.spare_slots import SpareSlots
 from nimble_moe.errors import ExpertOutOfRange, NimbleError
 from nimble_moe.group.registry import transport_for
 from nimble_moe.megatron.routing import StockPermutation, chosen_experts, stock_permutation
-from nimble_moe.megatron.support import captures_preprocess
+from nimble_moe.megatron.support import captures_preprocess, expert_size
 from nimble_moe.transport.custom_ops import hidden_from_modes
 
 
@@ -54,7 +55,9 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
 
     def __init__(self, nimble_config: Config, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._dispatcher = Dispatcher(self.num_experts, self.ep_group, nimble_config)
+        self._dispatcher = Dispatcher(
+            self.num_experts, self.ep_group, nimble_config, expert_size=expert_size(self.config)
+        )
         # Megatron's overlapping schedule frees the storage of each stage's inputs. Other modules
         # have saved the same tensors for their backward pass, so the schedule must get copies.
         self._inputs_are_freed = self.config.overlap_moe_expert_parallel_comm
@@ -77,10 +80,11 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
         if name not in StockPermutation._fields:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         is_dispatched = "_routed" in vars(self)
-        if not is_dispatched or self.tp_size > 1 or self.config.moe_router_padding_for_quantization:
+        is_rearranged = self.tp_size > 1 or self.config.moe_router_padding_for_quantization
+        if not is_dispatched or is_rearranged or self._dispatcher.spare_experts:
             raise AttributeError(
                 f"Dedup mode has {name} only between a dispatch and its combine, and without "
-                "expert tensor parallelism or router padding. Use --nimble-mode exact."
+                "expert tensor parallelism, router padding or spare slots. Use --nimble-mode exact."
             )
         if self._stock_permutation is None:
             transport = transport_for(self.ep_group)
@@ -182,6 +186,10 @@ class DedupDispatcher(MoEAlltoAllTokenDispatcher):
         rows = pad_rows(rows, self._row_positions, padded_counts.sum())
         weights = pad_rows(weights, self._row_positions, padded_counts.sum())
         return rows, torch.from_numpy(padded_counts), weights
+
+    def spare_slots(self, weights: list[list[Tensor]]) -> SpareSlots:
+        """Start to borrow, given each of the local experts' weights. lending.py calls this."""
+        return SpareSlots(self._dispatcher, self._routed, weights)
 
     def combine_preprocess(self, rows: Tensor) -> Tensor:
         """Undo `dispatch_postprocess` on the experts' output, which leaves rows [R, H].

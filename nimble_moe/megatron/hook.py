@@ -27,9 +27,15 @@ from nimble_moe.group.traffic_class import check_service_level_on_all_ranks, wit
 from nimble_moe.megatron import reporting
 from nimble_moe.megatron.dedup import DedupDispatcher
 from nimble_moe.megatron.exact import ExactDispatcher
+from nimble_moe.megatron.lending import lend_experts
 from nimble_moe.megatron.observe import OBSERVED_CLASSES
 from nimble_moe.megatron.overrides import allowing_preprocess_graphs, override_dispatcher
-from nimble_moe.megatron.support import check_stock_preprocess, check_supported, why_not_dedup
+from nimble_moe.megatron.support import (
+    check_lending,
+    check_stock_preprocess,
+    check_supported,
+    why_not_dedup,
+)
 from nimble_moe.patching import patch_attribute
 
 # The name in moe_layer of the class for each value of --moe-token-dispatcher-type.
@@ -93,6 +99,8 @@ def install(nimble_config: Config) -> None:
             raise _unsupported_release_error("MoELayer built another dispatcher")
         # A deep copy of the layer gets a copy of this partial, whereas it would share a closure.
         layer.token_dispatcher.layer_name = partial(_layer_name, layer.router, layer.layer_number)
+        if nimble_config.spare_experts and isinstance(layer.token_dispatcher, DedupDispatcher):
+            lend_experts(layer.experts, layer.token_dispatcher)
 
     _active_patches.enter_context(patch_attribute(TransformerConfig, "__post_init__", post_init))
     _active_patches.enter_context(patch_attribute(moe_layer.MoELayer, "__init__", init))
@@ -154,13 +162,15 @@ def _build_dispatcher(
 ) -> Any:
     """Build one layer's dispatcher from the stock class's arguments. Collective over its group."""
     transport = transport_for(pg_collection.ep)
+    if nimble_config.spare_experts and transport.size > 1 and not nimble_config.observe:
+        check_lending(config)
     exact_reason = why_not_dedup(config) if nimble_config.mode == "dedup" else ""
     if exact_reason:
         if nimble_config.fp8:
             raise NimbleError(
                 f"fp8 on the wire needs dedup mode, but {exact_reason}. Drop --nimble-fp8."
             )
-        nimble_config = replace(nimble_config, mode="exact")
+        nimble_config = replace(nimble_config, mode="exact", spare_experts=0)
     with joining_group(transport, nimble_config, "building a MoELayer"):
         context = context_for(transport, nimble_config)
 

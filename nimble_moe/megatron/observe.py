@@ -13,6 +13,7 @@ from torch import Tensor
 from nimble_moe.config import Config
 from nimble_moe.dispatch.dispatcher import Dispatcher
 from nimble_moe.megatron.routing import chosen_experts
+from nimble_moe.megatron.support import expert_size
 
 
 class _Observer(token_dispatcher.MoETokenDispatcher):
@@ -30,7 +31,12 @@ class _Observer(token_dispatcher.MoETokenDispatcher):
 
     def __init__(self, nimble_config: Config, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._dispatcher = Dispatcher(self.config.num_moe_experts, self.ep_group, nimble_config)
+        self._dispatcher = Dispatcher(
+            self.config.num_moe_experts,
+            self.ep_group,
+            nimble_config,
+            expert_size=expert_size(self.config),
+        )
         self.cudagraph_attrs.append("_expert_ids")
 
     def dispatch_preprocess(

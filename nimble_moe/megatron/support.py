@@ -12,6 +12,26 @@ _SETTINGS_THAT_NEED_EXACT_MODE = {
     "moe_training_matches_inference": "fixes Megatron's own order of sums",
 }
 
+# Fields of TransformerConfig under which experts cannot be lent, each with the reason.
+_QUANTIZES = "keeps scaling state for each expert, which a borrower would lack"
+_DELAYS_GRADIENTS = "computes weight gradients after the borrowers' have to be returned"
+_OFFLOADS = "expects the same activations of the experts in every step"
+_FUSES = "runs all experts in one operation, which has no place for a borrowed one"
+_SETTINGS_THAT_RULE_OUT_LENDING = {
+    "fp8": _QUANTIZES,
+    "fp4": _QUANTIZES,
+    "quant_recipe": _QUANTIZES,
+    "moe_router_padding_for_quantization": "pads only the local experts' rows",
+    "overlap_moe_expert_parallel_comm": "cuts autograd's graph between the experts and the combine",
+    "delay_wgrad_compute": _DELAYS_GRADIENTS,
+    "overlap_dispatch_backward_with_experts_wgrad": _DELAYS_GRADIENTS,
+    "fine_grained_activation_offloading": _OFFLOADS,
+    "cpu_offloading": _OFFLOADS,
+    "moe_paged_stash": _OFFLOADS,
+    "use_transformer_engine_op_fuser": _FUSES,
+    "moe_use_grouped_tensor": _FUSES,
+}
+
 
 def check_supported(config: Any) -> None:
     """Raise NimbleError if nimble-moe cannot work, or is bypassed, under a TransformerConfig."""
@@ -23,6 +43,28 @@ def check_supported(config: Any) -> None:
             "A CUDA graph of a whole MoE layer cannot hold a dispatch that is planned anew each "
             f"step. Use {flag} attn moe_router moe_preprocess, or --cuda-graph-impl none."
         )
+
+
+def check_lending(config: Any) -> None:
+    """Raise NimbleError if experts cannot be lent under a TransformerConfig."""
+    obstacles = [
+        f"{as_flag(name)} {reason}"
+        for name, reason in _SETTINGS_THAT_RULE_OUT_LENDING.items()
+        if getattr(config, name, False)
+    ]
+    if (config.expert_tensor_parallel_size or 1) > 1:
+        obstacles.append("with --expert-tensor-parallel-size, each shard would make other loans")
+    if obstacle := why_not_dedup(config) or next(iter(obstacles), ""):
+        raise NimbleError(
+            f"Experts cannot be lent, because {obstacle}. Drop that, or --nimble-spare-experts."
+        )
+
+
+def expert_size(config: Any) -> int:
+    """The number of one expert's weights on one rank, under a TransformerConfig."""
+    width = getattr(config, "moe_latent_size", None) or config.hidden_size
+    shard = config.moe_ffn_hidden_size // (config.expert_tensor_parallel_size or 1)
+    return (3 if config.gated_linear_unit else 2) * width * shard
 
 
 def check_stock_preprocess(config: Any) -> None:

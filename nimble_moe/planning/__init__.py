@@ -37,6 +37,7 @@ A dispatch of tokens: from counts to pieces
     round_costs             the number and the duration of a pipeline's rounds
     token_costs             the predicted time of a route
     token_planner           ranks the routes and chunk counts that a group may use
+    loans                   chooses which hot experts are lent, and to which GPUs
 
 The simulator: predicted times with no ranks at all
     simulator               the time of a workload, on the stock path and under a Config

@@ -53,7 +53,8 @@ class Costs:
     """What an exchange costs on one kind of machine, besides its bytes over the links' rates.
 
     A running job ranks its routes by `round_seconds`, `copy_rate`, `gather_seconds` and
-    `fence_seconds`, and then measures. The simulator uses every field. Rates are bytes a second.
+    `fence_seconds`, and then measures. It judges loans by the last three fields and
+    `nvlink_share`. The simulator uses every field. Rates are bytes a second.
 
     Attributes:
         round_seconds: the latency of one collective.
@@ -68,6 +69,9 @@ class Costs:
         host: the host's times in nimble-moe's dispatcher.
         stock_host: the host's times in the stock dispatcher.
         fence_seconds: the time of a fence on the window route. It is assumed, not measured.
+        matmul_rate: the floating-point operations a second of the experts' matrix products.
+        loan_seconds: the latencies and launches that lending adds to a layer, forward and backward.
+        loan_copy_rate: the rate of the copies that lending adds around the experts.
     """
 
     round_seconds: float
@@ -81,6 +85,9 @@ class Costs:
     host: HostCosts = _NIMBLE_HOST
     stock_host: HostCosts = _STOCK_HOST
     fence_seconds: float = 10e-6
+    matmul_rate: float = 600e12
+    loan_seconds: float = 400e-6
+    loan_copy_rate: float = 1.3e12
 
     def plan_seconds(self, flows: int) -> float:
         """Return the host's time to run the planner on this number of flows."""
@@ -98,7 +105,8 @@ class Costs:
 
 
 # benchmarks/calibrate.py fits the latencies and the shares to published times. The gather's time
-# is assumed, and so is a copy at 80% of an H100's memory bandwidth.
+# is assumed. So are a copy at 80% of an H100's memory bandwidth, matrix products at 60% of its peak
+# in bf16, and lending's three exchanges and second call of the experts.
 GPU_COSTS = Costs(
     round_seconds=64e-6,
     copy_rate=1.3e12,
@@ -109,5 +117,14 @@ GPU_COSTS = Costs(
 )
 # The lowest `intra_node_rate` that is consistent with the published all-to-alls.
 SLOWEST_INTRA_NODE_RATE = 37e9
-# The testbed: eight gloo ranks that share two cores.
-CPU_COSTS = Costs(round_seconds=2e-3, copy_rate=1e9, gather_seconds=2e-3, fence_seconds=1e-3)
+# The testbed: eight gloo ranks that share two cores. A loan is charged only its time on the links,
+# so that the small models which run on CPUs can try lending.
+CPU_COSTS = Costs(
+    round_seconds=2e-3,
+    copy_rate=1e9,
+    gather_seconds=2e-3,
+    fence_seconds=1e-3,
+    matmul_rate=3e9,
+    loan_seconds=0.0,
+    loan_copy_rate=math.inf,
+)

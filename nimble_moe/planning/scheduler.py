@@ -232,7 +232,15 @@ def improve_plan(planner: Planner, direct: Plan, conditions: LinkConditions) -> 
 def warm_up() -> None:
     """Compile all that plans an all-to-all of plain bytes, or load it from numba's cache."""
     topology = Topology.load("paper")
-    config = Config(mode="exact", fp8=False, routes="planned", rounds=3, min_bytes=0, measure=False)
+    config = Config(
+        mode="exact",
+        fp8=False,
+        spare_experts=0,
+        routes="planned",
+        rounds=3,
+        min_bytes=0,
+        measure=False,
+    )
     units = np.zeros((topology.ranks,) * 2, np.int64)
     units[0, -1] = 8
     with showing_progress("the planner"):

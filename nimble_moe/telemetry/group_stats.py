@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nimble_moe.health.status import GroupHealth
+from nimble_moe.planning.loans import Loans
 from nimble_moe.telemetry.snapshot import TrafficSnapshot, downsample
 from nimble_moe.telemetry.time_budget import TimeBudget
 
@@ -32,6 +33,7 @@ class LayerLoad:
         self.num_experts = num_experts
         self._num_ranks = num_ranks
         self._recent: deque[np.ndarray] = deque(maxlen=_NUM_RECENT)
+        self._recent_loans: deque[Loans] = deque(maxlen=_NUM_RECENT)
         self._num_calls = 0
         # The skew and the call count at which it was computed. Two threads read it, so the pair
         # is replaced as a whole.
@@ -41,6 +43,27 @@ class LayerLoad:
         """Add one call's row counts, [experts]."""
         self._recent.append(rows_per_expert)
         self._num_calls += 1
+
+    def add_loans(self, loans: Loans) -> None:
+        """Add the loans of the call that was added last."""
+        self._recent_loans.append(loans)
+
+    def lending_figures(self) -> dict[str, float]:
+        """Return the means over the recent calls' loans by metric key, if there is lending."""
+        recent = self._recent_loans.copy()
+        if not recent:
+            return {}
+        return {
+            "skew/rank_with_lending": _max_over_mean(np.array([x.rows_per_rank for x in recent])),
+            "lending/loans": sum(len(each.table) for each in recent) / len(recent),
+            "lending/saved_ms": 1e3
+            * sum(x.placed_seconds - x.seconds for x in recent)
+            / len(recent),
+        }
+
+    def last_loans(self) -> Loans | None:
+        """Return the loans of the latest call, or None if there is no lending."""
+        return next(reversed(self._recent_loans.copy()), None)
 
     def recent(self) -> np.ndarray:
         """Return the row counts of the recent calls, [calls, experts]."""
@@ -113,6 +136,12 @@ class GroupStats:
         load.add(rows_per_expert)
         self.num_updates += 1
 
+    def add_loans(self, layer: str, loans: Loans) -> None:
+        """Do what `add_load` does, for a dispatch whose loans were made or only observed."""
+        self.add_load(layer, loans.rows_per_expert)
+        if layer in self._layers:
+            self._layers[layer].add_loans(loans)
+
     def add_dispatch(self, layer: str, rows_per_expert: np.ndarray) -> None:
         """Do what `add_load` does, and add the rows to `routed_rows` too."""
         self.routed_rows += int(rows_per_expert.sum())
@@ -157,18 +186,31 @@ class GroupStats:
             numbers["route/chosen"], numbers["route/chunks"] = self.route
         for route, seconds in self.route_seconds.items():
             numbers[f"route/{route.replace(' ', '_')}_ms"] = 1e3 * seconds
+        layers = self._layers.copy()
+        numbers |= _merge_lending([load.lending_figures() for load in layers.values()])
         return {
             "numbers": numbers,
-            "layers": {name: load.skew() for name, load in self._layers.copy().items()},
+            "layers": {name: load.skew() for name, load in layers.items()},
             "links": list(health.links.values()),
             "late": [health.late] if health.late else [],
         }
 
     def pictures(self) -> dict[str, Any]:
-        """Return the last snapshot's heat maps, if any, and the expert loads under "experts"."""
-        loads = {name: load.recent().sum(axis=0) for name, load in self._layers.copy().items()}
+        """Return the last snapshot's heat maps, if any, and the loads of experts and of ranks."""
+        layers = self._layers.copy()
+        loads = {name: load.recent().sum(axis=0) for name, load in layers.items()}
+        loans = {name: last for name, load in layers.items() if (last := load.last_loans())}
         heat_maps = self._last_snapshot.pictures() if self._last_snapshot else {}
-        return heat_maps | {"experts": relative_loads(loads)}
+        return heat_maps | {"experts": relative_loads(loads), "rank_loads": rank_loads(loans)}
+
+
+def _merge_lending(layers: list[dict[str, float]]) -> dict[str, float]:
+    """Return the worst layer's skew, and the sums over the layers of the other figures."""
+    layers = [figures for figures in layers if figures]
+    return {
+        key: (max if key.startswith("skew/") else sum)([figures[key] for figures in layers])
+        for key in (layers[0] if layers else ())
+    }
 
 
 def _mean_by_key(samples: deque[dict[str, float]]) -> dict[str, float]:
@@ -192,3 +234,22 @@ def relative_loads(loads: dict[str, np.ndarray]) -> dict[str, list[float]]:
         for name, load in loads.items()
         if load.any()
     }
+
+
+def rank_loads(loans_by_layer: dict[str, Loans]) -> dict[str, dict[str, list[float]]]:
+    """Return the data of the heat maps of the ranks' rows, before and after lending.
+
+    Args:
+        loans_by_layer: For each layer's name, the loans of one of its calls.
+
+    Returns:
+        Under "before" and "after", what `relative_loads` returns for ranks in place of experts.
+        It is empty if no layer had any rows.
+    """
+    after = {name: loans.rows_per_rank for name, loans in loans_by_layer.items()}
+    before = {
+        name: loans.rows_per_expert.reshape(len(after[name]), -1).sum(axis=1)
+        for name, loans in loans_by_layer.items()
+    }
+    pictures = {"before": relative_loads(before), "after": relative_loads(after)}
+    return pictures if pictures["after"] else {}

@@ -181,9 +181,13 @@ def _merge_pictures(all_pictures: list[dict[str, Any]]) -> dict[str, Any]:
         return max(map(max, pictures["after"])) if "after" in pictures else -1
 
     experts: dict[str, list[float]] = {}
+    rank_loads: dict[str, dict[str, list[float]]] = {}
     for pictures in all_pictures:
         experts |= pictures["experts"]
-    return max(all_pictures, key=busiest_link_seconds, default={}) | {"experts": experts}
+        for side, loads in pictures["rank_loads"].items():
+            rank_loads[side] = rank_loads.get(side, {}) | loads
+    slowest = max(all_pictures, key=busiest_link_seconds, default={})
+    return slowest | {"experts": experts, "rank_loads": rank_loads}
 
 
 def _busiest_link_ms(process: ProcessMetrics) -> float:

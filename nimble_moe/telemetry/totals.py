@@ -23,6 +23,7 @@ class Totals:
         peak_buffer_bytes: The size of the largest arena so far.
         planning_seconds: Host time spent on plans, schedules and index tables.
         probe_rounds: Collectives that probed links.
+        bytes_lent: Bytes of lent experts' weights, and of their gradients, that left this rank.
     """
 
     exchanges: int = 0
@@ -34,6 +35,7 @@ class Totals:
     peak_buffer_bytes: int = 0
     planning_seconds: float = 0.0
     probe_rounds: int = 0
+    bytes_lent: int = 0
 
     def add_direct_exchange(self, bytes_sent: int) -> None:
         """Count an exchange of one round, in which `bytes_sent` bytes left this rank."""

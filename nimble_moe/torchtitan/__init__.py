@@ -5,6 +5,7 @@ Users call `enable`. This module does not import torchtitan. The modules, in rea
     support      decides which of torchtitan's dispatchers and settings are refused
     hook         replaces each MoE layer's token dispatcher as the layer is parallelized
     dispatchers  torchtitan's dispatch and combine in dedup mode, in exact mode, and when observing
+    lending      the same with spare slots for hot experts
     ops          a Dispatcher's passes as custom ops, since torchtitan allows no graph break
     reporting    adds nimble-moe's metrics to torchtitan's W&B run and TensorBoard
 """

@@ -65,15 +65,12 @@ class DedupDispatcher:
         rows, weights, counts, handle = ops.dispatch(
             self._dispatcher, tokens, expert_ids, scores, self._num_local_experts
         )
-        positions = None
-        if self._pad_multiple:
-            rows, counts, positions = _pad_groups(rows, counts, self._pad_multiple)
+        rows, counts, positions = pad_groups(rows, counts, self._pad_multiple)
         return rows, counts, _Metadata(handle, weights, positions)
 
     def combine(self, rows: Tensor, metadata: Any, tokens: Tensor) -> Tensor:
         """Weight the experts' output rows, and sum them into a tensor like `tokens`. Collective."""
-        if metadata.positions is not None:
-            rows = rows.index_select(0, metadata.positions)
+        rows = without_padding(rows, metadata.positions)
         return ops.combine(metadata.handle, rows, metadata.weights, tokens.shape[0])
 
 
@@ -134,7 +131,9 @@ class ObservingDispatcher:
         return self._stock.combine(rows, metadata, tokens)
 
 
-def _pad_groups(rows: Tensor, counts: Tensor, multiple: int) -> tuple[Tensor, Tensor, Tensor]:
+def pad_groups(
+    rows: Tensor, counts: Tensor, multiple: int | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """Pad each expert's rows with zeros, in the layout of torchao's quantized grouped GEMMs.
 
     An expert with no rows gets `multiple` rows too. The total is an upper bound, so that it needs
@@ -143,11 +142,14 @@ def _pad_groups(rows: Tensor, counts: Tensor, multiple: int) -> tuple[Tensor, Te
     Args:
         rows: [R, H], grouped by expert.
         counts: int64 [local experts], the number of rows of each.
-        multiple: Each expert's number of rows is rounded up to a multiple of this.
+        multiple: Each expert's number of rows is rounded up to a multiple of this. With None,
+            nothing is padded, and there are no positions.
 
     Returns:
         The padded rows, the padded counts, and the position [R] of each row among the padded ones.
     """
+    if not multiple:
+        return rows, counts, None
     num_rows = rows.shape[0]
     padded_counts = (counts.clamp_min(1) + multiple - 1) // multiple * multiple
     padding = padded_counts - counts
@@ -155,3 +157,8 @@ def _pad_groups(rows: Tensor, counts: Tensor, multiple: int) -> tuple[Tensor, Te
     positions = torch.arange(num_rows, device=rows.device) + shifts
     total = ((num_rows + multiple - 1) // multiple + counts.shape[0]) * multiple
     return pad_rows(rows, positions, total), padded_counts, positions
+
+
+def without_padding(rows: Tensor, positions: Tensor | None) -> Tensor:
+    """Return the rows [R, H] at the positions that `pad_groups` returned."""
+    return rows if positions is None else rows.index_select(0, positions)

@@ -11,17 +11,22 @@ from typing import Any
 
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torchtitan.distributed import activation_checkpoint
+from torchtitan.distributed import activation_checkpoint, pipeline_parallel
 from torchtitan.models.common.moe import RoutedExperts
 
 from nimble_moe.config import Config
 from nimble_moe.dispatch.dispatcher import Dispatcher
+from nimble_moe.dispatch.spare_slots import parameters_per_expert
 from nimble_moe.group.layers import next_layer_name
 from nimble_moe.group.registry import context_for, transport_for
 from nimble_moe.patching import patch_attribute
-from nimble_moe.torchtitan import ops, reporting
+from nimble_moe.torchtitan import lending, ops, reporting
 from nimble_moe.torchtitan.dispatchers import DedupDispatcher, ExactDispatcher, ObservingDispatcher
-from nimble_moe.torchtitan.support import check_internals, check_supported
+from nimble_moe.torchtitan.support import (
+    check_internals,
+    check_schedule_for_lending,
+    check_supported,
+)
 
 log = logging.getLogger("nimble_moe")
 
@@ -53,7 +58,7 @@ def install(config: Config) -> None:
 
     def get_save_ops() -> set:
         """Selective checkpointing keeps our exchanges' results, as it does for all-to-alls."""
-        return stock_save_ops() | ops.FORWARD_OPS
+        return stock_save_ops() | ops.FORWARD_OPS | lending.FORWARD_OPS
 
     # By the first optimizer step, every pipeline stage has parallelized its layers.
     warn_once = cache(lambda: _warn_if_unused(config))
@@ -65,6 +70,14 @@ def install(config: Config) -> None:
         register_optimizer_step_post_hook(lambda *_: warn_once()),
     ):
         _active_patches.enter_context(patch)
+    if config.spare_experts and not config.observe:
+        stock_get_class = pipeline_parallel.get_schedule_class
+
+        def get_class(name: str) -> type:
+            return check_schedule_for_lending(stock_get_class(name))
+
+        patch = patch_attribute(pipeline_parallel, "get_schedule_class", get_class)
+        _active_patches.enter_context(patch)
 
 
 def uninstall() -> None:
@@ -75,13 +88,17 @@ def uninstall() -> None:
 def _build_dispatcher(experts: Any, group: dist.ProcessGroup, config: Config) -> Any:
     """Build one layer's token dispatcher, and print the start-up line. Collective over `group`."""
     stock = experts.token_dispatcher
-    dispatcher = Dispatcher(stock.num_experts, group, config, experts.nimble_layer_name)
+    name = experts.nimble_layer_name
+    expert_size = parameters_per_expert(experts.inner_experts, stock.num_experts)
+    dispatcher = Dispatcher(stock.num_experts, group, config, name, expert_size=expert_size)
     if _claim_start_up_line(config):
         note = "" if config.observe else f" (in place of {type(stock).__name__})"
         summary = context_for(transport_for(group), config).describe(note)
         print(f"nimble-moe: {summary}", flush=True)  # not logged, since most programs hide INFO
     if config.observe:
         return ObservingDispatcher(stock, dispatcher)
+    if config.spare_experts:
+        return lending.LendingDispatcher(stock, dispatcher, experts.inner_experts)
     dispatcher_class = DedupDispatcher if config.mode == "dedup" else ExactDispatcher
     return dispatcher_class(stock, dispatcher, stock.num_experts // group.size())
 

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from spmd_types import is_type_checking
 from torchtitan import __version__
 from torchtitan.models.common.token_dispatcher import (
@@ -27,6 +28,12 @@ _REPLACEABLE = (
     TorchAOTokenDispatcher,
     DeepEPTokenDispatcher,
     HybridEPTokenDispatcher,
+)
+_UNSPLIT_SCHEDULES = (
+    "ScheduleGPipe",
+    "Schedule1F1B",
+    "ScheduleInterleaved1F1B",
+    "ScheduleLoopedBFS",
 )
 
 
@@ -67,3 +74,22 @@ def refuse_type_checking() -> None:
             "SPMD type checking has no rules for nimble-moe's exchanges. "
             "Drop --debug.spmd_typechecking."
         )
+
+
+def refuse_compiled_lending() -> None:
+    """Raise NimbleError while Dynamo traces a layer that has spare slots."""
+    if torch.compiler.is_compiling():
+        raise NimbleError(
+            "Experts cannot be lent in a block that is compiled as one graph. Leave the model out "
+            "of --compile.components, or set spare_experts to 0."
+        )
+
+
+def check_schedule_for_lending(schedule: type) -> type:
+    """Return a pipeline's schedule class, unless it splits the backward pass in two."""
+    if schedule.__name__ not in _UNSPLIT_SCHEDULES:
+        raise NimbleError(
+            f"Experts cannot be lent under {schedule.__name__}, which may compute weight gradients "
+            "apart from the others. Use 1F1B or Interleaved1F1B, or set spare_experts to 0."
+        )
+    return schedule

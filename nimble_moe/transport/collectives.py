@@ -1,6 +1,7 @@
 """The only two collectives that nimble-moe issues: a gather and an uneven all-to-all.
 
 Both run on the group that the user gave, and every call is registered with the group's watchdog.
+So are the sends and receives that carry lent experts.
 
 An all-to-all is called an *exchange* here. It is *sparse* if many pairs of ranks have nothing for
 each other, and then runs as sends and receives (see point_to_point.py). All ranks must agree on
@@ -9,7 +10,7 @@ whether an exchange is sparse.
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, NoReturn
@@ -27,6 +28,7 @@ from nimble_moe.telemetry.timestamps import Timestamp
 from nimble_moe.transport.call_order import CallOrder
 from nimble_moe.transport.groups import WeakGroup, unwrap
 from nimble_moe.transport.point_to_point import (
+    Message,
     PeerWork,
     close_gloo_connection,
     for_all_peers,
@@ -228,10 +230,12 @@ class Transport(WeakGroup):
         send_splits: list[int],
         part: str,
         sparse: bool,
+        extra: Sequence[Message] = (),
     ) -> PostedExchange:
         """Start an exchange that overlaps whatever is launched before `wait`. This is collective.
 
         The arguments are as for `exchange`, but `sparse` is allowed only where `can_skip_peers`.
+        `extra` are further messages, which join a sparse exchange's batch, and follow a dense one.
         The caller counts the bytes, with `count_traffic`.
 
         Returns:
@@ -239,18 +243,36 @@ class Transport(WeakGroup):
         """
         group = self.group
         pending = self._register(sent, receive_splits, send_splits, part)
-        on_gloo = self.cpu_uses_gloo and sent.is_cpu
         try:
-            if sparse or on_gloo:
-                works = post_messages(group, self.rank, received, sent, pending.splits, on_gloo)
+            if sparse or (self.cpu_uses_gloo and sent.is_cpu):
+                works = post_messages(group, self.rank, received, sent, pending.splits, extra)
             else:
                 work = stock_all_to_all_single(
                     received, sent, receive_splits, send_splits, group, True
                 )
-                works = [for_all_peers(work)]
+                works = [for_all_peers(work), *self._post_alone(extra)]
         except BaseException as error:
             self._raise_failure(pending, error)
         return PostedExchange(pending, works, sent.device)
+
+    def post_messages(self, messages: Sequence[Message], part: str) -> PostedExchange:
+        """Start at least one message, outside any exchange. Only their peers must call it too.
+
+        Args:
+            messages: This rank's sends and receives. The caller counts their bytes.
+            part: Which part of `current_call` this is, for log lines and errors.
+
+        Returns:
+            The batch, to be passed to `wait`.
+        """
+        named = {message.peer for message in messages}
+        peers = [int(rank in named) for rank in range(self.size)]
+        pending = self._register(messages[0].data, peers, peers, part)
+        try:
+            works = self._post_alone(messages)
+        except BaseException as error:
+            self._raise_failure(pending, error)
+        return PostedExchange(pending, works, messages[0].data.device)
 
     def wait(self, posted: PostedExchange) -> None:
         """Wait for an exchange from `post`. On NCCL the current stream waits, on gloo the host."""
@@ -291,6 +313,13 @@ class Transport(WeakGroup):
     def bytes_moved(self) -> np.ndarray:
         """Return a copy of the byte counters, [2, size] int64: sent to each rank, then received."""
         return self._bytes.copy()
+
+    def _post_alone(self, messages: Sequence[Message]) -> list[PeerWork]:
+        """Issue messages as a batch that has no rows."""
+        if not messages:
+            return []
+        no_rows = messages[0].data[:0]
+        return post_messages(self.group, self.rank, no_rows, no_rows, ([], []), messages)
 
     def _start_on(self, group: dist.ProcessGroup) -> None:
         """Reset the state that belongs to one communicator."""

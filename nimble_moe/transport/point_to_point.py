@@ -8,19 +8,36 @@ duplex. Its all-gather is a ring, whose last hops queue behind the data of ranks
 finished. Its sends and receives have neither problem.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from itertools import compress
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 _TAG = 0x4E494D  # "NIM": keeps these messages apart from the job's other sends on the same group
+_EXTRA_TAG = _TAG + 2  # on gloo, extra messages may stay in flight while later rounds are posted
 
 # (work, splits, peer). When the work has finished, `splits[peer]` is set to 0, so that the watchdog
 # no longer names that peer. It is a plain tuple because gloo makes one for every message.
 PeerWork = tuple[dist.Work, list[int], int]
+
+
+class Message(NamedTuple):
+    """One send or receive that is not a round's rows, such as the weights of a lent expert.
+
+    Attributes:
+        data: Flat uint8, and not empty.
+        peer: The other end's rank within the group.
+        is_send: Whether `data` is sent, and not received.
+    """
+
+    data: Tensor
+    peer: int
+    is_send: bool
 
 
 def for_all_peers(work: dist.Work) -> PeerWork:
@@ -34,7 +51,7 @@ def post_messages(
     received: Tensor,
     sent: Tensor,
     splits: tuple[list[int], list[int]],
-    on_gloo: bool,
+    extra: Sequence[Message] = (),
 ) -> list[PeerWork]:
     """Issue the sends and receives of one exchange, and copy the rows that this rank keeps.
 
@@ -44,10 +61,10 @@ def post_messages(
         received: [sum(receive splits), ...], written, in the order of the senders.
         sent: [sum(send splits), ...], in the same dtype, in the order of the receivers.
         splits: The rows to receive from each rank, and the rows to send to each.
-        on_gloo: Whether each message is issued by itself. On NCCL they form one batch.
+        extra: Further messages. Two ranks must list those between them in the same order.
 
     Returns:
-        The works to wait for.
+        The works to wait for. On a CPU each message has one, and otherwise they form one batch.
     """
     receive_splits, send_splits = splits
     incoming = _split_by_peer(received, receive_splits)
@@ -56,21 +73,25 @@ def post_messages(
     own_input = outgoing.pop(rank, None)
     recv, send = group.recv, group.send
     works = []
-    if on_gloo:
+    if sent.is_cpu:
         # Receives go first, or the "ready" signal that a peer waits for would queue behind this
         # rank's data. Distant peers go first, in an order that differs on each rank, so that the
         # senders do not all meet at one NIC.
         for peer in sorted(incoming, key=rank.__xor__, reverse=True):
             works.append((recv([incoming[peer]], peer, _TAG), receive_splits, peer))
+        for data, peer, is_send in sorted(extra, key=lambda message: message.is_send):
+            works.append(for_all_peers((send if is_send else recv)([data], peer, _EXTRA_TAG)))
         for peer in sorted(outgoing, key=rank.__xor__, reverse=True):
             works.append((send([outgoing[peer]], peer, _TAG), send_splits, peer))
-    elif incoming or outgoing:
+    elif incoming or outgoing or extra:
         # What `dist.batch_isend_irecv` does, without building a P2POp for each message.
         group._start_coalescing(sent.device)
         for peer, message in incoming.items():
             recv([message], peer, _TAG)
         for peer, message in outgoing.items():
             send([message], peer, _TAG)
+        for data, peer, is_send in extra:
+            (send if is_send else recv)([data], peer, _EXTRA_TAG)
         if (work := group._end_coalescing(sent.device)) is not None:
             works.append(for_all_peers(work))
     if own_output is not None and own_input is not None:

@@ -1,7 +1,7 @@
 """Builds the W&B workspace that `nimble-moe dashboard` saves.
 
-Each section answers one question about a run. Panels use only metrics that every run logs, so the
-same workspace fits any model and any cluster.
+Each section answers one question about a run. No panel names a layer or a link, so the same
+workspace fits any model and any cluster.
 """
 
 from typing import Any
@@ -38,6 +38,12 @@ _SECTIONS: dict[str, dict[str, list[str]]] = {
         "Links by node and rail": ["pictures/links"],
         "Traffic": ["pictures/traffic"],
         "Expert load by layer": ["pictures/experts"],
+    },
+    "What does lending do?": {
+        "Busiest rank over the mean, before and after": ["skew/rank", "skew/rank_with_lending"],
+        "Rank load by layer, before and after": ["pictures/ranks"],
+        "Loans of all layers": ["lending/loans"],
+        "Predicted saving of all layers (ms)": ["lending/saved_ms"],
     },
     "Is anything broken?": {
         "Slow links and late ranks": ["health/slow_links", "health/late_ranks"],

@@ -1,4 +1,4 @@
-"""Draws heat maps of a group's traffic, its links and its experts' loads.
+"""Draws heat maps of a group's traffic, its links, and the loads of its experts and ranks.
 
 The input is plain JSON, so the same code draws live data and saved results. Figures are built
 without pyplot, which leaves the user's own figures and backend alone.
@@ -33,9 +33,10 @@ def draw(data: dict[str, Any]) -> dict[str, Figure]:
             "before" and "after": [nodes, columns], the seconds for which the busiest link of each
             is in use, on the stock path and with nimble-moe.
             "experts": for each layer's name, every expert's load relative to the mean.
+            "rank_loads": under "before" and "after" lending, the same for every rank's load.
 
     Returns:
-        Up to three figures, under the keys "traffic", "links" and "experts".
+        Up to four figures, under the keys "traffic", "links", "experts" and "ranks".
     """
     figures = {}
     if data.get("traffic"):
@@ -44,6 +45,8 @@ def draw(data: dict[str, Any]) -> dict[str, Figure]:
         figures["links"] = _draw_links(data)
     if data.get("experts"):
         figures["experts"] = _draw_experts(data["experts"])
+    if data.get("rank_loads"):
+        figures["ranks"] = _draw_ranks(data["rank_loads"])
     return figures
 
 
@@ -103,19 +106,39 @@ def _write_percent_in_cells(axes: Axes, percent: np.ndarray) -> None:
 
 def _draw_experts(loads_by_layer: dict[str, list[float]]) -> Figure:
     """Draw one row of expert loads for each layer. Layers may differ in their number of experts."""
+    figure = new_figure(9, 1.8 + min(len(loads_by_layer), 16) / 6)
+    axes = figure.subplots()
+    image = _draw_loads(axes, loads_by_layer, _scale_end(loads_by_layer))
+    axes.set(title="Expert load", xlabel="expert")
+    figure.colorbar(image, label="times the mean")
+    return figure
+
+
+def _draw_ranks(loads: dict[str, dict[str, list[float]]]) -> Figure:
+    """Draw each layer's row of rank loads, before and after lending, on one scale."""
+    figure = new_figure(9, 1.8 + min(len(loads["after"]), 16) / 6)
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, side in zip(panels, ("before", "after"), strict=True):
+        image = _draw_loads(axes, loads[side], _scale_end(loads["before"]))
+        busiest = max(map(max, loads[side].values()))
+        axes.set(title=f"Rank load {side} lending: up to {busiest:.2f}", xlabel="rank")
+    figure.colorbar(image, ax=panels, label="times the mean")
+    return figure
+
+
+def _scale_end(loads_by_layer: dict[str, list[float]]) -> float:
+    return max(2, *map(max, loads_by_layer.values()))
+
+
+def _draw_loads(axes: Axes, loads_by_layer: dict[str, list[float]], scale_end: float) -> AxesImage:
     layers = sorted(loads_by_layer, key=_natural_sort_key)
     rows = [loads_by_layer[layer] for layer in layers]
     cells = np.full((len(rows), max(map(len, rows))), np.nan)
     for i, row in enumerate(rows):
         cells[i, : len(row)] = row
-    figure = new_figure(9, 1.8 + min(len(layers), 16) / 6)
-    axes = figure.subplots()
-    scale_end = max(np.nanmax(cells), 2)
     image = _heat_map(axes, cells, cells.shape, cmap="Purples", vmin=0, vmax=scale_end)
-    axes.set(title="Expert load", xlabel="expert")
     _label_ticks(axes.set_yticks, [layer[-_MAX_LAYER_NAME_LENGTH:] for layer in layers])
-    figure.colorbar(image, label="times the mean")
-    return figure
+    return image
 
 
 def _heat_map(

@@ -55,7 +55,7 @@ def accesses(gpus):
         spans[-1][0].update((each, STAMP) for each in windows)
         return records
 
-    def logging_rounds(handle, rows, launch, reverse):
+    def logging_rounds(handle, rows, launch, reverse, extra):
         def logging_launch(step):
             launch(step)
             items = handle.row_map.slots[step.first_item :][: step.items].numpy()
@@ -64,7 +64,7 @@ def accesses(gpus):
             arena_slots = slots[(slots >= 0) & (slots & TO_EXPERT == 0)]
             touch((arena_slots >> 2).tolist(), rows.wire, not reverse)
 
-        return issue_rounds(handle, rows, logging_launch, reverse)
+        return issue_rounds(handle, rows, logging_launch, reverse, extra)
 
     def logging_step(handle, launch, step, position, wire, reverse):
         run_step(handle, launch, step, position, wire, reverse)

@@ -231,8 +231,8 @@ def order_of_work(relay_memory):
     def logged(name, call):
         return lambda *args: (events.append(name), call(*args))[1]
 
-    def rounds(self, rows, launch, reverse, issue_rounds=handle.DispatchHandle._issue_rounds):
-        return issue_rounds(self, rows, logged("kernel", launch), reverse)
+    def rounds(self, rows, launch, *more, issue_rounds=handle.DispatchHandle._issue_rounds):
+        return issue_rounds(self, rows, logged("kernel", launch), *more)
 
     with pinned(RAILS, 2) as settings, patch.object(TokenTraffic, "min_chunks", lambda *_: 1):
         config = Config(topology=topology_file(2, 2), relay_memory=relay_memory, **settings)

@@ -95,6 +95,25 @@ def counts(tested, device):
             assert_same_bits(got, want)
 
 
+def lending(tested, device):
+    """mark_tokens and reassign_choices."""
+    for tokens, top_k, experts, words in (
+        (0, 2, 4, 1),
+        (1, 1, 4, 2),
+        (70, 3, 36, 3),
+        (70, 8, 8, 2),
+    ):
+        ids = torch.randint(-1, experts, (tokens, top_k), device=device)
+        with_bad_ids = 2 * ids
+        want = TORCH.mark_tokens(with_bad_ids, experts, words)
+        assert_same_bits(tested.mark_tokens(with_bad_ids, experts, words), want)
+        ranges = [[0, 0, tokens // 3, 5], [0, tokens // 3, tokens, 8], [3, 1, tokens // 2, 2]]
+        arguments = ids, torch.tensor(ranges, dtype=torch.int32, device=device), 2, 1
+        want = TORCH.reassign_choices(*arguments)
+        assert_same_bits(tested.reassign_choices(*arguments), want)
+        assert torch.equal(want < 0, ids < 0) and torch.isin(want[ids == 0], ids.new([5, 8])).all()
+
+
 def dispatch_in_one_process(kernels, device, mode, route, ids):
     """Run a forward dispatch for all ranks of 2 x 2 GPUs, with plain copies for the collectives.
 
@@ -292,6 +311,7 @@ CASES = (
     scatter_rows_as_fp8,
     reduce_rows,
     weight_grads,
+    lending,
     offsets_past_32_bits,
 )
 

@@ -1,4 +1,7 @@
-"""CPU stand-ins for what needs a GPU: CUDA graphs and DeepEP. Megatron's code around them runs."""
+"""CPU stand-ins for what needs a GPU: CUDA graphs, DeepEP and Transformer Engine's grouped GEMM.
+
+Megatron's code around them runs.
+"""
 
 import os
 import sys
@@ -136,3 +139,43 @@ def fake_deepep():
 
     token_dispatcher.fused_dispatch, token_dispatcher.fused_combine = dispatch, combine
     token_dispatcher.set_deepep_num_sms = lambda count: None
+
+
+class _FusedWeightGradient(torch.autograd.Function):
+    """A linear layer's backward pass under gradient_accumulation_fusion, in Transformer Engine."""
+
+    @staticmethod
+    def forward(ctx, rows, weight, overwrites):
+        ctx.save_for_backward(rows)
+        ctx.weight, ctx.overwrites = weight, overwrites
+        return rows @ weight.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        weight = ctx.weight
+        if ctx.overwrites:
+            weight.main_grad.zero_()
+        weight.main_grad += grad.T @ ctx.saved_tensors[0]
+        weight.grad_added_to_main_grad = True
+        return grad @ weight, torch.full_like(weight, torch.nan), None  # DDP must ignore it
+
+
+class GroupedLinear(torch.nn.Module):
+    """TEGroupedLinear's parameters and results. A first micro-batch overwrites `main_grad`."""
+
+    def __init__(self, num_gemms, inputs, outputs, *, bias, skip_bias_add, **_):
+        super().__init__()
+        self.te_return_bias, self.is_first_microbatch = skip_bias_add and bias, True
+        for i in range(num_gemms):
+            for kind, shape in (("weight", (outputs, inputs)), ("bias", (outputs,)))[: 1 + bias]:
+                self.register_parameter(f"{kind}{i}", torch.nn.Parameter(torch.randn(shape) / 3))
+                getattr(self, f"{kind}{i}").allreduce = False
+
+    def forward(self, rows, counts):
+        biases, outputs = [getattr(self, f"bias{i}", None) for i in range(len(counts))], []
+        for i, (part, bias) in enumerate(zip(rows.split(counts), biases, strict=True)):
+            weight = getattr(self, f"weight{i}")
+            output = _FusedWeightGradient.apply(part, weight, self.is_first_microbatch)
+            outputs.append(output if bias is None or self.te_return_bias else output + bias)
+        self.is_first_microbatch = False
+        return torch.cat(outputs), biases if self.te_return_bias else None

@@ -33,14 +33,14 @@ def count_on_each_route(topology):
     found, transport, counted = {}, transport_for(None), Counter()
     issue_rounds = DispatchHandle._issue_rounds
 
-    def rounds(handle, rows, launch, reverse):
+    def rounds(handle, rows, launch, *more):
         def counting(step):
             launch(step)
             slots = handle.row_map.slots[step.first_item :][: step.items, :-1]
             counted.update(launches=1, touched=step.items + int((slots >= 0).sum()))
 
         counted.update(launches=2 * (rows.windows is not None and rows.windows.stamps is not None))
-        return issue_rounds(handle, rows, counting, reverse)
+        return issue_rounds(handle, rows, counting, *more)
 
     def count(call, *arguments):
         counted.clear()

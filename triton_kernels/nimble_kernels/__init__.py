@@ -21,6 +21,8 @@ routing_weights  part of both row kernels: carries the routing weights inside th
 tags             part of both row kernels: turns rows of the wrong pass into NaN
 windows          part of both row kernels: reads and writes rows in a local peer's memory
 weight_grads     kernel: the backward pass of multiplying rows by their routing weights
+mark_tokens      kernel: writes a bitmap of each expert's tokens, if experts may be lent
+reassign_choices kernel: sends some of a lent expert's tokens to its borrowers
 copy_segments    kernel: copies byte ranges for the drop-in all-to-all
 backend          chooses between the Triton kernels, the numba ones and the references
 warmup           compiles the kernels before the first exchange

@@ -30,9 +30,12 @@ from nimble_kernels.copy_segments import (
 from nimble_kernels.count_routes import count_routes, count_routes_reference
 from nimble_kernels.host import copy_segments as host_copy
 from nimble_kernels.host import counts as host_counts
+from nimble_kernels.host import lending as host_lending
 from nimble_kernels.host import reduce_rows as host_reduce
 from nimble_kernels.host import scatter_rows as host_scatter
+from nimble_kernels.mark_tokens import mark_tokens, mark_tokens_reference
 from nimble_kernels.pack_counts import pack_counts, pack_counts_reference
+from nimble_kernels.reassign_choices import reassign_choices, reassign_choices_reference
 from nimble_kernels.reduce_rows import reduce_rows, reduce_rows_reference
 from nimble_kernels.row_map import Launch
 from nimble_kernels.scatter_rows import scatter_rows, scatter_rows_reference
@@ -42,7 +45,7 @@ log = logging.getLogger("nimble_moe")
 
 
 class Kernels(NamedTuple):
-    """One implementation of all six operations: `TRITON`, `HOST` (numba) or `TORCH`.
+    """One implementation of all operations: `TRITON`, `HOST` (numba) or `TORCH`.
 
     Each operation's arguments are documented at its launcher, in the module of the same name.
 
@@ -53,6 +56,8 @@ class Kernels(NamedTuple):
         scatter_rows: Prepares the launches that copy rows towards the experts.
         reduce_rows: Prepares the launches that sum rows back into tokens.
         weight_grads: Computes the backward pass of weighting rows.
+        mark_tokens: Writes a bitmap of each expert's tokens, if experts may be lent.
+        reassign_choices: Gives the choices that a loan takes the id of its spare slot.
     """
 
     copy_segments: Callable[..., None]
@@ -61,9 +66,20 @@ class Kernels(NamedTuple):
     scatter_rows: Callable[..., Launch]
     reduce_rows: Callable[..., Launch]
     weight_grads: Callable[..., Tensor]
+    mark_tokens: Callable[..., Tensor] = mark_tokens_reference
+    reassign_choices: Callable[..., Tensor] = reassign_choices_reference
 
 
-TRITON = Kernels(copy_segments, count_routes, pack_counts, scatter_rows, reduce_rows, weight_grads)
+TRITON = Kernels(
+    copy_segments,
+    count_routes,
+    pack_counts,
+    scatter_rows,
+    reduce_rows,
+    weight_grads,
+    mark_tokens,
+    reassign_choices,
+)
 TORCH = Kernels(
     copy_segments_reference,
     count_routes_reference,
@@ -71,6 +87,8 @@ TORCH = Kernels(
     scatter_rows_reference,
     reduce_rows_reference,
     weight_grads_reference,
+    mark_tokens_reference,
+    reassign_choices_reference,
 )
 HOST = Kernels(
     host_copy.copy_segments,
@@ -79,6 +97,8 @@ HOST = Kernels(
     host_scatter.scatter_rows,
     host_reduce.reduce_rows,
     weight_grads_reference,  # it adds dot products in torch's order, which gives stock's bits
+    host_lending.mark_tokens,
+    host_lending.reassign_choices,
 )
 
 

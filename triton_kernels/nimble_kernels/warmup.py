@@ -97,6 +97,8 @@ def warm_host_kernels() -> None:
     for dtype in (torch.float32, torch.bfloat16):
         tokens = torch.zeros(1, 2, dtype=dtype)
         warm_row_kernels(HOST, slot_inputs, tokens, torch.zeros(1, 2), dedup=True, fp8=False)
+    HOST.mark_tokens(expert_ids, 1, 1)
+    HOST.reassign_choices(expert_ids, zeros(1, 4), 1, 1)
     data = torch.zeros(2, dtype=torch.uint8)
     one_byte = np.array([(0, 0, 0, 0, 1, 1)], BYTE_SEGMENT)
     HOST.copy_segments(data, data, data, ByteSegments(one_byte, 1, data.device), 0)

@@ -103,6 +103,8 @@ _KERNELS = Kernels(
     scatter_rows=partial(_row_kernel, HOST.scatter_rows),
     reduce_rows=lambda rows, row_map, scales: _row_kernel(HOST.reduce_rows, rows, row_map, scales),
     weight_grads=partial(_allocating_kernel, "weight_grads", changed=1),
+    mark_tokens=partial(_allocating_kernel, "mark_tokens"),
+    reassign_choices=partial(_allocating_kernel, "reassign_choices"),
 )
 
 

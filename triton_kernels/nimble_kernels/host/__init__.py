@@ -7,6 +7,7 @@ take next to no time. Rare cases, such as fp8 or a wrong tag, fall back to the r
 Each module mirrors the Triton module of the same name, which documents the arguments:
 
 counts           count_routes and pack_counts
+lending          mark_tokens and reassign_choices
 scatter_rows     copies each item to its slots
 reduce_rows      sums each item's slots
 fill_slots       fills the slots in a forward dispatch
