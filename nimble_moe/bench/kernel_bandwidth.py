@@ -16,6 +16,7 @@ from torch import Tensor
 from nimble_kernels import TORCH, TRITON, Kernels
 from nimble_kernels.copy_segments import BYTE_SEGMENT, ByteSegments
 from nimble_kernels.fp8 import fp8_row_bytes
+from nimble_kernels.mark_tokens import WORD_BITS
 from nimble_kernels.row_map import NEW_SUM, TO_EXPERT, ItemRange, PassTensors, RowMap, wire_format
 from nimble_kernels.views import as_bytes
 from nimble_moe.config import Config
@@ -129,6 +130,14 @@ def routing_calls(device: torch.device, num_tokens: int, num_experts: int) -> It
     )
     yield KernelCall(
         "+ pack_counts", 0, lambda kernels: counter.count(kernels, ids, [0] * HEADER_LENGTH, False)
+    )
+    num_words = -(-num_tokens // WORD_BITS)
+    yield KernelCall(
+        "mark_tokens", 0, lambda kernels: kernels.mark_tokens(ids, num_experts, num_words)
+    )
+    ranges = ids.new_tensor([[0, 0, num_tokens, 1]] * planner.fabric.size, dtype=torch.int32)
+    yield KernelCall(
+        "reassign_choices", 0, lambda kernels: kernels.reassign_choices(ids, ranges, 1, 1)
     )
 
 

@@ -24,9 +24,10 @@ from nimble_moe.planning.route_names import ONE_HOP, RAILS, ROUTES, WINDOWS
 from nimble_moe.telemetry import recorder
 from nimble_moe.transport.streams import CommEvent
 from nimble_moe.workloads.recording import read_recording
-from nimble_moe.workloads.routing import balanced
+from nimble_moe.workloads.routing import balanced, skewed
 from tests.cuda import cuda_model
 from tests.dispatch.test_routes import pinned
+from tests.support import lending
 from tests.support.oracle import Batch, make_batches
 from tests.support.ranks import topology_file
 
@@ -281,6 +282,29 @@ def measuring_the_gain():
         assert figures["measured/stock_ms"] > 0 < figures["measured/nimble_ms"]
 
 
+def lending_experts():
+    """Two layers of temporary weights. The first one's are freed, and come again in a round."""
+    ids = skewed(0, [40] * RANKS, np.array([9, 3, 1, 1, 1, 1, 3, 9.0]), 2).expert_ids
+    batches = make_batches(0, ids, HIDDEN, torch.float64, torch.float64)
+    experts, rank = lending.make_experts(EXPERTS, HIDDEN), dist.get_rank()
+    batch = Batch(*(each.cuda() for each in batches[rank]))
+    for route in (ONE_HOP, RAILS, WINDOWS):
+        with pinned(route, 2) as settings, no_wait_in_destructors():
+            config = config_for(spare_experts=1, **settings, **lending.FREE_WEIGHTS)
+            dispatcher, lent = Dispatcher(EXPERTS, config=config), growth_of("bytes_lent")
+            own = lending.own_part([each.cuda() for each in experts])
+            for syncs in (3, 2):  # one for each dispatch, and at first one to compare the borrows
+                tokens, weights = inputs = lending.leaves(batch)
+                with cuda_model.host_syncs(allowed=syncs):
+                    for layer in (lending.overlapping_layer, lending.concatenating_layer):
+                        casts = [each * 1 for each in own]
+                        tokens, _ = layer(dispatcher, tokens, batch.expert_ids, weights, casts)
+                    got = [tokens, *torch.autograd.grad(tokens, [*inputs, *own], batch.grad)]
+        want = lending.oracle(batches, experts, rank, depth=2)
+        torch.testing.assert_close([each.cpu() for each in got], want)
+        assert lent() > 0
+
+
 CASES = (
     every_route,
     other_settings,
@@ -294,4 +318,5 @@ CASES = (
     timings_still_pending_in_observed_calls,
     recording_and_observing,
     measuring_the_gain,
+    lending_experts,
 )

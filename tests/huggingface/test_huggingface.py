@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import wandb
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GptOssConfig
 from transformers.distributed import DistributedConfig, expert_parallel
 
 import nimble_moe
@@ -19,6 +19,7 @@ import nimble_moe.huggingface
 from huggingface_train import save_small_qwen
 from nimble_moe import Config, NimbleError
 from nimble_moe.group import registry
+from tests.support.lending import lending_config
 from tests.support.ranks import run_ranks, topology_file
 from tests.wandb.wandb_files import offline, read_run
 
@@ -118,6 +119,42 @@ def check_modes(folder, path, change=None, length=15, tolerance=1e-5, observe=Fa
     return want
 
 
+def freeze_experts(model):
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".experts." not in name)
+
+
+def lending(qwen, gpt_oss):
+    for folder, change, options, layout in (
+        (qwen, None, {"experts_implementation": "eager"}, {"ep_size": 2}),
+        (qwen, recompute, {}, {"fsdp_size": 2, "tp_size": 2}),
+        (qwen, freeze_experts, {}, {}),
+        (gpt_oss, None, {}, {}),  # its experts have biases
+    ):
+        results, lent = [], torch.tensor(-nimble_moe.metrics()["nimble/bytes_lent"])
+        for config in (None, lending_config(1, 4, spare_experts=2)):
+            model = load(folder, config, options, **layout)
+            if change:
+                change(model)
+            results.append(train(model, 1))
+        assert_close(*results)
+        dist.all_reduce(lent.add_(nimble_moe.metrics()["nimble/bytes_lent"]))
+        assert lent > 0, (folder, change)
+
+
+def test_lending_with_biased_and_frozen_experts_and_recompute(tmp_path):
+    save_small_qwen(tmp_path / "qwen", 32, experts=8, top_k=2)
+    sizes = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 2}
+    config = GptOssConfig(num_local_experts=8, num_experts_per_tok=2, **sizes, **heads)
+    model = AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.data.normal_(std=0.1)
+    model.save_pretrained(tmp_path / "gpt-oss")
+    run_ranks(4, lending, tmp_path / "qwen", tmp_path / "gpt-oss")
+
+
 def layouts(folder, path):
     check_modes(folder, path, recompute, observe=True, fsdp_size=2, tp_size=2)
     check_modes(folder, path, train_only_the_routers, ep_size=2, ep_implementation="all_to_all")
@@ -140,13 +177,15 @@ def test_every_mode_equals_stock(tmp_path):
 
 def compiled(folder, path):
     want = train(load(folder))
-    for mode in "dedup", "exact":
-        model = load(folder, Config(topology=path, mode=mode))
+    modes = [Config(topology=path, mode=mode) for mode in ("dedup", "exact")]
+    for config in (*modes, lending_config(1, 2, spare_experts=1)):
+        model = load(folder, config)
         for layer in model.model.layers:
             layer.compile(backend="aot_eager")
         before = nimble_moe.metrics()["nimble/exchanges"]
         assert_close(train(model), want)
         assert nimble_moe.metrics()["nimble/exchanges"] - before == 2 * 2 * 4
+    assert nimble_moe.metrics()["nimble/bytes_lent"] > 0
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
 
 

@@ -23,6 +23,7 @@ from nimble_moe.group import context
 from nimble_moe.workloads.routing import granite
 from tests.kernels import kernel_cases
 from tests.support.commands import run
+from tests.support.lending import FREE_WEIGHTS
 from tests.support.oracle import make_batches, make_gains, run_layer
 from tests.support.ranks import run_ranks, topology_file
 
@@ -61,6 +62,9 @@ def compiled_for(architecture):
     compiled = compile_only(architecture)
     for fp8 in (False, True):
         warm(Dispatcher(256, config=Config(fp8=fp8)), hidden=7168, top_k=8, windows=True)
+    ids = torch.zeros(1, 8, dtype=torch.int64)
+    TRITON.mark_tokens(ids, 256, 1)
+    TRITON.reassign_choices(ids, torch.zeros(1, 4, dtype=torch.int32), 4, 1)
     kernels = [kernel for kernel in compiled.values() if kernel.asm["cubin"]]
     assert not any(map(stack_bytes, kernels))
     # The window variants of the kernels must have as many 128-bit accesses as the plain ones.
@@ -105,7 +109,7 @@ def test_every_kernel_compiles_with_wide_access_and_no_spills_or_atomics(archite
 
 def spills(top_k):
     compiled = compile_only(90)
-    warm(Dispatcher(512), hidden=4096, top_k=top_k)
+    warm(Dispatcher(512, spare_experts=1), hidden=4096, top_k=top_k)
     return [(kernel.name.lstrip("_"), stack_bytes(kernel)) for kernel in compiled.values()]
 
 
@@ -138,8 +142,9 @@ def changing_sizes():
 
     compiled, rank = compile_only(90), dist.get_rank()
     context.choose_kernels = lambda *_: Kernels(*map(both, TRITON, TORCH))
-    config = Config(topology=topology_file(2, 2), min_bytes=0, fp8=True)
-    dispatcher, gains = Dispatcher(32, config=config), make_gains(32, 64, torch.bfloat16)
+    config = Config(topology=topology_file(2, 2), min_bytes=0, fp8=True, **FREE_WEIGHTS)
+    dispatcher = Dispatcher(32, config=config, spare_experts=1)
+    gains = make_gains(36, 64, torch.bfloat16)  # for the spare slots too
     for turn in range(4):  # the first rank fills the cache for the others
         if turn == rank:
             warm(dispatcher, hidden=64, top_k=8)

@@ -11,8 +11,9 @@ import nimble_moe
 from nimble_kernels import TRITON
 from nimble_moe import Config, Dispatcher, StaticDispatcher
 from nimble_moe.group.registry import context_for, transport_for
-from nimble_moe.workloads.routing import balanced
+from nimble_moe.workloads.routing import balanced, skewed
 from nimble_moe.workloads.traffic import hotspot
+from tests.support import lending
 from tests.support.oracle import Batch, expected_rows, make_batches, make_gains, oracle, run_layer
 from tests.support.ranks import assert_same_bits, topology_file
 
@@ -44,6 +45,27 @@ def expert_layer(config, device, scale):
     else:
         assert_same_bits(routed.tokens.cpu(), rows)
         torch.testing.assert_close(got, oracle(batches, gains, rank, size), rtol=1e-3, atol=1e-3)
+
+
+def lending_layers(config, device, scale):
+    """Two layers, so that the first one's borrowed weights are freed and come again."""
+    size, rank = dist.get_world_size(), dist.get_rank()
+    counts, popularity = np.resize([16, 2, 0, 3], size) * scale, np.resize([9.0, 1], size)
+    batches = make_batches(0, skewed(0, counts, popularity, 2).expert_ids, 6, torch.float32)
+    experts = [each / 3 for each in lending.make_experts(size, 6, torch.float32)]
+    dispatcher, batch = (
+        Dispatcher(size, config=config),
+        Batch(*(x.to(device) for x in batches[rank])),
+    )
+    own = lending.own_part([each.to(device) for each in experts])
+    tokens, weights = inputs = lending.leaves(batch)
+    lent = nimble_moe.metrics()["nimble/bytes_lent"]
+    for _ in range(2):
+        tokens, _ = lending.overlapping_layer(dispatcher, tokens, batch.expert_ids, weights, own)
+    got = [tokens, *torch.autograd.grad(tokens, [*inputs, *own], batch.grad)]
+    want = lending.oracle(batches, experts, rank, depth=2)
+    torch.testing.assert_close([each.cpu().double() for each in got], want, rtol=1e-3, atol=1e-3)
+    assert size < 4 or nimble_moe.metrics()["nimble/bytes_lent"] > lent
 
 
 def static_layer(device, scale):
@@ -86,6 +108,7 @@ CASES = (
     (expert_layer, {"mode": "exact"}),
     (expert_layer, {"mode": "dedup"}),
     (expert_layer, {"mode": "dedup", "fp8": True}),
+    (lending_layers, {"spare_experts": 1} | lending.FREE_WEIGHTS),
 )
 WINDOW_CASES = (
     (expert_layer, {"nvlink": "window"}),

@@ -76,7 +76,8 @@ def oracle(batches, experts, rank, depth=1):
     """In fp64: one rank's output, and the gradients of its tokens, weights and experts."""
     experts, results = [each.double().clone().requires_grad_() for each in experts], []
     for batch in batches:
-        output, weights = inputs = leaves(batch._replace(tokens=batch.tokens.double()))
+        wide = batch._replace(tokens=batch.tokens.double(), weights=batch.weights.double())
+        output, weights = inputs = leaves(wide)
         for _ in range(depth):
             output = plain_layer(output, batch.expert_ids, weights, experts)
         output.backward(batch.grad.double())

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 import nimble_moe.torchtitan
 from nimble_moe import Config, NimbleError
+from tests.support.lending import lending_config
 from tests.support.ranks import run_ranks, topology_file
 from tests.wandb.wandb_files import offline, read_run
 
@@ -78,6 +79,40 @@ def test_it_trains_as_stock_does_and_logs_beside_the_loss(tmp_path, capsys):
     rows, _ = read_run(tmp_path)
     assert [row["_step"] for row in rows] == [1, 2, 3]
     assert all("loss_metrics/global_avg_loss" in row and "nimble/groups" in row for row in rows)
+
+
+def lending():
+    from torchtitan.distributed.activation_checkpoint import FullAC
+    from torchtitan.models.common.token_dispatcher import TorchAOTokenDispatcher
+
+    from tests.torchtitan.titan_cases import (
+        assert_close,
+        assert_same,
+        job_config,
+        train,
+        with_dispatchers,
+    )
+
+    config = lending_config(1, 2, spare_experts=2)
+    stock = train(job_config(), crowded=True)  # rank 1 has rows only in its spare slots
+    selective = train(job_config(), config, crowded=True)
+    assert_close(selective, stock)
+    assert selective.exchanges == 3 * 2 * 4 and nimble_moe.metrics()["nimble/bytes_lent"] > 0
+    for policy in (None, FullAC.Config()):
+        assert_same(train(job_config(activation_checkpoint=policy), config, True), selective)
+    padded = with_dispatchers(job_config(), TorchAOTokenDispatcher, pad_multiple=16)
+    assert_close(train(padded, config, crowded=True), stock)
+
+    zero_bubble = {"pipeline_parallel_schedule": "ZBVZeroBubble", "pipeline_parallel_degree": 2}
+    with pytest.raises(NimbleError, match="cannot be lent under ScheduleZBVZeroBubble"):
+        train(job_config(parallelism=zero_bubble | {"expert_parallel_degree": 1}), config)
+    with pytest.raises(Exception, match="Leave the model out of --compile"):
+        train(job_config(compile={"enable": True, "backend": "eager"}), config)
+
+
+@needs_titan
+def test_lending_trains_as_stock_does_under_each_checkpoint_policy():
+    run_ranks(2, lending)
 
 
 def no_effect():

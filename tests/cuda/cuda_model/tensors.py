@@ -86,11 +86,16 @@ def _converting(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _resize(storage: UntypedStorage, size: int) -> UntypedStorage:
-    """Megatron frees memory in this way, however many tensors still refer to it."""
-    if size == 0 and hasattr(storage, "block"):
+    """Megatron and lending free memory in this way, however many tensors still refer to it."""
+    if hasattr(storage, "block"):
         storage.block.free()
         storage.block.span = 0, 0
-    return torch._C.StorageBase.resize_(storage, size)
+    torch._C.StorageBase.resize_(storage, size)
+    if size and hasattr(storage, "block"):
+        with unchecked():
+            whole = torch.empty(0, dtype=torch.uint8).set_(storage)
+        memory.allocate(whole)
+    return storage
 
 
 def install() -> None:
