@@ -10,7 +10,7 @@ The work of a GPU is left out. nimble-moe runs its Triton launchers, and is char
 launch that they request. Stock gets the full counts but only a few tokens, since its host time does
 not depend on their number. Neither pays for the backend's side of a collective, so collectives are
 counted instead. nimble-moe is timed on the cost model's route: in one chunk, in four chunks, and in
-as many as the model picks.
+as many as the model picks. "lending" is one chunk with a spare slot, whether or not it is filled.
 """
 
 import argparse
@@ -40,6 +40,7 @@ from megatron_on_cpu import pretend_cpu_is_cuda
 from megatron_train import small_config
 from nimble_kernels import HOST, TRITON
 from nimble_moe.dispatch.counts import TokenCounter
+from nimble_moe.dispatch.lending_counts import LendingCounter
 from nimble_moe.group import context
 from nimble_moe.group.metadata_exchange import HEADER_LENGTH
 from nimble_moe.planning import token_planner
@@ -52,6 +53,7 @@ from nimble_moe.workloads.routing import Routing, skewed, zipf
 TOKENS = 4096
 HIDDEN = 7168
 TOP_K = 8
+EXPERT_SIZE = 3 * HIDDEN * 2048
 RANK = 1  # the rank that this process acts as
 TRITON_LAUNCH_SECONDS = 10e-6
 COUNTED = "launches", "collectives", "counts"  # "counts" are the numbers in the count gather
@@ -147,9 +149,14 @@ def fake_job(num_ranks: int) -> Iterator[None]:
 class MockPeers:
     """Supplies the records that the other ranks would send in the count gather."""
 
-    def __init__(self, planner: token_planner.TokenPlanner, num_experts: int) -> None:
+    def __init__(
+        self, planner: token_planner.TokenPlanner, num_experts: int, spare: int = 0
+    ) -> None:
         ranks = range(planner.fabric.size)
-        self._counters = [TokenCounter(planner, rank, num_experts, CPU) for rank in ranks]
+        make_counter = partial(LendingCounter, spare_experts=spare) if spare else TokenCounter
+        self._counters = [make_counter(planner, rank, num_experts, CPU) for rank in ranks]
+        for counter in self._counters if spare else ():
+            counter._resize_bitmaps(TOKENS // 32)
         # Both are keyed by whether a call gathers all counts.
         self._records: dict[bool, np.ndarray] = {}
         self._header_indices = {
@@ -180,9 +187,12 @@ class MockPeers:
 class NimbleRunner:
     """Runs nimble-moe's Dispatcher in `chunks` chunks, or in as many as it picks if that is 0."""
 
-    def __init__(self, meter: Meter, num_ranks: int, num_experts: int, chunks: int) -> None:
+    def __init__(
+        self, meter: Meter, num_ranks: int, num_experts: int, chunks: int, spare: int = 0
+    ) -> None:
         self.meter = meter
         self._chunks = chunks
+        self.spare = spare
         # Each runner has another relay_memory, and so gets a group context of its own. The route
         # tuner is off, because the times of mocks say nothing about routes.
         config = nimble_moe.Config(
@@ -191,8 +201,12 @@ class NimbleRunner:
             relay_memory=(512 << 20) * (1 + 100 * chunks),
         )
         with patched((context, "CPU_COSTS", GPU_COSTS)):
-            self.dispatcher = dispatcher = nimble_moe.Dispatcher(num_experts, config=config)
+            self.dispatcher = dispatcher = nimble_moe.Dispatcher(
+                num_experts, config=config, spare_experts=spare, expert_size=EXPERT_SIZE
+            )
             self.dispatch_context = dispatcher._dispatch_context(dispatcher._context, torch.ones(1))
+        if spare:
+            self.dispatch_context.counter._resize_bitmaps(TOKENS // 32)
 
     def mock_device(self, peers: MockPeers) -> AbstractContextManager:
         """Return a context in which the collectives and the Triton launches are mocks."""
@@ -240,6 +254,8 @@ class NimbleRunner:
         return self.dispatcher.combine(routed.tokens, routed)
 
     def __str__(self) -> str:
+        if self.spare:
+            return f"lending, {nimble_moe.metrics()['nimble/lending/loans']:.0f} loans"
         route, chunks = self.dispatcher._context.stats.route
         return str(token_planner.Candidate(ROUTES[route], chunks))
 
@@ -301,16 +317,18 @@ def measure(num_ranks: int, num_experts: int, steps: int) -> None:
     stock = StockRunner(meter, num_ranks, num_experts)
     runners = [NimbleRunner(meter, num_ranks, num_experts, chunks) for chunks in (1, 4, 0)]
     one_chunk, four_chunks, _ = runners
-    peers = MockPeers(one_chunk.dispatch_context.planner, num_experts)
+    runners.append(NimbleRunner(meter, num_ranks, num_experts, chunks=1, spare=1))
+    peers = [MockPeers(one_chunk.dispatch_context.planner, num_experts, spare) for spare in (0, 1)]
     # Stock is timed again beside each runner, so `samples` is keyed by (runner, runner or stock).
     samples = defaultdict(list)
     counts = {}
     for seed in range(4):
         routing = skewed(seed, [TOKENS] * num_ranks, zipf(seed, num_experts, 0.5), TOP_K)
-        peers.count(routing)
+        for each in peers:
+            each.count(routing)
         for runner in runners:
             calls = {timed: timed.prepare(routing) for timed in (stock, runner)}
-            with stock.mock_device(), runner.mock_device(peers):
+            with stock.mock_device(), runner.mock_device(peers[runner.spare]):
                 for _ in range(steps):
                     for timed, call in calls.items():
                         samples[runner, timed].append(meter.time(call))

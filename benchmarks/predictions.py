@@ -1,4 +1,4 @@
-"""Prints the tables of predicted times in docs/simulate.md and docs/windows.md.
+"""Prints the tables of predicted times in docs/simulate.md, docs/windows.md and docs/lending.md.
 
     python -m benchmarks.predictions
 
@@ -16,16 +16,17 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from nimble_moe import cli
-from nimble_moe.bench.case import Size
+from nimble_moe.bench.case import Case, Size, median_index
 from nimble_moe.bench.cases import make_cases
 from nimble_moe.bench.entrants import DIRECT, NIMBLE
 from nimble_moe.bench.forecast import forecast
 from nimble_moe.bench.formatting import format_range, format_ratio, format_seconds
+from nimble_moe.bench.lending_forecast import LENDING, SOURCE_RAIL, forecast_lending
 from nimble_moe.planning.costs import GPU_COSTS
 from nimble_moe.planning.simulator import SLOW_NVLINK
 from nimble_moe.topology import Topology
 from nimble_moe.topology.rates import format_bytes
-from nimble_moe.workloads.models import MODELS
+from nimble_moe.workloads.models import EXPERT_WIDTHS, MODELS
 
 GROUP_SIZES = {
     "mixtral-8x7b": [8],
@@ -54,6 +55,13 @@ MODEL_TYPES = {"mixtral-8x7b": "mixtral", "qwen3-30b": "qwen3_moe", "deepseek-v3
 VERDICT_HEADER = """\
 | model | nodes | EP | stock, ms | nimble-moe, ms | gain | with slow NVLink | buffers | break-even | verdict |
 |---|--:|--:|--:|--:|--:|--:|--:|--:|---|"""  # noqa: E501
+
+LENDING_SIZES = {"qwen3-235b": [8, 16, 32, 64], "deepseek-v3": [8, 16, 32, 64]}
+SKEW = 2.0
+LENDING_SEEDS = 5  # each makes other experts popular. A row shows the one with the median gain.
+LENDING_HEADER = """\
+| model | GPUs | skew before, after | stock, ms | source rail, ms | lending, ms | experts before, after, ms | over source rail | over the draws |
+|---|--:|--:|--:|--:|--:|--:|--:|--:|"""  # noqa: E501
 
 
 def milliseconds(seconds: float) -> str:
@@ -138,6 +146,34 @@ def verdict_row(model: str, ranks: int, tokens: int) -> str:
     return markdown_row(cells)
 
 
+def lending_row(model: str, ranks: int, tokens: int) -> str:
+    """Return one row of the table of whole layers in docs/lending.md."""
+    topology, shape = Topology.load("h100", ranks), MODELS[model]
+    routings = [shape.skewed_routing(seed, ranks, tokens, SKEW) for seed in range(LENDING_SEEDS)]
+    draws = [
+        forecast_lending(
+            Case(model, 2 * shape.hidden, [each].__getitem__), topology, 1, EXPERT_WIDTHS[model]
+        )
+        for each in routings
+    ]
+    gains = [each["layer"][LENDING]["over_source_rail"][1] for each in draws]
+    figures = draws[median_index(gains)]
+    layers = figures["layer"]
+    cells = (
+        shape.title,
+        ranks,
+        f"{figures['skew_before']:.2f}, {figures['skew_after']:.2f}",
+        *(
+            format_range(layers[name]["seconds"], milliseconds)
+            for name in (DIRECT, SOURCE_RAIL, LENDING)
+        ),
+        ", ".join(milliseconds(layers[name]["expert_seconds"]) for name in (DIRECT, LENDING)),
+        format_range(layers[LENDING]["over_source_rail"], format_ratio),
+        format_range([min(gains), max(gains)], format_ratio),
+    )
+    return markdown_row(cells)
+
+
 def markdown_row(cells: tuple) -> str:
     """Join cells into one row of a Markdown table."""
     return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
@@ -154,6 +190,7 @@ def main() -> None:
         (VERDICT_HEADER, VERDICT_SIZES, verdict_row),
         (HEADER, GROUP_SIZES, table_row),
         (WINDOW_HEADER, WINDOW_SIZES, window_row),
+        (LENDING_HEADER, LENDING_SIZES, lending_row),
     )
     for header, groups, row in tables:
         print(f"\n{header}")

@@ -20,6 +20,7 @@ What is measured, and how it is shown (no torch):
 
     forecast          a race that is simulated instead of run
     verdict           a model's forward and backward, memory, break-even point and advice
+    lending_forecast  a whole layer with its experts, with and without lending
     costs_file        the costs that `bench MODEL` saves, and `simulate --costs` reads
 
 `nimble-moe bench`:

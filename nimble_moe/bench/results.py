@@ -83,9 +83,7 @@ def _tokens_per_expert(case: Case, num_steps: int) -> dict[str, np.ndarray]:
         layer = case.layer_name(step)
         if layer in loads and len(loads[layer]) != routing.num_experts:
             layer += f", {routing.num_experts} experts"  # two layers share one name
-        ids = np.concatenate(routing.expert_ids).ravel()
-        counts = np.bincount(ids[ids >= 0], minlength=routing.num_experts)
-        loads[layer] = loads.get(layer, 0) + counts
+        loads[layer] = loads.get(layer, 0) + routing.rows_per_expert()
     return loads
 
 

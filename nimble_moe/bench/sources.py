@@ -21,8 +21,14 @@ from nimble_moe.bench.file_cases import load_case
 from nimble_moe.errors import NimbleError, unknown_name_error
 from nimble_moe.topology import Topology
 from nimble_moe.workloads.files import read_file
-from nimble_moe.workloads.model_config import CONFIG_NAME, find_config, is_model_config, read_model
-from nimble_moe.workloads.models import MODELS, Model
+from nimble_moe.workloads.model_config import (
+    CONFIG_NAME,
+    find_config,
+    is_model_config,
+    read_expert_width,
+    read_model,
+)
+from nimble_moe.workloads.models import EXPERT_WIDTHS, MODELS, Model
 from nimble_moe.workloads.recording import is_recording, read_recording
 from nimble_moe.workloads.routing import Routing
 from nimble_moe.workloads.scaling import scale_matrix, scale_routing
@@ -41,11 +47,13 @@ class Source(NamedTuple):
         name: Its name or path, as the user wrote it.
         model: The MoE layer, if the workload is a model.
         contents: The bytes of a traffic file. They are kept, since a pipe can be read only once.
+        expert_width: The inner size of a model's experts, or 0 if it is not known.
     """
 
     name: str
     model: Model | None = None
     contents: bytes | None = None
+    expert_width: int = 0
 
     @property
     def is_recording(self) -> bool:
@@ -82,7 +90,7 @@ def open_source(name: str, given: Given) -> Source:
             hidden, experts, top_k = (shape.get(key, getattr(model, key)) for key in _MODEL_OPTIONS)
             model = Model(f"{model.title} with other shapes", hidden, experts, top_k, model.groups)
             model.check()
-        return Source(name, model)
+        return Source(name, model, expert_width=EXPERT_WIDTHS[name])
     if name in NAMED_CASES:
         return Source(name)
     path = Path(name)
@@ -94,7 +102,8 @@ def open_source(name: str, given: Given) -> Source:
         return Source(name)
     contents = read_file(path)
     if is_model_config(path, contents):
-        return Source(name, read_model(path, contents, **shape))
+        model = read_model(path, contents, **shape)
+        return Source(name, model, expert_width=read_expert_width(contents))
     return Source(name, contents=contents)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from nimble_moe.bench.case import Size
 from nimble_moe.bench.cases import make_cases
 from nimble_moe.bench.forecast import forecast
+from nimble_moe.bench.lending_forecast import forecast_lending
 from nimble_moe.bench.results import make_document
 from nimble_moe.cli.common import check_writable, positive, read_json, warn_of_unused_options
 from nimble_moe.errors import NimbleError
@@ -74,6 +75,7 @@ def _replay(recording: Recording, steps: int) -> dict[str, Any]:
     positions = range(len(recording))[-steps:]
     topologies = [recording.measured_topology(position) for position in positions]
     figures = forecast(name, case, topology, len(positions), step_topologies=topologies)
+    figures["lending"] = forecast_lending(case, topology, len(positions))
     numbers = [recording.summaries[position].number for position in positions]
     calls = {"first": numbers[0], "last": numbers[-1], "median": numbers[figures["median_step"]]}
     return make_document(topology, "simulated", [figures | {"replay": calls}])

@@ -6,11 +6,12 @@ import math
 import os
 from pathlib import Path
 
-from nimble_moe.bench.case import Size
+from nimble_moe.bench.case import Case, Size
 from nimble_moe.bench.cases import NAMED_CASES
 from nimble_moe.bench.costs_file import COSTS_FILE_REMEDY, CostsFile
 from nimble_moe.bench.forecast import assumed_costs, forecast, print_forecast
 from nimble_moe.bench.formatting import new_console
+from nimble_moe.bench.lending_forecast import forecast_lending, print_lending
 from nimble_moe.bench.results import Figures, make_document
 from nimble_moe.bench.sources import Given, Source, make_case, open_source
 from nimble_moe.bench.verdict import make_verdict, print_verdict
@@ -32,9 +33,10 @@ from nimble_moe.workloads.recording import read_recording
 
 _DEFAULT_WORKLOAD = "hot-experts"
 _DEFAULT_STEPS = 3
+_DEFAULT_SKEW = 2.0  # Granite's real routing has 1.5 to 2.8 on 8 to 32 GPUs
 _DEFAULT_SIZE = Size(megabytes=512, tokens=4096, hidden=7168)
 # The fields of Config that the simulator follows, besides the topology.
-_DISPATCH_SETTINGS = ("mode", "fp8", "nvlink")
+_DISPATCH_SETTINGS = ("mode", "fp8", "nvlink", "spare_experts", "matmul_tflops")
 _ROUTE_SETTINGS = ("routes", "rounds", "min_bytes", "hysteresis", "relay_memory", "guard")
 
 
@@ -73,6 +75,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--top-k", type=positive(int), help="the experts that each of a model's tokens chooses"
     )
     parser.add_argument(
+        "--expert-width",
+        type=positive(int),
+        help="the inner size of a gated expert, by which lending is judged (default: the model's, "
+        "or else half of the hidden size)",
+    )
+    parser.add_argument(
+        "--skew",
+        type=positive(float),
+        help="the busiest GPU's rows over the mean, for a model's prediction of lending (default: "
+        f"{_DEFAULT_SKEW:g})",
+    )
+    parser.add_argument(
         "--scale", type=positive(float), default=1, help="multiply all link rates by this factor"
     )
     add_size_options(parser, _DEFAULT_SIZE)
@@ -92,6 +106,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     """Simulate each workload and print the predictions. Return the exit code."""
+    if options.skew and options.skew < 1:
+        raise NimbleError(
+            f"--skew is {options.skew:g}, but no busiest GPU is under the mean. Give 1 or more."
+        )
     path = options.costs
     saved = CostsFile.from_document(read_json(path, COSTS_FILE_REMEDY), str(path)) if path else None
     given = given_options(options, *Size._fields, "experts", "top_k")
@@ -119,6 +137,14 @@ def main(options: argparse.Namespace) -> int:
         figures["ranks"] = group.ranks
         if source.model:
             figures["verdict"] = make_verdict(source.model, case, group, steps, costs)
+            case, steps = (
+                _skewed_case(source.model, group, figures["verdict"]["tokens"], options),
+                1,
+            )
+        width = options.expert_width or source.expert_width
+        figures["lending"] = forecast_lending(case, group, steps, width, costs)
+        unused = ["skew"] * (not source.model) + ["expert_width"] * (not figures["lending"])
+        warn_of_unused_options(given_options(options, *unused).keys(), source.name)
         results.append(figures)
     settings = _settings_in_effect(has_dispatch=any(map(_has_dispatch, results)))
 
@@ -139,6 +165,12 @@ def main(options: argparse.Namespace) -> int:
                 f" The group is the first {figures['ranks']} of the {topology.ranks} GPUs. --ep "
                 "sets its size."
             )
+        if figures["lending"]:
+            print_lending(
+                console,
+                figures["lending"],
+                "skewed routing" if "verdict" in figures else "this routing",
+            )
         if "verdict" in figures:
             print_verdict(console, figures["verdict"])
     return 0
@@ -155,6 +187,12 @@ def _open_sources(names: list[str], given: Given, size: Size) -> list[Source]:
     model = Model("Your model", size.hidden, int(given["experts"]), int(given["top_k"]))
     model.check()
     return [Source("model", model)]
+
+
+def _skewed_case(model: Model, group: Topology, tokens: int, options: argparse.Namespace) -> Case:
+    """A model's own case is balanced, and so would leave nothing to lend."""
+    routing = model.skewed_routing(0, group.ranks, tokens, options.skew or _DEFAULT_SKEW)
+    return Case(model.title, 2 * model.hidden, lambda step: routing)
 
 
 def _choose_topology(

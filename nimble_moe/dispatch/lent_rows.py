@@ -82,14 +82,17 @@ def apply_loans(
         is_changed[loan[EXPERT] // num_local] = is_changed[loan[BORROWER]] = 1
 
     union = np.empty(bitmaps.num_words, np.int32)
+    block_ends = np.empty(counts.blocks, np.int64)
     for source in range(num_ranks):
+        for block in range(counts.blocks):
+            block_ends[block] = (block + 1) * bitmaps.num_tokens[source] // counts.blocks
         for i, loan in enumerate(loans):
             if bitmaps.at[source, loan[BORROWER]] >= 0:
                 _find_bits(bitmaps, source, loan[EXPERT], cuts[i, source])
         for gpu in range(num_ranks):
             if is_changed[gpu] and counts.at[source, gpu] >= 0:
                 _mark_gpu(union, bitmaps, source, gpu, (loans, cuts, last_loan, slot_loan))
-                _count_blocks(union, bitmaps.num_tokens[source], counts, counts.at[source, gpu])
+                _count_blocks(union, block_ends, counts.ends[counts.at[source, gpu] :])
 
     num_slots = num_local + spare_experts
     first_rows = np.empty(num_ranks * num_slots, np.int32)
@@ -183,15 +186,16 @@ def _add_bits(union: np.ndarray, bitmap: np.ndarray, first: int, end: int) -> No
 
 
 @inner
-def _count_blocks(union: np.ndarray, num_tokens: int, counts: BlockCounts, offset: int) -> None:
-    """Write the running total of `union` at the end of each block, as the list at `offset`."""
+def _count_blocks(union: np.ndarray, block_ends: np.ndarray, totals: np.ndarray) -> None:
+    """Write into `totals` how many bits of `union` are set before the end of each block."""
     word = total = 0
-    for block in range(counts.blocks):
-        end = (block + 1) * num_tokens // counts.blocks
+    for block, end in enumerate(block_ends):
         while (word + 1) * WORD_BITS <= end:
             total += _popcount(union[word])
             word += 1
-        counts.ends[offset + block] = total + _bits_before(union[word:], end % WORD_BITS)
+        totals[block] = total
+        if word * WORD_BITS < end:
+            totals[block] += _popcount(union[word] & (1 << end - word * WORD_BITS) - 1)
 
 
 @inlined

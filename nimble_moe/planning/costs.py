@@ -86,7 +86,7 @@ class Costs:
     stock_host: HostCosts = _STOCK_HOST
     fence_seconds: float = 10e-6
     matmul_rate: float = 600e12
-    loan_seconds: float = 400e-6
+    loan_seconds: float = 700e-6
     loan_copy_rate: float = 1.3e12
 
     def plan_seconds(self, flows: int) -> float:
@@ -106,7 +106,8 @@ class Costs:
 
 # benchmarks/calibrate.py fits the latencies and the shares to published times. The gather's time
 # is assumed. So are a copy at 80% of an H100's memory bandwidth, matrix products at 60% of its peak
-# in bf16, and lending's three exchanges and second call of the experts.
+# in bf16. Of lending's time, 0.4 ms is the host's as benchmarks/host_cost.py measures it, and the
+# rest is assumed for three batches of messages and a second call of the experts.
 GPU_COSTS = Costs(
     round_seconds=64e-6,
     copy_rate=1.3e12,

@@ -5,6 +5,7 @@ The simulator and the warm-up use these in place of the counting kernels and the
 
 import numpy as np
 
+from nimble_moe.planning.loans import Loans
 from nimble_moe.planning.token_blocks import NUM_SETS, BlockCounts
 from nimble_moe.planning.token_costs import RowBytes
 from nimble_moe.planning.token_memory import summarize_volume
@@ -31,6 +32,34 @@ def token_traffic(planner: TokenPlanner, routing: Routing, row_bytes: int) -> To
     wire_bytes = RowBytes(row_bytes + _CHOICE_BYTES * choices_per_row, row_bytes)
     volume = summarize_volume(counts.summary, planner.rails.node_of)
     return TokenTraffic(planner, counts, volume, wire_bytes)
+
+
+def routing_with_loans(routing: Routing, loans: Loans, spare_experts: int) -> Routing:
+    """Give the rows that each loan takes to its spare slot, as a job would.
+
+    Args:
+        routing: every rank's expert ids.
+        loans: the loans that were planned for it.
+        spare_experts: each rank's spare slots.
+
+    Returns:
+        A routing in which each rank's spare slots count as experts after its own, or `routing`
+        itself if there are no loans.
+    """
+    if not len(loans.table):
+        return routing
+    num_ranks = len(routing.expert_ids)
+    num_local = routing.num_experts // num_ranks
+    num_slots = num_local + spare_experts
+    ids = np.concatenate(routing.expert_ids).astype(np.int64)
+    starts = np.cumsum([0, *map(len, routing.expert_ids)])
+    ids += ids.clip(min=0) // num_local * spare_experts
+    for expert, borrower, slot, num_rows in loans.table.tolist():
+        left = np.flatnonzero(ids == expert + expert // num_local * spare_experts)
+        # A loan starts with the borrower's own rows.
+        left = np.roll(left, -np.searchsorted(left, starts[borrower] * ids.shape[1]))
+        ids.flat[left[:num_rows]] = borrower * num_slots + num_local + slot
+    return Routing(num_ranks * num_slots, np.split(ids, starts[1:-1]))
 
 
 def count_routing(planner: TokenPlanner, routing: Routing, dedup: bool) -> BlockCounts:

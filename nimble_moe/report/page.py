@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from nimble_moe.bench.entrants import NIMBLE
 from nimble_moe.bench.formatting import format_range, format_ratio
+from nimble_moe.bench.lending_forecast import summarize_lending
 from nimble_moe.bench.results import FORMAT_VERSION, Figures, describe_totals
 from nimble_moe.errors import NimbleError
 from nimble_moe.report.charts import draw_gains, draw_times
@@ -29,6 +30,7 @@ _CAPTIONS = {
     "links": "How long each NIC, and the busiest link inside each node, is busy",
     "traffic": "What each rank has for each other rank, with every copy counted",
     "experts": "Each expert's tokens, against the mean of its layer",
+    "ranks": "Each rank's rows against the mean, before and after lending",
 }
 _MIN_LINK_SHARE = 0.6  # of a step's time, from which the links count as its bottleneck
 # What reading a document raises if it lacks a key, or has a value of the wrong type.
@@ -162,6 +164,10 @@ def _summarize(case: Figures) -> str:
         sentences.append(
             f"Published NCCL rates for one peer differ. Over their range, the gain is {gains}."
         )
+    if case.get("lending"):
+        if "verdict" in case:  # a model, whose other figures are for balanced routing
+            sentences.append("What follows, and the picture of the ranks, is for skewed routing.")
+        sentences.append(summarize_lending(case["lending"]))
     return " ".join(filter(None, sentences))
 
 
@@ -184,7 +190,10 @@ def _render_history(timeline: Timeline) -> dict[str, Any]:
 
 def _encode_images(case: Figures) -> dict[str, str]:
     """Draw the pictures for which a case has numbers. Return each caption's PNG, in base 64."""
-    figures = {"times": draw_times(case["entrants"])} | draw(case.get("pictures", {}))
+    pictures = case.get("pictures", {}) | {
+        "rank_loads": (case.get("lending") or {}).get("rank_loads")
+    }
+    figures = {"times": draw_times(case["entrants"])} | draw(pictures)
     return {
         caption: _encode_png(figures[name])
         for name, caption in _CAPTIONS.items()

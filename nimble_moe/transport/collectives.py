@@ -243,9 +243,11 @@ class Transport(WeakGroup):
         """
         group = self.group
         pending = self._register(sent, receive_splits, send_splits, part)
+        on_gloo = self.cpu_uses_gloo and sent.is_cpu
         try:
-            if sparse or (self.cpu_uses_gloo and sent.is_cpu):
-                works = post_messages(group, self.rank, received, sent, pending.splits, extra)
+            if sparse or on_gloo:
+                splits = pending.splits
+                works = post_messages(group, self.rank, received, sent, splits, on_gloo, extra)
             else:
                 work = stock_all_to_all_single(
                     received, sent, receive_splits, send_splits, group, True
@@ -318,8 +320,8 @@ class Transport(WeakGroup):
         """Issue messages as a batch that has no rows."""
         if not messages:
             return []
-        no_rows = messages[0].data[:0]
-        return post_messages(self.group, self.rank, no_rows, no_rows, ([], []), messages)
+        empty = messages[0].data[:0]
+        return post_messages(self.group, self.rank, empty, empty, ([], []), empty.is_cpu, messages)
 
     def _start_on(self, group: dist.ProcessGroup) -> None:
         """Reset the state that belongs to one communicator."""

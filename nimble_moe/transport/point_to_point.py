@@ -51,6 +51,7 @@ def post_messages(
     received: Tensor,
     sent: Tensor,
     splits: tuple[list[int], list[int]],
+    on_gloo: bool,
     extra: Sequence[Message] = (),
 ) -> list[PeerWork]:
     """Issue the sends and receives of one exchange, and copy the rows that this rank keeps.
@@ -61,10 +62,11 @@ def post_messages(
         received: [sum(receive splits), ...], written, in the order of the senders.
         sent: [sum(send splits), ...], in the same dtype, in the order of the receivers.
         splits: The rows to receive from each rank, and the rows to send to each.
+        on_gloo: Whether each message is issued by itself. On NCCL they form one batch.
         extra: Further messages. Two ranks must list those between them in the same order.
 
     Returns:
-        The works to wait for. On a CPU each message has one, and otherwise they form one batch.
+        The works to wait for.
     """
     receive_splits, send_splits = splits
     incoming = _split_by_peer(received, receive_splits)
@@ -73,7 +75,7 @@ def post_messages(
     own_input = outgoing.pop(rank, None)
     recv, send = group.recv, group.send
     works = []
-    if sent.is_cpu:
+    if on_gloo:
         # Receives go first, or the "ready" signal that a peer waits for would queue behind this
         # rank's data. Distant peers go first, in an order that differs on each rank, so that the
         # senders do not all meet at one NIC.

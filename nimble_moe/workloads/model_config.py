@@ -35,6 +35,15 @@ _TOP_K_KEYS = (
     "moe_top_k",
     "moe_k",
 )
+# A config with dense layers has both kinds of key, and the experts' own then counts.
+_EXPERT_WIDTH_KEYS = (
+    "moe_intermediate_size",
+    "moe_inter_dim",
+    "moe_ffn_hidden_size",
+    "expert_ffn_hidden_size",
+    "ffn_hidden_size",
+    "intermediate_size",
+)
 _NUM_GROUPS_KEYS = ("n_group", "num_expert_group", "n_expert_groups")
 _GROUPS_PER_TOKEN_KEYS = ("topk_group", "n_limited_groups")
 _MOE_SWITCHES = ("enable_moe_block", "is_moe")  # if one is false, the experts' keys are unused
@@ -144,6 +153,15 @@ def read_model(
     except NimbleError as error:
         raise NimbleError(f"Model {quoted(str(path))}: {error}") from None
     return model
+
+
+def read_expert_width(raw: bytes) -> int:
+    """Return the inner size of an expert, or 0 if a config that `read_model` accepts has none."""
+    config = _language_model(_parse(raw))
+    keys = tuple(key for key in _EXPERT_WIDTH_KEYS if config.get(key) is not None)
+    with suppress(NimbleError):  # only lending needs it, and says so if it assumes a width
+        return _look_up(config, keys[:1])
+    return 0
 
 
 def _decode(raw: bytes) -> str:

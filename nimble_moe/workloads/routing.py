@@ -42,6 +42,11 @@ class Routing(NamedTuple):
             [np.bincount(ranks[ranks >= 0], minlength=num_ranks) for ranks in self._expert_ranks()]
         )
 
+    def rows_per_expert(self) -> np.ndarray:
+        """Return int64 [experts]: the rows that each expert gets from all ranks."""
+        ids = np.concatenate(self.expert_ids).ravel()
+        return np.bincount(ids[ids >= 0], minlength=self.num_experts)
+
     def ends(self, group_of_rank: np.ndarray, blocks: int, distinct: bool) -> np.ndarray:
         """Count each source's rows for each group of ranks, cumulatively by block of tokens.
 
