@@ -16,7 +16,7 @@ from pathlib import Path
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 WORKLOAD = ["granite", "--tokens", "4096", "--hidden", "7168", "--steps", "8"]
-REPORT_IMAGES = ("times", "links", "traffic", "experts")  # in the order of the report's page
+REPORT_IMAGES = ("times", "links", "traffic", "experts", "ranks")  # in the page's order
 SLOW_NIC = {"node1.nic2": "100 Gb/s"}
 
 

@@ -2,7 +2,8 @@
 
     python -m benchmarks.lending
 
-It runs 2 x 8 ranks on Granite's routing, and then on balanced routing. Entrants take turns.
+It runs 2 x 8 ranks on Granite's routing, and then on balanced routing. Entrants take turns. With
+--balance it times nothing, and prints how evenly the planner's loans spread Granite's rows.
 
 The ranks share a few cores. So real matrix products would hide the skew, because an idle rank
 leaves its CPU time to a busy one, as no GPU can. Here the experts sleep instead, for a time that is
@@ -29,7 +30,9 @@ from nimble_moe.bench.job import Job, join_job
 from nimble_moe.bench.steps import random_tensor
 from nimble_moe.dispatch.spare_slots import SpareSlots
 from nimble_moe.dispatch.stock import StockDispatcher
-from nimble_moe.planning.loans import FLOPS_PER_PARAMETER
+from nimble_moe.planning.costs import CPU_COSTS, GPU_COSTS
+from nimble_moe.planning.loans import FLOPS_PER_PARAMETER, ExpertShape, LoanPlanner, lending_figures
+from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.workloads.routing import GRANITE_LAYERS, Routing, balanced, granite
 
 TOPOLOGY = "testbed-switch"
@@ -131,15 +134,33 @@ def run_as_rank(num_layers: int) -> None:
                 say(f"  {name:12}{each:7.2f} s  {ratio:.3f}x over source rail{share}", flush=True)
 
 
+def print_balance() -> None:
+    """Print the skew as placed, with nearly free weights, and with an H100's costs."""
+    shape = ExpertShape(7168, 3 * 7168 * 2048, 2)  # DeepSeek-V3's
+    for nodes in (1, 2, 4):
+        topology = Topology.load(f"h100:{nodes}")
+        tokens = [4096] * topology.ranks
+        loads = [granite(layer, tokens).rows_per_expert() for layer in range(GRANITE_LAYERS)]
+        figures = []
+        for costs in (CPU_COSTS, GPU_COSTS):
+            planner = LoanPlanner(TokenPlanner(topology, None, Config(), costs), EXPERTS, 1, shape)
+            figures.append(lending_figures([*map(planner.plan, loads)]))
+        skews = figures[0]["skew_before"], *(each["skew_after"] for each in figures)
+        print(f"| {nodes} × 8 |", " | ".join(f"{skew:.2f}" for skew in skews), "|")
+
+
 def main() -> None:
     """Start this script again as the testbed's ranks, unless this is one of them."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument(
         "--layers", type=int, default=6, help="how many of Granite's layers to time (default: 6)"
     )
+    parser.add_argument("--balance", action="store_true", help="print only the planner's balance")
     parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.rank:
+    if options.balance:
+        print_balance()
+    elif options.rank:
         run_as_rank(options.layers)
     else:
         command = [sys.executable, *sys.orig_argv[1:], "--rank"]

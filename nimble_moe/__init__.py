@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from nimble_moe.telemetry.metrics import metrics
     from nimble_moe.topology import Topology
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Config": "config",

@@ -168,9 +168,8 @@ class AutoEPAdapter:
 
         own_output = _run_grouped(run_experts, own_rows, slots.own_counts)
         output = slots.append_output(own_output, run_spare_slots)
-        if hasattr(weights[0], "ds_id"):  # ZeRO-3
-            slots.refill_at(output)
-        return output
+        is_zero_3 = hasattr(weights[0], "ds_id")
+        return slots.refilling_at(output) if is_zero_3 else output
 
     def _run_experts(self, rows: Tensor, padded_counts: Tensor, counts: Tensor) -> Tensor:
         if hasattr(self.layer, "_run_experts"):  # from DeepSpeed 0.20

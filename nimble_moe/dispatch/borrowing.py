@@ -13,6 +13,9 @@ hides the weights' transfer in the forward pass, and the gradients' transfer in 
 
 A lender has no use for what it borrowed, but it must still receive the gradients. So the second
 node has an empty output, the *anchor*, which the combine takes as an input.
+
+Both nodes are made even if nothing is lent. ZeRO and DDP reduce gradients in the order in which
+they become ready, and that order must be the same in a replica that has other loans, or none.
 """
 
 from collections.abc import Callable, Sequence
@@ -49,6 +52,7 @@ class PendingBorrow:
         memory: holds the borrowed weights.
         anchor: what the combine must depend on, once `wait` has been called. It stays None if no
             weight needs a gradient.
+        is_combined: whether its dispatch's combine has been called.
     """
 
     def __init__(
@@ -59,6 +63,7 @@ class PendingBorrow:
         num_slots: int | None,
     ) -> None:
         self.anchor: Tensor | None = None
+        self.is_combined = False
         self._transport = transport
         self._result: list[Tensor] | None = None
         with hidden_from_modes():  # so selective checkpointing borrows again, and keeps nothing
@@ -69,7 +74,8 @@ class PendingBorrow:
                 size = len(loans.owners) if num_slots is None else num_slots
                 self.memory = BorrowedWeights(loans, weights, size)
                 self._batch = MessageBatch(transport, "borrow_forward", self.memory.messages())
-            tensors = [tensor for weight in weights for tensor in tensors_of(weight)]
+            # Each view is a node of its own, so the gradients become ready in a fixed order.
+            tensors = [each.view_as(each) for weight in weights for each in tensors_of(weight)]
             self._link = _StartBorrow.apply(self._gradients, *tensors)
 
     @graph_break
@@ -108,6 +114,7 @@ def finish_borrows(borrows: list[PendingBorrow]) -> tuple[list[BorrowedWeights],
         return [], []
     for pending in borrows:
         pending.wait()
+        pending.is_combined = True
     anchors = [pending.anchor for pending in borrows if pending.anchor is not None]
     return [pending.memory for pending in borrows if _keeps_borrowed_weights()], anchors
 

@@ -259,7 +259,8 @@ class Dispatcher:
         `weight`. It has a host sync only before this Dispatcher's first combine.
 
         The result's memory is freed by the first dispatch after the combine, and the backward pass
-        fills it again. So do not change `weight` until then.
+        fills it again. So do not change `weight` until then. A checkpoint that holds the borrow
+        must also hold the dispatch and the combine.
 
         Args:
             weight: [local experts, ...], or a list with one tensor [...] for each local expert.
@@ -379,17 +380,20 @@ class Dispatcher:
 
     def _borrow_filled_slots(
         self, weights: Sequence[ExpertWeight], routed: Routed
-    ) -> PendingBorrow | None:
-        """Do `start_borrow` for SpareSlots: without empty slots, and not at all without loans."""
-        has_loans = routed._handle.loans.any_in_group
-        if has_loans or not self._has_checked_borrows:
+    ) -> PendingBorrow:
+        """Do `start_borrow` for SpareSlots, whose weights are the same in every call."""
+        if self.config.debug or not self._has_checked_borrows:
             self._check_borrow(weights, routed)
-            self._has_checked_borrows = True  # a module's weights are the same in every call
-        return self._start_borrow(weights, routed, None) if has_loans else None
+        return self._start_borrow(weights, routed, None)
 
     def _start_borrow(
         self, weights: Sequence[ExpertWeight], routed: Routed, num_slots: int | None
     ) -> PendingBorrow:
+        if is_recomputing() and any(each.is_combined for each in routed._borrows):
+            raise NimbleError(
+                "A checkpoint repeats a borrow without its dispatch and its combine, so the "
+                "gradients could not return. Checkpoint the combine too, and the dispatch."
+            )
         handle = routed._handle
         handle.transport.order.add(f"a borrow of {len(weights)} for dispatch {handle.number}")
         routed._borrows.append(PendingBorrow(handle.transport, handle.loans, weights, num_slots))

@@ -67,18 +67,25 @@ class SpareSlots:
         Returns:
             [R, H], the input of the combine.
         """
-        if self._pending is None:
-            return own_output
         borrowed = self._pending.wait()
         return torch.cat([own_output, run(borrowed)]) if self._num_rows[1] else own_output
 
-    def refill_at(self, output: Tensor) -> None:
-        """Borrow again when the backward pass reaches `output`, and not with the combine.
+    def refilling_at(self, output: Tensor) -> Tensor:
+        """Borrow again when the backward pass reaches the experts, and not with the combine.
 
         That transfer overlaps nothing. But under ZeRO-3, the owners have their weights no sooner.
+
+        Args:
+            output: [R, H], from `append_output`.
+
+        Returns:
+            A view to use in its place. Its node is newer than the borrow's on every rank, so all
+            ranks post the weights before the gradients.
         """
-        if self._pending is not None and output.requires_grad:
+        output = output.view_as(output)
+        if output.requires_grad:
             output.register_hook(self._pending.postpone_refill())
+        return output
 
 
 def stacked_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -126,7 +126,7 @@ class BorrowedWeights:
 
     def __init__(self, loans: RankLoans, weights: Sequence[ExpertWeight], num_slots: int) -> None:
         self._loans = loans
-        self._weights = weights if loans.lent else [() for _ in weights]
+        self._weights = weights
         self.buffers = [weight[0].new_empty(num_slots, *weight[0].shape) for weight in weights]
         self.is_refilled_by_combine = True
         self._is_freed = self._is_in_backward = False
@@ -163,7 +163,7 @@ class BorrowedWeights:
         """Allocate the buffers again if they were freed, and return the messages that fill them.
 
         Raises:
-            NimbleError: on this rank only, if the memory of its own weights has been freed too.
+            NimbleError: if the memory of the rank's own weights has been freed too.
         """
         self._is_in_backward = True
         if not self._is_freed:

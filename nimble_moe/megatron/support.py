@@ -31,6 +31,12 @@ _SETTINGS_THAT_RULE_OUT_LENDING = {
     "use_transformer_engine_op_fuser": _FUSES,
     "moe_use_grouped_tensor": _FUSES,
 }
+_IRREGULAR_FLAGS = {
+    "fp8": "--fp8-format",
+    "fp4": "--fp4-format",
+    "quant_recipe": "--te-precision-config-file",
+    "cpu_offloading": "--cpu-offloading-num-layers",
+}
 
 
 def check_supported(config: Any) -> None:
@@ -94,7 +100,7 @@ def why_not_dedup(config: Any) -> str:
 
 def as_flag(field: str) -> str:
     """The command-line flag for a field of TransformerConfig."""
-    return f"--{field.replace('_', '-')}"
+    return _IRREGULAR_FLAGS.get(field, f"--{field.replace('_', '-')}")
 
 
 def _cuda_graph_field(config: Any) -> str:

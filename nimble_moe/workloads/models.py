@@ -77,8 +77,8 @@ class Model(NamedTuple):
             seed: The random seed. It decides which experts are popular.
             ranks: The number of ranks.
             tokens: The number of tokens on each rank.
-            skew: The busiest rank's rows over the mean. If top-k allows no such skew, the result
-                has the most that it does allow.
+            skew: The busiest rank's rows over the mean. If no spread gives that much, as when the
+                popular experts lie on different ranks, the result has the widest spread.
 
         Returns:
             A routing with int64 ids [tokens, top_k] for each rank.

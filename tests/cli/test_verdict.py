@@ -7,10 +7,12 @@ import sys
 import pytest
 
 from nimble_kernels.fp8 import fp8_row_bytes
+from nimble_moe.bench.lending_forecast import LENDING, SOURCE_RAIL
 from nimble_moe.cli import main
 from nimble_moe.planning.costs import GPU_COSTS
 from nimble_moe.planning.layer_estimates import fp8_payload_bytes
 from tests.cli.test_simulate import simulate
+from tests.report.test_timeline import page_text
 
 SHAPES = ["--experts=32", "--top-k=8", "--hidden=4096"]
 CONFIG = {"hidden_size": 4096, "num_local_experts": 32, "num_experts_per_tok": 8}
@@ -104,3 +106,33 @@ def test_a_config_from_a_pipe_needs_no_torch_and_no_transformers():
         command, input=json.dumps(CONFIG), capture_output=True, text=True, timeout=200
     )
     assert "top-8 of 32 experts" in done.stdout and not done.stderr
+
+
+def lending(capsys, *arguments):
+    (case,) = simulate(capsys, "--topology=paper", "--steps=1", *arguments)
+    return case["lending"]
+
+
+def test_lending_is_predicted_under_the_skew_and_the_width_that_are_given(tmp_path, capsys):
+    widths = {"intermediate_size": 9999, "moe_intermediate_size": 4096}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | widths))
+    found = lending(capsys, tmp_path, "--skew=1.8")
+    assert found == lending(capsys, *SHAPES, "--expert-width=4096", "--skew=1.8") | {
+        "rank_loads": found["rank_loads"]
+    }
+    assert found["skew_before"] == pytest.approx(1.8, rel=0.05) and found["skew_after"] < 1.4
+    source_rail, lent = (found["layer"][name] for name in (SOURCE_RAIL, LENDING))
+    flops = 6 * 3 * 4096 * 4096 * found["skew_before"] * 8 * 4096
+    assert source_rail["expert_seconds"] == pytest.approx(flops / 600e12)
+    assert lent["seconds"][0] == pytest.approx(lent["expert_seconds"] + lent["exchange_seconds"][0])
+    assert lent["over_source_rail"][0] > 1.1
+    assert lending(capsys, "hotspot") is None and not lending(capsys, "balanced")["loans"]
+    assert main(["simulate", *SHAPES, "--skew=0.5"]) != 0
+    assert "Give 1 or more" in capsys.readouterr().err
+
+
+def test_the_report_says_what_lending_would_save(tmp_path, capsys):
+    assert main(["simulate", "granite", "--topology=h100:1", "--steps=2", "--json"]) == 0
+    (tmp_path / "it.json").write_text(capsys.readouterr().out)
+    text = page_text(tmp_path / "it.json", tmp_path)
+    assert "would take the busiest rank from 1." in text and "before and after lending" in text

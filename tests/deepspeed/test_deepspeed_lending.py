@@ -1,15 +1,17 @@
 """Lending experts under AutoEP, against stock DeepSpeed."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from nimble_moe import NimbleError
+from nimble_moe.planning.loans import LoanPlanner
 from tests.deepspeed import deepspeed_cases as cases
 from tests.deepspeed.deepspeed_cases import build, expert_parallel, hugging_face, settings, train
-from tests.support.lending import FREE_WEIGHTS
+from tests.support.lending import FREE_WEIGHTS, one_batch_at_a_time
 from tests.support.ranks import assert_same_bits, run_ranks
 
 LENDING = {"spare_experts": 1} | FREE_WEIGHTS
@@ -34,6 +36,7 @@ def bytes_lent():
 
 def equals_stock():
     cases.start()
+    one_batch_at_a_time()
     for name, (model, more, config) in CASES.items():
         config = config | expert_parallel(model.get("kind", "mixtral"), **more)
         make, before = partial(hugging_face, **model), bytes_lent()
@@ -46,6 +49,25 @@ def equals_stock():
 
 def test_it_equals_stock_under_zero_recompute_and_accumulation():
     run_ranks(4, equals_stock)
+
+
+def only_one_replica_lends():
+    """ZeRO reduces gradients in the order in which they get ready, which loans must not change."""
+    cases.start()
+    stock_plan = LoanPlanner.plan
+
+    def plan(planner, rows):
+        return stock_plan(planner, rows if dist.get_rank() < 2 else rows * 0)
+
+    config = {"zero": 2} | expert_parallel(autoep_size=2)
+    with patch.object(LoanPlanner, "plan", plan):
+        want, got = (train(build(hugging_face, settings(key, **config))) for key in (None, LENDING))
+    torch.testing.assert_close(got, want, rtol=2e-5, atol=2e-5)
+    return cases.metric("bytes_lent") > 0
+
+
+def test_replicas_agree_although_only_one_of_them_lends():
+    assert run_ranks(4, only_one_replica_lends) == [True, True, False, False]
 
 
 def resumed(folder):

@@ -24,6 +24,7 @@ from tests.support.lending import (
     leaves,
     lending_config,
     make_experts,
+    one_batch_at_a_time,
     oracle,
     overlapping_layer,
     own_part,
@@ -215,6 +216,7 @@ RECOMPUTES = {  # each with the times that a lent expert's weights move in three
 
 
 def recomputed_frozen_and_accumulated():
+    one_batch_at_a_time()
     rank, batches, experts = dist.get_rank(), batches_of(hot_ids()), make_experts(8, HIDDEN)
     dispatcher = Dispatcher(8, config=lending_config(2, 2), spare_experts=1)
     want = oracle(batches, experts, rank, depth=3)
@@ -341,6 +343,26 @@ def bad_input():
     output, _ = concatenating_layer(dispatcher, batch.tokens, batch.expert_ids, batch.weights, own)
     with pytest.raises(NimbleError, match="only once"):
         torch.autograd.grad(output.sum(), own, create_graph=True)
+    for reentrant in (True, False):  # the combine is outside the checkpoint
+        routed = dispatcher.dispatch(batch.tokens, batch.expert_ids, batch.weights)
+
+        def experts(bias, routed=routed):
+            return routed.tokens * (bias.sum(0) + dispatcher.borrow(bias, routed).sum(0)).sin()
+
+        output = dispatcher.combine(
+            checkpoint.checkpoint(experts, own[2], use_reentrant=reentrant), routed
+        )
+        with pytest.raises(NimbleError, match="Checkpoint the combine too"):
+            output.sum().backward()
+
+    casts = [each * 1 for each in own]
+    output, _ = concatenating_layer(
+        dispatcher, batch.tokens, batch.expert_ids, batch.weights, casts
+    )
+    dispatcher.dispatch(batch.tokens, batch.expert_ids, batch.weights)
+    casts[0].untyped_storage().resize_(0)  # as FSDP does
+    with pytest.raises(NimbleError, match="shard a module that includes combine"):
+        output.sum().backward()
     check_against_oracle(dispatcher, balanced(0, [9] * 4, 8, 2).expert_ids, overlapping_layer)
 
 

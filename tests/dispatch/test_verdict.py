@@ -14,11 +14,12 @@ from nimble_moe.group.local_monitor import LocalMonitor
 from nimble_moe.group.verdict import LAYER, OBSERVED_CALLS, Verdict
 from nimble_moe.health.symptoms import CounterSymptoms
 from nimble_moe.planning.costs import GPU_COSTS
+from nimble_moe.planning.loans import ExpertShape, LoanPlanner
 from nimble_moe.planning.routing_counts import token_traffic
 from nimble_moe.planning.simulator import Simulator
 from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.workloads.models import MODELS
-from nimble_moe.workloads.routing import balanced
+from nimble_moe.workloads.routing import balanced, granite
 from tests.support.ranks import run_ranks, topology_file
 
 
@@ -40,10 +41,13 @@ def test_the_verdict_has_the_simulators_times(name, nodes, tokens, advice):
     traffic = token_traffic(TokenPlanner(topology, None, config, GPU_COSTS), routing, row_bytes)
     rows = np.stack([np.bincount(ids.ravel(), None, model.experts) for ids in routing.expert_ids])
     log_once = Mock()
-    Verdict(LAYER, topology, config, True, log_once).add_dispatch(traffic, rows, model.top_k)
+    shape = ExpertShape(model.hidden, model.hidden**2, 2)
+    loans = LoanPlanner(traffic.planner, model.experts, 1, shape).plan(rows.sum(axis=0))
+    Verdict(LAYER, topology, config, True, log_once).add_dispatch(traffic, rows, model.top_k, loans)
     (describe,) = log_once.defer.call_args.args
     line = describe()
     assert line.startswith(f"verdict: {advice}"), line
+    assert "Lending with spare_experts=1 would save nothing" in line
 
     best_times = re.search(r"node\(s\): ([\d.]+) .* and ([\d.]+) ", line).groups()
     for milliseconds, settings in zip(best_times, (config, None), strict=True):
@@ -83,6 +87,24 @@ def test_a_long_job_gets_one_verdict_while_it_runs(tmp_path, capsys):
     line = verdict_in(printed)
     assert "switch on" in line and "4 rank(s) on 2 node(s)" in line and gains_in(line)[0] > 2
     assert f"{line}\nthe loop has ended" in printed
+
+
+def observe_granite(topology):
+    dispatcher = Dispatcher(32, config=Config(topology=topology, observe=True, matmul_tflops=100))
+    tokens = torch.zeros(1, 4096, dtype=torch.bfloat16).expand(4096, -1)
+    dispatcher.observe(tokens, torch.from_numpy(granite(3, [4096] * 4).expert_ids[dist.get_rank()]))
+    return nimble_moe.metrics()
+
+
+def test_observing_says_what_lending_would_save(tmp_path, capsys):
+    topology = topology_file(1, 4, "switch", nvlink=450e6, folder=tmp_path)
+    metrics = run_ranks(4, observe_granite, topology)[0]
+    before, after, saved = (
+        metrics[f"nimble/{key}"]
+        for key in ("skew/rank", "skew/rank_with_lending", "lending/saved_ms")
+    )
+    sentence = f"from {before:.2f} to {after:.2f} times the mean rows, which saves {saved:.2f} ms"
+    assert before > after and saved > 0 and sentence in verdict_in(capsys.readouterr().out)
 
 
 def observe_the_drop_in(is_skewed):

@@ -19,7 +19,7 @@ import nimble_moe.huggingface
 from huggingface_train import save_small_qwen
 from nimble_moe import Config, NimbleError
 from nimble_moe.group import registry
-from tests.support.lending import lending_config
+from tests.support.lending import lending_config, one_batch_at_a_time
 from tests.support.ranks import run_ranks, topology_file
 from tests.wandb.wandb_files import offline, read_run
 
@@ -125,6 +125,7 @@ def freeze_experts(model):
 
 
 def lending(qwen, gpt_oss):
+    one_batch_at_a_time()
     for folder, change, options, layout in (
         (qwen, None, {"experts_implementation": "eager"}, {"ep_size": 2}),
         (qwen, recompute, {}, {"fsdp_size": 2, "tp_size": 2}),

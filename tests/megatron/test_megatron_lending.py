@@ -17,7 +17,7 @@ from nimble_moe.megatron.lending import lend_experts
 from tests.megatron import megatron_cases as cases
 from tests.megatron import stand_ins
 from tests.megatron.test_megatron import FULL_RECOMPUTE, PADDED_TO_CAPACITY, build_with, new_trainer
-from tests.support.lending import lending_config
+from tests.support.lending import lending_config, one_batch_at_a_time
 from tests.support.ranks import run_ranks
 
 
@@ -69,7 +69,28 @@ def test_the_layer_equals_stock_with_gated_biased_and_frozen_experts():
     run_ranks(4, layers)
 
 
+def order_of_gradients():
+    """DDP starts a bucket's reduction from these hooks, and a replica may have other loans."""
+    config, orders = small_config(**cases.start() | {"moe_router_topk": 2}), []
+    for settings in ({"matmul_tflops": 1}, {}):
+        lending(**settings)
+        layer, before = cases.build_layer(config), bytes_lent()
+        orders.append([])
+        for name, parameter in layer.named_parameters():
+            parameter.register_post_accumulate_grad_hook(lambda _, n=name: orders[-1].append(n))
+        torch.manual_seed(dist.get_rank())
+        layer(torch.randn(cases.TOKENS, 1, 16))[0].sum().backward()
+        assert (bytes_lent() > before) == (not settings)
+    return orders
+
+
+def test_gradients_become_ready_in_one_order_whatever_the_loans():
+    first, *others = [order for orders in run_ranks(4, order_of_gradients) for order in orders]
+    assert len(first) == 5 and all(order == first for order in others)
+
+
 def pipelined():
+    one_batch_at_a_time()
     base = cases.start(pp=2, ep=2) | {"num_layers": 4, "pipeline_dtype": torch.float32}
     for settings in ({}, FULL_RECOMPUTE):
         compare(cases.through_a_schedule, base | settings)
@@ -155,7 +176,7 @@ def refusals():
     settings = cases.start()
     lending()
     for changes, cause in (
-        ({"fp8": "hybrid"}, "--fp8 keeps scaling state"),
+        ({"fp8": "hybrid"}, "--fp8-format keeps scaling state"),
         ({"delay_wgrad_compute": True}, "--delay-wgrad-compute"),
         ({"overlap_moe_expert_parallel_comm": True}, "cuts autograd's graph"),
         ({"expert_tensor_parallel_size": 2}, "--expert-tensor-parallel-size"),

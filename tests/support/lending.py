@@ -1,9 +1,12 @@
 """A layer of gated experts with a bias, in one process and through a Dispatcher that lends."""
 
+from unittest.mock import patch
+
 import torch
 import torch.distributed as dist
 
 from nimble_moe import Config
+from nimble_moe.dispatch.weight_transfer import MessageBatch
 from tests.support.ranks import topology_file
 
 WIDTH = 3  # of an expert
@@ -12,6 +15,21 @@ FREE_WEIGHTS = {"matmul_tflops": 1e-15}  # experts this slow make every loan wor
 
 def lending_config(nodes, gpus, **settings):
     return Config(topology=topology_file(nodes, gpus), min_bytes=0, **FREE_WEIGHTS | settings)
+
+
+def one_batch_at_a_time():
+    """Finish each batch of messages as it is posted, for the rest of this process.
+
+    NCCL runs a communicator's batches in order. So two ranks that post theirs in different orders
+    deadlock there, and without this they would not on gloo.
+    """
+    post = MessageBatch.__init__
+
+    def post_and_wait(batch, *arguments):
+        post(batch, *arguments)
+        batch.wait()
+
+    patch.object(MessageBatch, "__init__", post_and_wait).start()
 
 
 def make_experts(num_experts, hidden, dtype=torch.float64, seed=7):

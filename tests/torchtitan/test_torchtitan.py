@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import nimble_moe.torchtitan
 from nimble_moe import Config, NimbleError
-from tests.support.lending import lending_config
+from tests.support.lending import lending_config, one_batch_at_a_time
 from tests.support.ranks import run_ranks, topology_file
 from tests.wandb.wandb_files import offline, read_run
 
@@ -93,6 +93,7 @@ def lending():
         with_dispatchers,
     )
 
+    one_batch_at_a_time()
     config = lending_config(1, 2, spare_experts=2)
     stock = train(job_config(), crowded=True)  # rank 1 has rows only in its spare slots
     selective = train(job_config(), config, crowded=True)

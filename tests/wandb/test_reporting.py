@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import wandb
 from deepspeed.pipe import PipelineModule
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -17,11 +18,16 @@ from torch.utils.checkpoint import checkpoint
 import nimble_moe
 from nimble_moe import Config, Dispatcher
 from nimble_moe.telemetry.metrics import flatten_metrics
+from nimble_moe.telemetry.publisher import job_pictures
 from nimble_moe.wandb import Reporter
 from tests.deepspeed import deepspeed_cases as cases
 from tests.support.commands import NIMBLE, need_testbed, run
+from tests.support.lending import lending_config
 from tests.support.ranks import run_ranks, topology_file
 from tests.wandb.wandb_files import dashboard_keys, offline, read_run
+
+_LENDING_NAMES = "skew/rank_with_lending", "pictures/ranks", "lending/loans", "lending/saved_ms"
+LENDING_KEYS = {f"nimble/{name}" for name in _LENDING_NAMES}
 
 
 def deepspeed_run(folder, pipeline):
@@ -67,7 +73,7 @@ def test_deepspeed_logs_the_metrics_beside_its_loss(tmp_path, capsys, pipeline):
     assert ["Train/Samples/train_loss" in row for row in rows] == [True, True, True, pipeline]
     assert sum(key.startswith("mine") for row in history for key in row) == 4 * (not pipeline)
     assert all(row["nimble/groups"] == 1 and row["nimble/predicted/gain"] > 0 for row in rows)
-    assert dashboard_keys() <= {key for row in rows for key in row}
+    assert dashboard_keys() - {key for row in rows for key in row} == LENDING_KEYS
     assert any(key.startswith("nimble/expert_skew/") for key in rows[0])
     (events,) = tmp_path.glob("*/events.out.*")
     assert b"nimble/skew/rank" in events.read_bytes() and b"pictures/links" in events.read_bytes()
@@ -168,6 +174,23 @@ def test_series_are_bounded_when_a_thousand_ranks_have_slow_links(monkeypatch):
     assert max(map(len, flat)) < 320 and any("host2-" in key for key in flat[2])
     assert (flat[0]["nimble/health/slow_links"], flat[0]["nimble/bytes/network"]) == (1024, 128)
     assert np.isfinite(list(flat[0].values())).all()
+
+
+def lending_run():
+    dispatcher = Dispatcher(8, config=lending_config(1, 2), spare_experts=1)
+    dispatcher.dispatch(torch.ones(8, 2), torch.zeros(8, 1, dtype=torch.int64), torch.ones(8, 1))
+    if dist.get_rank() == 0:
+        with wandb.init() as wandb_run:
+            Reporter().log(1, run=wandb_run)
+        return job_pictures()["rank_loads"]
+
+
+def test_a_job_that_lends_logs_each_ranks_load_before_and_after(tmp_path):
+    loads = run_ranks(2, lending_run, env=offline(tmp_path))[0]
+    assert [[*side.values()] for side in loads.values()] == [[[2, 0]], [[1, 1]]]
+    logged = {key: value for row in read_run(tmp_path)[0] for key, value in row.items()}
+    assert logged.keys() >= LENDING_KEYS
+    assert (logged["nimble/skew/rank"], logged["nimble/skew/rank_with_lending"]) == (2, 1)
 
 
 def test_the_dashboard_is_shown_offline(tmp_path, monkeypatch):

@@ -134,3 +134,16 @@ def test_a_name_on_the_hub_is_not_downloaded():
     assert not Path("Qwen").exists()
     with pytest.raises(NimbleError, match=r"hf download Qwen/Qwen1\.5-MoE config\.json"):
         shape("Qwen/Qwen1.5-MoE")
+
+
+@pytest.mark.parametrize(
+    ("keys", "width"),
+    [
+        ({"intermediate_size": 6144, "moe_intermediate_size": 768}, 768),
+        ({"intermediate_size": "512"}, 512),
+        ({"intermediate_size": 6144, "moe_intermediate_size": [1536, 512]}, 0),
+        ({}, 0),
+    ],
+)
+def test_an_experts_width_is_read_if_the_config_has_one(keys, width, tmp_path):
+    assert open_source(str(saved(tmp_path, QWEN | keys)), {}).expert_width == width
