@@ -42,7 +42,7 @@ FLOPS_PER_PARAMETER = 6  # for one row: two in the forward pass, and four in the
 MOVES_PER_LOAN = 3
 _MIN_SAVING = 50  # loans must save at least one in this many of the mean rank's rows
 _MAX_PRICE = 1 << 40  # in rows: more than any dispatch has, and far from overflowing
-_SEARCH_STEPS = 256  # a node's target is found to one part in this many
+_SEARCH_STEPS = 1024  # a node's target is found to one part in this many
 
 
 class ExpertShape(NamedTuple):

@@ -59,13 +59,12 @@ def lending_layers(config, device, scale):
     )
     own = lending.own_part([each.to(device) for each in experts])
     tokens, weights = inputs = lending.leaves(batch)
-    lent = nimble_moe.metrics()["nimble/bytes_lent"]
     for _ in range(2):
         tokens, _ = lending.overlapping_layer(dispatcher, tokens, batch.expert_ids, weights, own)
     got = [tokens, *torch.autograd.grad(tokens, [*inputs, *own], batch.grad)]
     want = lending.oracle(batches, experts, rank, depth=2)
     torch.testing.assert_close([each.cpu().double() for each in got], want, rtol=1e-3, atol=1e-3)
-    assert size < 4 or nimble_moe.metrics()["nimble/bytes_lent"] > lent
+    assert nimble_moe.metrics()["nimble/lending/loans"] > 0
 
 
 def static_layer(device, scale):

@@ -323,7 +323,7 @@ def test_the_report_stands_alone_and_names_stay_text(tmp_path, preset):
     assert main(["report", str(write_recording(tmp_path / "<i>", preset)), "-o", str(output)]) == 0
     page = Page(output.read_text())
     assert f"Hosts: {HOST}, $host1" in page.text and "simulated" in page.text
-    assert (page.tags.count("img"), page.tags.count("b")) == (5, 2)
+    assert (page.tags.count("img"), page.tags.count("b")) == (6, 2)
     assert not {"script", "i"} & set(page.tags)
     assert all(address.startswith("data:") for address in page.addresses)
     if not (browser := shutil.which("chromium")):
