@@ -36,6 +36,7 @@ from nimble_moe.planning.token_planner import TokenPlanner
 from nimble_moe.workloads.routing import GRANITE_LAYERS, Routing, balanced, granite
 
 TOPOLOGY = "testbed-switch"
+ROUTINGS = ["granite", "balanced"]
 EXPERTS, TOP_K, TOKENS, HIDDEN = 32, 8, 1024, 512
 # An expert then has 1.5 times the bytes of a rank's tokens, as in DeepSeek-V3 at 4,096 tokens.
 WIDTH = TOKENS // 2
@@ -94,11 +95,14 @@ def race(job: Job, entrants: dict, routings: list[Routing], row_seconds: float) 
         for name in np.roll([*entrants], turn):
             step = layer_step(job, entrants[name], routing, row_seconds)
             seconds[name].append(job.time(step)[0].seconds)
+    if job.rank == 0:
+        for name, each in seconds.items():
+            print(f"  steps of {name}:", *np.round(each, 2), file=sys.stderr)
     return {name: float(np.mean(each)) for name, each in seconds.items()}
 
 
-def run_as_rank(num_layers: int) -> None:
-    """Set the experts' time from stock's exchanges, and then race on both kinds of routing."""
+def run_as_rank(num_layers: int, titles: list[str]) -> None:
+    """Set the experts' time from stock's exchanges, and then race on each kind of routing."""
     with join_job(TOPOLOGY) as job:
         say = print if job.rank == 0 else lambda *_, **__: None
         tokens = [TOKENS] * job.transport.size
@@ -120,10 +124,11 @@ def run_as_rank(num_layers: int) -> None:
             )
         }
         say(f"Measured on the shaped testbed: {job.topology}")
-        for title, routings, entrants in (
-            ("Granite", skewed, stock | ours),
-            ("balanced", even, ours),
-        ):
+        # Unlike the source's rail, this monitors and probes the links, just as lending does.
+        plain = {"no lending": Dispatcher(EXPERTS, config=Config(**settings, spare_experts=0))}
+        races = {"granite": (skewed, stock | ours), "balanced": (even, ours | plain)}
+        for title in titles:
+            routings, entrants = races[title]
             lent = nimble_moe.metrics()["nimble/bytes_lent"]
             seconds = race(job, entrants, routings, row_seconds)
             lent = job.gather(nimble_moe.metrics()["nimble/bytes_lent"] - lent).sum()
@@ -155,13 +160,16 @@ def main() -> None:
     parser.add_argument(
         "--layers", type=int, default=6, help="how many of Granite's layers to time (default: 6)"
     )
+    parser.add_argument(
+        "--routings", nargs="+", choices=ROUTINGS, default=ROUTINGS, help="(default: both)"
+    )
     parser.add_argument("--balance", action="store_true", help="print only the planner's balance")
     parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.balance:
         print_balance()
     elif options.rank:
-        run_as_rank(options.layers)
+        run_as_rank(options.layers, options.routings)
     else:
         command = [sys.executable, *sys.orig_argv[1:], "--rank"]
         sys.exit(testbed.run(Topology.load(TOPOLOGY), command))
