@@ -56,7 +56,7 @@ OLDEST += pyroute2==0.9.1 nvidia-ml-py==12.555.*
 CORE_TESTS := alltoall/test_drop_in group/test_bad_input group/test_steering health/test_counters
 CORE_TESTS += health/test_controller alltoall/test_install alltoall/test_device_mesh
 CORE_TESTS += topology/test_discovery dispatch/test_dispatcher telemetry/test_recording
-CORE_TESTS += dispatch/test_static_dispatcher
+CORE_TESTS += dispatch/test_static_dispatcher dispatch/test_lending
 test-oldest:
 	$(or $(OLD_PYTHON),$(PYTHON)) -m venv --system-site-packages .venv-oldest
 	.venv-oldest/bin/pip install --quiet --editable . $(OLDEST:%="%") psutil pytest-timeout pytest-xdist
