@@ -283,7 +283,8 @@ def measuring_the_gain():
 
 
 def lending_experts():
-    """Two layers of temporary weights. The first one's are freed, and come again in a round."""
+    """Three layers of temporary weights. Those of the first two are freed, and come again."""
+    layers = lending.framework_layer, lending.overlapping_layer, lending.concatenating_layer
     ids = skewed(0, [40] * RANKS, np.array([9, 3, 1, 1, 1, 1, 3, 9.0]), 2).expert_ids
     batches = make_batches(0, ids, HIDDEN, torch.float64, torch.float64)
     experts, rank = lending.make_experts(EXPERTS, HIDDEN), dist.get_rank()
@@ -293,14 +294,14 @@ def lending_experts():
             config = config_for(spare_experts=1, **settings, **lending.FREE_WEIGHTS)
             dispatcher, lent = Dispatcher(EXPERTS, config=config), growth_of("bytes_lent")
             own = lending.own_part([each.cuda() for each in experts])
-            for syncs in (3, 2):  # one for each dispatch, and at first one to compare the borrows
+            for syncs in (4, 3):  # one for each dispatch, and at first one to compare the borrows
                 tokens, weights = inputs = lending.leaves(batch)
                 with cuda_model.host_syncs(allowed=syncs):
-                    for layer in (lending.overlapping_layer, lending.concatenating_layer):
+                    for layer in layers:
                         casts = [each * 1 for each in own]
                         tokens, _ = layer(dispatcher, tokens, batch.expert_ids, weights, casts)
                     got = [tokens, *torch.autograd.grad(tokens, [*inputs, *own], batch.grad)]
-        want = lending.oracle(batches, experts, rank, depth=2)
+        want = lending.oracle(batches, experts, rank, depth=3)
         torch.testing.assert_close([each.cpu() for each in got], want)
         assert lent() > 0
 

@@ -1,11 +1,13 @@
 """A layer of gated experts with a bias, in one process and through a Dispatcher that lends."""
 
+from functools import partial
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 from nimble_moe import Config
+from nimble_moe.dispatch.spare_slots import SpareSlots
 from nimble_moe.dispatch.weight_transfer import MessageBatch
 from tests.support.ranks import topology_file
 
@@ -84,6 +86,16 @@ def overlapping_layer(dispatcher, tokens, expert_ids, weights, own, starts_late=
     if sizes[1]:
         rows.append(run_experts(spare_rows, spare_counts, pending.wait()) * scales[1])
     return dispatcher.combine(torch.cat(rows).to(tokens.dtype), routed), routed
+
+
+def framework_layer(dispatcher, tokens, expert_ids, weights, own):
+    """As the frameworks' adapters run a layer, and as AutoEP's does under ZeRO-3."""
+    routed = dispatcher.dispatch(tokens, expert_ids, weights)
+    slots = SpareSlots(dispatcher, routed, own)
+    own_rows, spare_rows = slots.split(routed.tokens)
+    own_output = run_experts(own_rows, slots.own_counts, own)
+    rows = slots.append_output(own_output, partial(run_experts, spare_rows, slots.spare_counts))
+    return dispatcher.combine(slots.refilling_at(rows), routed, weighted=True), routed
 
 
 def leaves(batch):
